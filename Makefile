@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE := $(wildcard server/kernels/native/*)
+
+.PHONY: setup demo test lint bench protos clean
+
+setup: $(VENV)/.built
+
+$(VENV)/.installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(PIP) -r requirements-dev.txt
+	$(PIP) --no-deps torchrec==1.8.0
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed pyproject.toml setup.py $(NATIVE)
+	$(PIP) --no-build-isolation -e .
+	touch $@
+
+demo: setup
+	$(BIN)/coldrow demo
+
+test: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# mypy and import-linter need the package laid out as it is installed, so they get a tree of copies.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/tree && mkdir -p build/tree
+	cp -Rp server build/tree/coldrow && cp -Rp clients protos build/tree/coldrow/
+	MYPYPATH=build/tree $(BIN)/mypy -p coldrow
+	PYTHONPATH=build/tree $(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks $(BENCH)
+
+protos: $(VENV)/.installed
+	mkdir -p build/protos
+	$(BIN)/python -m grpc_tools.protoc -Icoldrow/protos=protos --python_out=build/protos --pyi_out=build/protos \
+		--grpc_python_out=build/protos $(wildcard protos/*.proto)
+	cp build/protos/coldrow/protos/* protos/
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info server/*.so

@@ -1,0 +1,82 @@
+"""Serve recommendation models whose embedding tables do not fit in memory.
+
+The public names load on first use, so a program that only needs `Client` never imports torch.
+"""
+
+import importlib
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+from .errors import (
+    BundleError,
+    ColdrowError,
+    DeadlineExceededError,
+    ExportError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    StorageError,
+    UnauthenticatedError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from .clients.client import Client
+    from .export.arrays import Table, export_tables
+    from .export.model import export
+    from .result import Result
+    from .runtime.local import Model, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "BundleError",
+    "Client",
+    "ColdrowError",
+    "DeadlineExceededError",
+    "ExportError",
+    "InvalidArgumentError",
+    "Model",
+    "NotFoundError",
+    "PermissionDeniedError",
+    "ResourceExhaustedError",
+    "Result",
+    "StorageError",
+    "Table",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "export",
+    "export_tables",
+    "load",
+]
+
+_HOMES = {
+    "Client": ".clients.client",
+    "Model": ".runtime.local",
+    "Result": ".result",
+    "Table": ".export.arrays",
+    "export": ".export.model",
+    "export_tables": ".export.arrays",
+    "load": ".runtime.local",
+}
+
+
+class _Package(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(_HOMES[name], __name__), name)
+        setattr(self, name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `export` would otherwise hide the function of that name.
+        if not (name in _HOMES and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

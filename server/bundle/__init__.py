@@ -1,0 +1,1 @@
+"""The on-disk format: manifest, row encodings, table files and the dense graph."""

@@ -1,0 +1,109 @@
+"""A bundle's small files: versioned, checksummed JSON documents, and files that one vouches for."""
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from .. import _native
+from ..errors import BundleError, StorageError
+
+MAX_DOCUMENT_BYTES = 64 << 20
+RESTORE = "Copy the bundle again, or export it anew."
+
+# A plain name, so that no path in a manifest leaves the bundle's folder.
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Document(Record):
+    """A record that is stored as JSON, with its format's version and a checksum of its content."""
+
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    def to_bytes(self) -> bytes:
+        content = self.model_dump(mode="json")
+        head = {"format_version": self.FORMAT_VERSION, "checksum": _checksum(content)}
+        return json.dumps(head | content, indent=1).encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, data: bytes, path: Path) -> Self:
+        try:
+            content = json.loads(data)
+            version, checksum = content.pop("format_version"), content.pop("checksum", None)
+            check_format_version(version, cls.FORMAT_VERSION, path)
+            sound = checksum == _checksum(content)
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise StorageError(f"{path} is damaged or is not a file of coldrow's. {RESTORE}") from None
+        if not sound:
+            raise StorageError(f"{path} fails its checksum: it is damaged or was edited. {RESTORE}")
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "its top level"
+            raise BundleError(f"{path} is not valid at {place}: {first['msg']}. {RESTORE}") from None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.from_bytes(read_file(path, MAX_DOCUMENT_BYTES), path)
+
+
+def check_format_version(found: int, known: int, path: Path) -> None:
+    if found > known:
+        raise BundleError(
+            f"{path} has format version {found}, and this coldrow reads up to version {known}. Upgrade coldrow."
+        )
+
+
+def crc32c(data: bytes) -> int:
+    return _native.crc32c(np.frombuffer(data, np.uint8), 0)
+
+
+def _checksum(content: Any) -> int:
+    return crc32c(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def open_regular_file(path: Path) -> int:
+    try:
+        # A named pipe in a file's place must not block the open.
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise StorageError(f"{path} cannot be opened: {error.strerror}. {RESTORE}") from None
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise StorageError(f"{path} is not a regular file. {RESTORE}")
+    os.set_blocking(fd, True)
+    return fd
+
+
+def read_file(path: Path, most_bytes: int) -> bytes:
+    with open(open_regular_file(path), "rb") as file:
+        if os.fstat(file.fileno()).st_size > most_bytes:
+            raise StorageError(f"{path} is larger than the {most_bytes} bytes expected. {RESTORE}")
+        try:
+            return file.read()
+        except OSError as error:
+            raise StorageError(f"{path} cannot be read: {error.strerror}. {RESTORE}") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,123 @@
+"""Bundles on disk. A model is a folder of numbered versions, and each version is a bundle."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import safetensors.numpy
+
+from ..errors import BundleError, NotFoundError, StorageError, listed
+from .documents import RESTORE, crc32c, read_file
+from .manifest import MANIFEST_NAME, FileSpec, Manifest, ShardSpec, TableSpec
+from .table_file import PAGE_BYTES, Geometry, TableFile
+
+_VERSION = re.compile(r"[1-9][0-9]{0,17}")
+
+
+def versions_in(folder: Path) -> list[int]:
+    """The numbered folders in a model's folder, oldest first, whether complete or not."""
+    try:
+        return sorted(int(e.name) for e in os.scandir(folder) if _VERSION.fullmatch(e.name) and e.is_dir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """Where a model's versions are: a model's folder, or one bundle that stands alone."""
+
+    name: str
+    path: Path
+    lone_version: int | None = None
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> Self:
+        folder = Path(os.path.abspath(os.path.expanduser(path)))
+        if not (folder / MANIFEST_NAME).exists():
+            return cls(folder.name, folder)
+        if _VERSION.fullmatch(folder.name):
+            return cls(folder.parent.name, folder, int(folder.name))
+        return cls(folder.name, folder, 1)
+
+    def versions(self) -> list[int]:
+        return [self.lone_version] if self.lone_version else versions_in(self.path)
+
+    def path_of(self, version: int) -> Path:
+        return self.path if self.lone_version else self.path / str(version)
+
+    def open(self, version: int | None = None) -> "Bundle":
+        """That version, or the newest."""
+        versions = self.versions()
+        if not versions:
+            raise NotFoundError(self._why_empty())
+        if version is not None and version not in versions:
+            raise NotFoundError(f"{self.path} has no version {version!r}. It has: {listed(versions)}.")
+        version = version or versions[-1]
+        path = self.path_of(version)
+        return Bundle(path, version, Manifest.read(path / MANIFEST_NAME))
+
+    def _why_empty(self) -> str:
+        if not self.path.is_dir():
+            return f"{self.path} is not a folder. Give the folder that a model was exported to."
+        if models := sorted(child.name for child in self.path.iterdir() if versions_in(child)):
+            return f"{self.path} is a folder of models. Give one of them: {listed(models)}."
+        return f"{self.path} holds no model: it has neither numbered versions nor a {MANIFEST_NAME}."
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    version: int
+    manifest: Manifest
+
+    def open_shard(self, table: TableSpec, shard: ShardSpec) -> TableFile:
+        return TableFile(self.path / shard.file, geometry_of(table, shard))
+
+    def read(self, spec: FileSpec) -> bytes:
+        path = self.path / spec.file
+        data = read_file(path, spec.size_bytes)
+        if len(data) != spec.size_bytes or crc32c(data) != spec.crc32c:
+            fault = "is truncated" if len(data) < spec.size_bytes else "fails its checksum"
+            raise StorageError(f"{path} {fault}. {RESTORE}")
+        return data
+
+    def read_tensors(self) -> dict[str, np.ndarray]:
+        spec = self.manifest.tensors
+        try:
+            return safetensors.numpy.load(self.read(spec)) if spec else {}
+        except safetensors.SafetensorError as error:
+            raise BundleError(f"The tensors file of {self.path} is not valid: {error}. {RESTORE}") from None
+
+    def verify(self, advance: Callable[[int], object] = lambda _: None) -> list[str]:
+        """Reads every byte, and returns a line for each file that is wrong."""
+        faults = []
+        for spec in self.manifest.small_files():
+            try:
+                self.read(spec)
+            except BundleError as error:
+                faults.append(str(error))
+        for table in self.manifest.tables:
+            for shard in table.shards:
+                damaged: list[int] = []
+                try:
+                    with self.open_shard(table, shard) as file:
+                        advance(PAGE_BYTES)
+                        for size_bytes, offsets in file.check_blocks():
+                            damaged += offsets
+                            advance(size_bytes)
+                except BundleError as error:
+                    faults.append(str(error))
+                if damaged:
+                    faults.append(
+                        f"{self.path / shard.file} has {len(damaged)} damaged page(s), "
+                        f"at byte {listed(damaged, most=5)}. {RESTORE}"
+                    )
+        return faults
+
+
+def geometry_of(table: TableSpec, shard: ShardSpec) -> Geometry:
+    return Geometry(bytes.fromhex(shard.file_id), table.dtype, shard.rows, shard.columns)

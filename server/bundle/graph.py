@@ -1,0 +1,45 @@
+"""The dense part as data: a list of ATen operators. Loading it runs no code from the bundle.
+
+An argument is a JSON scalar, a list of arguments, or an object with one key: `value` (an input,
+weight or earlier node, by name), `dtype`, `layout`, `memory_format`, `device` (always the host's
+dense device) or `float` ("inf", "-inf" or "nan").
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from .documents import Document, Record
+
+InputKind = Literal["dense", "pooled", "rows", "values", "lengths", "weights"]
+
+
+class GraphInput(Record):
+    """`source` is a dense input's name, an unpooled embedding's for `rows`, or else a feature's."""
+
+    name: str
+    kind: InputKind
+    source: str = ""
+
+
+class GraphNode(Record):
+    name: str
+    op: str  # "aten.linear.default", "fbgemm.offsets_range.default", or "python.getitem" and the like.
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+
+    def operands(self) -> Iterator[str]:
+        return _references([self.args, list(self.kwargs.values())])
+
+
+class Graph(Document):
+    inputs: list[GraphInput]
+    nodes: list[GraphNode]
+    outputs: list[str]  # In the order of the manifest's outputs.
+
+
+def _references(argument: Any) -> Iterator[str]:
+    if isinstance(argument, list):
+        for item in argument:
+            yield from _references(item)
+    elif isinstance(argument, dict) and "value" in argument:
+        yield argument["value"]

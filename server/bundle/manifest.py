@@ -1,0 +1,156 @@
+"""The manifest: what a bundle holds, and how features, tables and the dense part connect."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from .documents import Document, FileName, Record
+from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
+
+MANIFEST_NAME = "manifest.json"
+
+Storage = Literal["ssd", "cpu", "cuda"]
+Pooling = Literal["sum", "mean", "none"]
+TensorType = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
+STORAGES: tuple[Storage, ...] = get_args(Storage)
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+TENSOR_TYPES: tuple[TensorType, ...] = get_args(TensorType)
+
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**48)]
+Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
+
+
+class ShardSpec(Record):
+    """A rectangle of a table, in a file of its own."""
+
+    file: FileName
+    # Names the contents, across versions and hosts. The file's header repeats it.
+    file_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    first_row: Count
+    rows: Count
+    first_column: Count
+    columns: Width
+    storage: Storage
+
+
+class TableSpec(Record):
+    name: Name
+    rows: Count
+    dim: Width
+    dtype: RowType
+    shards: list[ShardSpec]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(self.shard_bytes, self.shards))
+
+    def shard_bytes(self, shard: ShardSpec) -> int:
+        return shard.rows * row_bytes(self.dtype, shard.columns)
+
+    def column_bands(self) -> list[list[ShardSpec]]:
+        """The shards that share their columns, left to right, each band from top to bottom."""
+        bands: dict[int, list[ShardSpec]] = {}
+        for shard in sorted(self.shards, key=lambda s: (s.first_column, s.first_row, s.rows)):
+            bands.setdefault(shard.first_column, []).append(shard)
+        return list(bands.values())
+
+    @model_validator(mode="after")
+    def _shards_tile_the_table(self) -> Self:
+        column, sound = 0, True
+        for band in self.column_bands():
+            row, width = 0, band[0].columns
+            for shard in band:
+                sound &= (shard.first_row, shard.first_column, shard.columns) == (row, column, width)
+                row += shard.rows
+            sound &= row == self.rows and width % codes_per_byte(self.dtype) == 0
+            column += width
+        if not sound or column != self.dim:
+            raise ValueError(f"the shards of table {self.name!r} do not cover it exactly")
+        return self
+
+
+class FeatureSpec(Record):
+    name: Name
+    # False for a feature that the example batch had but the model never reads. It may be sent.
+    required: bool = True
+    # Whether requests must give a weight for each id.
+    weighted: bool = False
+    # The example batch's mean bag length, from which made-up traffic takes its own.
+    example_length: float = 1.0
+
+
+class RemapSpec(Record):
+    """Turns a request's ids into rows. Its arrays are in the tensors file, under `<key>.<part>`.
+
+    - `direct`: id i is row `rows[i]`, or nothing if that is -1. For pruned tables.
+    - `sorted`: id `ids[i]` is row `rows[i]`, and any other id is row `default_row`.
+    """
+
+    kind: Literal["direct", "sorted"]
+    key: Name
+    default_row: int = -1
+
+
+class EmbeddingSpec(Record):
+    """One feature looked up in one table: an output of `lookup`, and an input of the dense part."""
+
+    name: Name
+    feature: Name
+    table: Name
+    pooling: Pooling
+    weighted: bool = False  # By the request's weights.
+    position_weights: Name | None = None  # A key in the tensors file.
+    remap: RemapSpec | None = None
+
+
+class TensorSpec(Record):
+    name: Name
+    dtype: TensorType
+    # -1 stands for a size that varies. In an input, that is the first one, the batch size.
+    shape: list[Annotated[int, Field(ge=-1)]]
+
+
+class FileSpec(Record):
+    file: FileName
+    size_bytes: Count
+    crc32c: int
+
+
+class DenseSpec(Record):
+    graph: FileSpec
+    weights: FileSpec
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    # Tensors of the example batch that the model never reads, such as labels. They may be sent.
+    ignored_inputs: list[Name] = []
+    # Whether every output has a row for each sample, which depends on that sample alone.
+    batchable: bool
+
+
+class Manifest(Document):
+    created: str
+    tables: list[TableSpec]
+    features: list[FeatureSpec]  # In the order of the example batch.
+    embeddings: list[EmbeddingSpec]  # The pooled ones lie side by side, in this order.
+    tensors: FileSpec | None = None  # Remappings and position weights, as safetensors.
+    dense: DenseSpec | None = None
+
+    def small_files(self) -> list[FileSpec]:
+        dense = [self.dense.graph, self.dense.weights] if self.dense else []
+        return dense + ([self.tensors] if self.tensors else [])
+
+    def stored_bytes(self, storage: Storage) -> int:
+        return sum(t.shard_bytes(s) for t in self.tables for s in t.shards if s.storage == storage)
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        tables = {table.name for table in self.tables}
+        features = {feature.name for feature in self.features}
+        distinct = len(tables), len(features), len({embedding.name for embedding in self.embeddings})
+        if distinct != (len(self.tables), len(self.features), len(self.embeddings)):
+            raise ValueError("two tables, features or embeddings have the same name")
+        for embedding in self.embeddings:
+            if embedding.table not in tables or embedding.feature not in features:
+                raise ValueError(f"embedding {embedding.name!r} names a missing table or feature")
+        return self

@@ -1,0 +1,220 @@
+"""Table files: a header page, then checksummed blocks of encoded rows.
+
+A block is one 4 KiB page, or as many as one row needs. Rows never straddle blocks, so a row's
+place is arithmetic and a miss is one read. docs/format.md has the bytes.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from .. import _native
+from ..errors import StorageError
+from .documents import RESTORE, check_format_version, open_regular_file
+from .encoding import RowType, row_bytes
+
+PAGE_BYTES = 4096
+FORMAT_VERSION = 1
+_MAGIC = b"coldrow\0"
+_HEADER = struct.Struct("<8sI4s16sQI")
+_CHECKSUM_BYTES = 4
+_SCAN_BYTES = 1 << 20
+_SYNC_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Geometry:
+    file_id: bytes
+    dtype: RowType
+    rows: int
+    dim: int
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return row_bytes(self.dtype, self.dim)
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return -(-(self.row_bytes + _CHECKSUM_BYTES) // PAGE_BYTES) * PAGE_BYTES
+
+    @cached_property
+    def rows_per_block(self) -> int:
+        return (self.block_bytes - _CHECKSUM_BYTES) // self.row_bytes
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.rows // self.rows_per_block)
+
+    @property
+    def file_bytes(self) -> int:
+        return self.offset_of(self.blocks)
+
+    @property
+    def salt(self) -> int:
+        return int.from_bytes(self.file_id[:4], "little")
+
+    def offset_of(self, block: int) -> int:
+        return PAGE_BYTES + block * self.block_bytes
+
+    def header_page(self) -> np.ndarray:
+        page = np.zeros((1, PAGE_BYTES), np.uint8)
+        fields = (_MAGIC, FORMAT_VERSION, self.dtype.encode(), self.file_id, self.rows, self.dim)
+        _HEADER.pack_into(page.data, 0, *fields)
+        _native.seal_blocks(page, 0)
+        return page
+
+
+class TableWriter:
+    """Takes encoded rows in order. The file is complete and durable once `finish` returns."""
+
+    def __init__(self, path: Path, geometry: Geometry) -> None:
+        self._geometry = geometry
+        self._file = path.open("xb")
+        self._file.write(geometry.header_page())
+        self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # Rows short of a whole block.
+        self._rows = self._blocks = self._unsynced_bytes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):  # `finish` has reported whatever could not be written.
+            self._file.close()
+
+    def write(self, rows: np.ndarray) -> None:
+        self._rows += len(rows)
+        if len(self._spare):
+            rows = np.concatenate([self._spare, rows])
+        whole = len(rows) - len(rows) % self._geometry.rows_per_block
+        self._write_blocks(rows[:whole])
+        self._spare = rows[whole:].copy()
+        if self._unsynced_bytes >= _SYNC_BYTES:
+            self._sync()
+
+    def finish(self) -> None:
+        assert self._rows == self._geometry.rows
+        padding = -len(self._spare) % self._geometry.rows_per_block
+        self._write_blocks(np.pad(self._spare, ((0, padding), (0, 0))))
+        self._sync()
+
+    def _write_blocks(self, rows: np.ndarray) -> None:
+        geometry = self._geometry
+        used_bytes = geometry.rows_per_block * geometry.row_bytes
+        blocks = np.empty((len(rows) // geometry.rows_per_block, geometry.block_bytes), np.uint8)
+        blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
+        blocks[:, used_bytes:] = 0
+        _native.seal_blocks(blocks, geometry.salt + self._blocks)
+        self._file.write(blocks)
+        self._blocks += len(blocks)
+        self._unsynced_bytes += blocks.nbytes
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._unsynced_bytes = 0
+        # The server reads around the page cache, so these pages would only crowd others out.
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class TableFile:
+    """An open table file whose header and size match the manifest. Opening reads one page."""
+
+    def __init__(self, path: Path, geometry: Geometry) -> None:
+        self.path = path
+        self.geometry = geometry
+        self.fd = open_regular_file(path)
+        try:
+            self.direct = self._bypass_page_cache()
+            self._check()
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def scan(self, every: int = 1) -> Iterator[np.ndarray]:
+        """All rows in order, in checked chunks. Each chunk is valid until the next is asked for.
+
+        With `every` above 1 it is a spot check: only each such chunk, counted back from the last.
+        """
+        geometry = self.geometry
+        for first, blocks in self._blocks(every):
+            if damaged := _native.damaged_blocks(blocks, geometry.salt + first):
+                offset = geometry.offset_of(first + damaged[0])
+                raise StorageError(f"{self.path}: the page at byte {offset} fails its checksum. {RESTORE}")
+            rows = blocks[:, : geometry.rows_per_block * geometry.row_bytes].reshape(-1, geometry.row_bytes)
+            yield rows[: geometry.rows - first * geometry.rows_per_block]
+
+    def read_into(self, rows: np.ndarray) -> None:
+        filled = 0
+        for chunk in self.scan():
+            rows[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+
+    def check_blocks(self) -> Iterator[tuple[int, list[int]]]:
+        """For each stretch of the file, its size and the byte offsets of its damaged blocks."""
+        for first, blocks in self._blocks():
+            damaged = _native.damaged_blocks(blocks, self.geometry.salt + first)
+            yield blocks.nbytes, [self.geometry.offset_of(first + block) for block in damaged]
+
+    def _blocks(self, every: int = 1) -> Iterator[tuple[int, np.ndarray]]:
+        geometry = self.geometry
+        step = max(1, min(geometry.blocks, _SCAN_BYTES // geometry.block_bytes))
+        buffer = _aligned(step, geometry.block_bytes)
+        for first in range(0, geometry.blocks, step)[::-every][::-1]:
+            blocks = buffer[: geometry.blocks - first]
+            self._read(blocks, geometry.offset_of(first))
+            yield first, blocks
+
+    def _read(self, buffer: np.ndarray, offset: int) -> None:
+        try:
+            count = os.preadv(self.fd, [buffer.data], offset)
+        except OSError as error:
+            raise StorageError(f"{self.path} cannot be read at byte {offset}: {error.strerror}.") from None
+        if count != buffer.nbytes:
+            raise StorageError(f"{self.path} is truncated at byte {offset + count}. {RESTORE}")
+
+    def _bypass_page_cache(self) -> bool:
+        flags = fcntl.fcntl(self.fd, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+            # Some file systems take the flag and then refuse the read.
+            os.preadv(self.fd, [_aligned(1, PAGE_BYTES).data], 0)
+        except (OSError, AttributeError):
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
+            return False
+        return True
+
+    def _check(self) -> None:
+        page = _aligned(1, PAGE_BYTES)
+        self._read(page, 0)
+        magic, version, *_ = _HEADER.unpack_from(page.data)
+        if magic != _MAGIC or _native.damaged_blocks(page, 0):
+            raise StorageError(f"{self.path} has a damaged header, or is not a table file. {RESTORE}")
+        check_format_version(version, FORMAT_VERSION, self.path)
+        if not np.array_equal(page, self.geometry.header_page()):
+            raise StorageError(f"{self.path} is another table's file than the manifest names. {RESTORE}")
+        size, expected = os.fstat(self.fd).st_size, self.geometry.file_bytes
+        if size != expected:
+            fault = "is truncated" if size < expected else "is too long"
+            raise StorageError(f"{self.path} {fault}: it has {size} bytes instead of {expected}. {RESTORE}")
+
+
+def _aligned(rows: int, columns: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(-1, rows * columns, mmap.MAP_PRIVATE), np.uint8).reshape(rows, columns)

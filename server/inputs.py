@@ -1,0 +1,148 @@
+"""Turns the `dense` and `sparse` arguments that users pass into flat numpy arrays, without torch."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .errors import InvalidArgumentError, quoted
+
+LONE_DENSE_NAME = "dense"
+
+
+class FeatureGroup(NamedTuple):
+    """Features laid end to end, as in a KeyedJaggedTensor. All have the same number of bags."""
+
+    names: tuple[str, ...]
+    values: np.ndarray
+    lengths: np.ndarray
+    weights: np.ndarray | None = None
+    # The number of values that the sender meant for each feature. Without it, a feature with one id
+    # too many beside a feature with one too few could not be noticed.
+    id_counts: np.ndarray | None = None
+
+
+class Inputs(NamedTuple):
+    dense: dict[str, np.ndarray]
+    groups: list[FeatureGroup]
+    shared: frozenset[str] = frozenset()
+
+
+def gather_inputs(dense: Any, sparse: Any, shared: Iterable[str] | None) -> Inputs:
+    names = frozenset([shared] if isinstance(shared, str) else shared or ())
+    return Inputs(_dense_arrays(dense), _feature_groups(sparse, names), names)
+
+
+def as_array(data: Any, what: str) -> np.ndarray:
+    if type(data) is np.ndarray:
+        return data
+    if hasattr(data, "detach"):  # A torch tensor, on any device.
+        return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
+    try:
+        return np.asarray(data)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{what} must be a rectangular array of numbers: {error}") from None
+
+
+def as_integers(data: Any, what: str) -> np.ndarray:
+    """A flat, signed array of 32 or 64 bits. Unsigned 64-bit values keep their bits."""
+    array = as_array(data, what)
+    kind = array.dtype.kind
+    # numpy turns a list into floats when it holds both small and very large integers.
+    if kind in "fO" and isinstance(data, list | tuple) and all(isinstance(x, int | np.integer) for x in data):
+        if not all(-(2**63) <= int(x) < 2**64 for x in data):
+            raise InvalidArgumentError(f"{what} must fit in 64 bits.")
+        return np.array([int(x) % 2**64 for x in data], np.uint64).view(np.int64)
+    if kind not in "iu" and array.size:
+        raise InvalidArgumentError(
+            f"{what} must be integers, not {array.dtype}. Floats lose the low bits of large ids, "
+            "so keep them as integers from the start."
+        )
+    if array.ndim != 1:
+        raise InvalidArgumentError(f"{what} must be flat, but have the shape {list(array.shape)}.")
+    return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
+
+
+def as_weights(data: Any, what: str) -> np.ndarray:
+    array = as_array(data, what)
+    if array.dtype.kind not in "fiu" or array.ndim != 1:
+        raise InvalidArgumentError(f"{what} must be a flat array of numbers, one for each id.")
+    return array.astype(np.float32, copy=False)
+
+
+def _dense_arrays(dense: Any) -> dict[str, np.ndarray]:
+    if dense is None:
+        return {}
+    arrays = {}
+    for name, data in (dense if isinstance(dense, Mapping) else {LONE_DENSE_NAME: dense}).items():
+        what = f"The dense input {quoted(name)}"
+        arrays[name] = as_array(data, what)
+        if not isinstance(name, str) or arrays[name].dtype.kind not in "fiub":
+            raise InvalidArgumentError(f"{what} must have a name that is text, and hold numbers.")
+    return arrays
+
+
+def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
+    if sparse is None:
+        return []
+    if hasattr(sparse, "length_per_key"):
+        if shared or sparse.variable_stride_per_key():
+            return _groups_of_mapping(sparse.to_dict(), shared)
+        weights = sparse.weights_or_none()
+        return [
+            FeatureGroup(
+                tuple(sparse.keys()),
+                as_integers(sparse.values(), "The ids of the KeyedJaggedTensor"),
+                as_integers(sparse.lengths(), "The lengths of the KeyedJaggedTensor"),
+                None if weights is None else as_weights(weights, "The weights of the KeyedJaggedTensor"),
+            )
+        ]
+    if not isinstance(sparse, Mapping):
+        raise InvalidArgumentError(
+            f"`sparse` must be a KeyedJaggedTensor or {{feature: (values, lengths)}}, not {type(sparse).__name__}."
+        )
+    return _groups_of_mapping(sparse, shared)
+
+
+def _is_plain(array: Any) -> bool:
+    return type(array) is np.ndarray and array.ndim == 1 and array.dtype.kind == "i"
+
+
+def _groups_of_mapping(sparse: Mapping[str, Any], shared: Collection[str]) -> list[FeatureGroup]:
+    # Features go together when they agree in bag count, in being shared and in having weights.
+    alike: dict[tuple[int, bool, bool], list[tuple[str, np.ndarray, np.ndarray, Any]]] = {}
+    for name, feature in sparse.items():
+        if type(feature) is not tuple and hasattr(feature, "weights_or_none"):
+            feature = (feature.values(), feature.lengths(), feature.weights_or_none())
+        if not (isinstance(name, str) and isinstance(feature, tuple | list) and 2 <= len(feature) <= 3):
+            raise InvalidArgumentError(
+                f"Feature {quoted(name)} must be named by text and given as (values, lengths) "
+                "or (values, lengths, weights)."
+            )
+        values, lengths = feature[:2]
+        if not (_is_plain(values) and _is_plain(lengths)):
+            values = as_integers(values, f"The ids of feature {quoted(name)}")
+            lengths = as_integers(lengths, f"The lengths of feature {quoted(name)}")
+        weights = feature[2] if len(feature) == 3 else None
+        if weights is not None:
+            weights = as_weights(weights, f"The weights of feature {quoted(name)}")
+            if len(weights) != len(values):
+                raise InvalidArgumentError(
+                    f"Feature {quoted(name)} has {len(values)} ids but {len(weights)} weights."
+                )
+        key = (len(lengths), name in shared, weights is not None)
+        alike.setdefault(key, []).append((name, values, lengths, weights))
+
+    groups = []
+    for (_, _, weighted), members in alike.items():
+        names, all_values, all_lengths, all_weights = zip(*members, strict=True)
+        groups.append(
+            FeatureGroup(
+                names,
+                np.concatenate(all_values),
+                np.concatenate(all_lengths),
+                np.concatenate(all_weights) if weighted else None,
+                np.array(list(map(len, all_values)), np.int64),
+            )
+        )
+    return groups

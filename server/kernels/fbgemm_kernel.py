@@ -1,0 +1,144 @@
+"""FBGEMM's table-batched kernel, for rows in DRAM and rows in HBM alike."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _native
+from ..bundle.encoding import header_bytes
+from ..errors import BundleError
+from .slot import Slot
+
+
+def import_fbgemm(needed_for: str) -> Any:
+    try:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+    except (ImportError, OSError) as error:
+        raise BundleError(
+            f"{needed_for} needs FBGEMM, which cannot be imported ({error}). "
+            "Install coldrow with the extra [cpu], or [cuda] on a GPU host."
+        ) from None
+    return inference
+
+
+class FbgemmKernel:
+    """Copies the slots' rows to `device`. The caller may then let the shards go."""
+
+    def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
+        # One of FBGEMM's modules has one pooling mode, weights for all or none, and unpooled one width.
+        alike: dict[tuple[object, ...], list[Slot]] = {}
+        for slot in slots:
+            layout = (slot.dtype, slot.dim) if slot.pooling == "none" else ()
+            alike.setdefault((slot.pooling, slot.weighted, *layout), []).append(slot)
+        self._batches = [_TableBatch(members, device) for members in alike.values()]
+
+    def run(
+        self, requests: list[_native.Bags], samples: list[int]
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """Yields (output, columns, part): `part` is this kernel's share of those columns."""
+        for batch in self._batches:
+            yield from batch.run(requests, samples)
+
+
+class _RowMap:
+    """Numbers the rows of some shards from zero. Other ids become -1, for which FBGEMM adds nothing."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._starts = np.array([first_row for first_row, _ in slot.shards])
+        self._sizes = np.array(
+            [len(shard.resident) for _, shard in slot.shards if shard.resident is not None]
+        )
+        self._bases = np.cumsum(self._sizes) - self._sizes
+
+    def local(self, ids: np.ndarray) -> np.ndarray:
+        shard = np.searchsorted(self._starts[1:], ids, side="right") if len(self._starts) > 1 else 0
+        rows = ids - self._starts[shard]
+        return np.where((rows >= 0) & (rows < self._sizes[shard]), rows + self._bases[shard], -1)
+
+
+class _TableBatch:
+    def __init__(self, slots: list[Slot], device: torch.device) -> None:
+        self._device = device
+        self._pooled, self._weighted = slots[0].pooling != "none", slots[0].weighted
+        # FBGEMM wants the features of a table next to each other.
+        by_table: dict[tuple[int, ...], list[Slot]] = {}
+        for slot in slots:
+            by_table.setdefault(tuple(id(shard) for _, shard in slot.shards), []).append(slot)
+        ordered = list(itertools.chain(*by_table.values()))
+        self._streams = [(slot.stream, _RowMap(slot)) for slot in ordered]
+        self._outputs = [slot.output for slot in ordered]
+        self._columns = [torch.arange(s.column, s.column + s.dim, device=device) for s in ordered]
+        self._module = _make_module(list(by_table.values()), device)
+        # Widths are padded for FBGEMM, so its output may have columns that are not ours.
+        starts = np.cumsum([0, *(_padded_dim(slot) for slot in ordered)])
+        kept = np.concatenate([np.arange(s.dim) + start for s, start in zip(ordered, starts, strict=False)])
+        self._kept = None if len(kept) == starts[-1] else torch.from_numpy(kept).to(device)
+        self._all_columns = torch.cat(self._columns)
+
+    def run(
+        self, requests: list[_native.Bags], samples: list[int]
+    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        ids = [rows.local(np.concatenate([r.ids(s) for r in requests])) for s, rows in self._streams]
+        # A shared feature has one bag, which fills its request's first row, as in the native kernel.
+        lengths = np.zeros((len(ids), sum(samples)), np.int64)
+        for row, (stream, _) in zip(lengths, self._streams, strict=True):
+            for request, first in zip(requests, itertools.accumulate(samples, initial=0), strict=False):
+                bags = request.lengths(stream)
+                row[first : first + len(bags)] = bags
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        weights = None
+        if self._weighted:
+            given = [r.weights(stream) for stream, _ in self._streams for r in requests]
+            joined = np.concatenate([np.empty(0, np.float32), *(w for w in given if w is not None)])
+            weights = torch.from_numpy(joined).to(self._device)
+
+        result = self._module(self._indices(np.concatenate(ids)), self._indices(offsets), weights)
+        if self._pooled:
+            yield self._outputs[0], self._all_columns, result if self._kept is None else result[:, self._kept]
+            return
+        parts = list(result.split([len(stream_ids) for stream_ids in ids]))
+        for output, columns, part in zip(self._outputs, self._columns, parts, strict=True):
+            yield output, columns, part[:, : len(columns)]
+
+    def _indices(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values.astype(np.int32)).to(self._device)
+
+
+def _padded_dim(slot: Slot) -> int:
+    step = {"int4": 8, "int2": 16}.get(slot.dtype, 4)
+    return -(-slot.dim // step) * step
+
+
+def _make_module(tables: list[list[Slot]], device: torch.device) -> Any:
+    inference = import_fbgemm("The FBGEMM kernel, which serves `cuda` tables,")
+    location = (
+        inference.EmbeddingLocation.HOST if device.type == "cpu" else inference.EmbeddingLocation.DEVICE
+    )
+    sources = [[s.resident for _, s in slots[0].shards if s.resident is not None] for slots in tables]
+    specs = [
+        ("", sum(map(len, parts)), _padded_dim(slots[0]), inference.SparseType(slots[0].dtype), location)
+        for slots, parts in zip(tables, sources, strict=True)
+    ]
+    if any(rows >= 2**31 for _, rows, *_ in specs):
+        raise BundleError("FBGEMM's kernel takes tables of fewer than 2^31 rows. Keep larger ones on SSD.")
+    module = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+        specs,
+        feature_table_map=[index for index, slots in enumerate(tables) for _ in slots],
+        pooling_mode=inference.PoolingMode[tables[0][0].pooling.upper()],
+        device=device,
+        output_dtype=inference.SparseType.FP32,
+        bounds_check_mode=inference.BoundsCheckMode.NONE,
+    )
+    module.initialize_weights()
+    targets = module.split_embedding_weights(split_scale_shifts=True)
+    for (codes, scale_bias), slots, parts in zip(targets, tables, sources, strict=True):
+        header, first = header_bytes(slots[0].dtype), 0
+        for part in map(torch.from_numpy, parts):
+            codes[first : first + len(part), : part.shape[1] - header] = part[:, header:]
+            if header:
+                scale_bias[first : first + len(part)] = part[:, :header]
+            first += len(part)
+    return module

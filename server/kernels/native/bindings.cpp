@@ -1,0 +1,294 @@
+// The Python face of the core. Its types are in server/_native.pyi.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "checksum.h"
+#include "lookup.h"
+
+namespace py = pybind11;
+using namespace coldrow;
+using namespace pybind11::literals;
+
+namespace {
+
+template <class T>
+using Array = py::array_t<T, py::array::c_style>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Keeps the arrays that the bags point into.
+struct OwnedBags : Bags {
+  struct Source {
+    py::object ids, weights;
+  };
+  std::vector<Source> sources;
+
+  OwnedBags(size_t stream_count, size_t sample_count) : sources(stream_count) {
+    streams.resize(stream_count);
+    samples = sample_count;
+  }
+
+  // Adds streams that lie one after another in the arrays, each with the same number of bags.
+  // Returns false if the lengths do not describe the ids; the caller works out why.
+  bool add(const Array<int64_t>& targets, const Array<int64_t>& ids, const Array<int64_t>& lengths,
+           const std::optional<Array<float>>& weights, const std::optional<Array<int64_t>>& id_counts) {
+    const size_t count = targets.size(), bags = lengths.size() / std::max<size_t>(count, 1);
+    if (bags * count != size_t(lengths.size()) || (weights && weights->size() != ids.size()) ||
+        (id_counts && size_t(id_counts->size()) != count))
+      return false;
+    const int64_t* length = lengths.data();
+    uint64_t first_id = 0;
+    for (size_t index = 0; index < count; ++index) {
+      const size_t first_offset = offsets.size();
+      offsets.resize(first_offset + bags + 1);
+      int64_t* offset = offsets.data() + first_offset;
+      const uint64_t available = ids.size() - first_id;
+      uint64_t total = 0;
+      for (size_t bag = 0; bag < bags; ++bag) {
+        const uint64_t size = *length++;  // A negative one becomes huge.
+        if (size > available - total) return false;
+        offset[bag + 1] = total += size;
+      }
+      if (id_counts && uint64_t(id_counts->data()[index]) != total) return false;
+      const size_t target = targets.data()[index];
+      streams.at(target) = {ids.data() + first_id, weights ? weights->data() + first_id : nullptr, total,
+                            bags, first_offset};
+      sources[target] = {ids, weights ? py::object(*weights) : py::object()};
+      first_id += total;
+    }
+    return first_id == uint64_t(ids.size());
+  }
+
+  // The streams that hold an id outside [-1, limit). A negative limit allows any id.
+  std::vector<size_t> out_of_range(const Array<int64_t>& limits) const {
+    require(size_t(limits.size()) == streams.size(), "one limit for each stream");
+    std::vector<size_t> found;
+    for (size_t index = 0; index < streams.size(); ++index) {
+      const Stream& stream = streams[index];
+      const int64_t limit = limits.data()[index];
+      if (limit < 0) continue;
+      // Either term is negative for a bad id. Baseline x86-64 can vectorize this, unlike a compare.
+      uint64_t signs = 0;
+      for (size_t at = 0; at < stream.id_count; ++at)
+        signs |= (uint64_t(stream.ids[at]) + 1) | (uint64_t(limit) - 1 - uint64_t(stream.ids[at]));
+      if (signs >> 63) found.push_back(index);
+    }
+    return found;
+  }
+};
+
+struct Kernel {
+  std::vector<Slot> slots;
+  py::list shards;  // Their Python objects own the memory that the slots point into.
+};
+
+struct PendingLookup {
+  py::object kernel, outputs;
+  std::optional<Lookup> lookup;
+};
+
+std::unique_ptr<PendingLookup> start(py::object self, const std::vector<const OwnedBags*>& owned,
+                                     const py::tuple& matrices) {
+  const Kernel& kernel = self.cast<const Kernel&>();
+  const std::vector<const Bags*> requests(owned.begin(), owned.end());
+  std::vector<Output> outputs;
+  for (py::handle item : matrices) {
+    require(Array<float>::check_(item), "outputs are contiguous float32 arrays");
+    auto matrix = py::reinterpret_borrow<Array<float>>(item);
+    outputs.push_back({matrix.mutable_data(), size_t(matrix.shape(0)), size_t(matrix.shape(1))});
+  }
+  auto pending = std::make_unique<PendingLookup>();
+  pending->kernel = std::move(self);
+  pending->outputs = matrices;
+  {
+    py::gil_scoped_release unlocked;
+    pending->lookup.emplace(kernel.slots, requests, outputs);
+  }
+  return pending;
+}
+
+std::vector<RowCache::KeyRange> key_ranges(const std::vector<const Shard*>& shards) {
+  std::vector<RowCache::KeyRange> ranges;
+  for (const Shard* shard : shards) {
+    require(shard->cache != nullptr, "the shard is resident");
+    ranges.push_back({shard->first_key, shard->rows});
+  }
+  return ranges;
+}
+
+void bind_checksums(py::module_& module) {
+  module.def("crc32c", [](const Array<uint8_t>& data, uint32_t crc) {
+    return crc32c(crc, data.data(), data.size());
+  });
+  module.def("seal_blocks", [](Array<uint8_t> blocks, uint64_t seed) {
+    const size_t count = blocks.shape(0), bytes = blocks.shape(1);
+    require(bytes >= kPageBytes, "a block is at least a page");
+    uint8_t* data = blocks.mutable_data();
+    py::gil_scoped_release unlocked;
+    for (size_t index = 0; index < count; ++index) seal_block(data + index * bytes, bytes, seed + index);
+  }, "blocks"_a.noconvert(), "seed"_a);
+  module.def("damaged_blocks", [](const Array<uint8_t>& blocks, uint64_t seed) {
+    const size_t count = blocks.shape(0), bytes = blocks.shape(1);
+    require(bytes >= kPageBytes, "a block is at least a page");
+    const uint8_t* data = blocks.data();
+    py::gil_scoped_release unlocked;
+    std::vector<size_t> damaged;
+    for (size_t index = 0; index < count; ++index) {
+      if (!block_is_sound(data + index * bytes, bytes, seed + index)) damaged.push_back(index);
+    }
+    return damaged;
+  });
+}
+
+void bind_storage(py::module_& module) {
+  py::register_exception<ReadError>(module, "ReadError");
+
+  py::class_<RowCache, std::shared_ptr<RowCache>>(module, "RowCache")
+      .def_static("mapping_bytes", &RowCache::mapping_bytes)
+      .def(py::init([](Array<uint8_t> mapping, uint64_t size_bytes, uint32_t row_bytes) {
+             require(size_t(mapping.size()) >= RowCache::mapping_bytes(size_bytes), "mapping too small");
+             return std::make_shared<RowCache>(mapping.mutable_data(), size_bytes, row_bytes);
+           }),
+           "mapping"_a.noconvert(), "size_bytes"_a, "row_bytes"_a, py::keep_alive<1, 2>())
+      .def("hot_rows", [](RowCache& cache, const std::vector<const Shard*>& shards) {
+        std::vector<RowCache::HotRows> found;
+        {
+          py::gil_scoped_release unlocked;
+          found = cache.hot_rows(key_ranges(shards));
+        }
+        py::list arrays;
+        for (const auto& [rows, uses] : found)
+          arrays.append(py::make_tuple(Array<int64_t>(rows.size(), rows.data()),
+                                       Array<uint8_t>(uses.size(), uses.data())));
+        return arrays;
+      })
+      .def("demote", [](RowCache& cache, const std::vector<const Shard*>& shards) {
+        cache.demote(key_ranges(shards));
+      }, WithoutGil())
+      .def("stats", [](RowCache& cache) {
+        const RowCache::Stats stats = cache.stats();
+        return py::dict("size_bytes"_a = stats.size_bytes, "index_bytes"_a = stats.index_bytes,
+                        "used_bytes"_a = stats.used_bytes, "rows"_a = stats.rows,
+                        "row_bytes"_a = stats.row_bytes, "evictions"_a = stats.evictions);
+      });
+
+  py::class_<Reader, std::shared_ptr<Reader>>(module, "Reader")
+      .def(py::init<bool, unsigned>(), "want_aio"_a, "depth"_a)
+      .def_property_readonly("uses_aio", &Reader::uses_aio);
+
+  py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
+      .def(py::init([](RowType type, size_t dim, const Array<uint8_t>& rows) {
+             auto shard = std::make_shared<Shard>(type, dim, rows.shape(0));
+             require(size_t(rows.shape(1)) == shard->row_bytes, "wrong row size");
+             shard->resident = rows.data();
+             return shard;
+           }),
+           "type"_a, "dim"_a, "rows"_a.noconvert(), py::keep_alive<1, 4>())
+      .def(py::init([](RowType type, size_t dim, uint64_t rows, std::shared_ptr<RowCache> cache,
+                       std::shared_ptr<Reader> reader, int fd, std::string name,
+                       const std::string& file_id, uint32_t salt) {
+             FileId id;
+             require(file_id.size() == id.size() && dim > 0, "bad file id or width");
+             std::copy(file_id.begin(), file_id.end(), id.begin());
+             auto shard = std::make_shared<Shard>(type, dim, rows);
+             shard->file = std::make_shared<TableFile>(fd, std::move(name), salt, shard->row_bytes);
+             shard->first_key = cache->keys_for(id, rows);
+             shard->cache = std::move(cache);
+             shard->reader = std::move(reader);
+             return shard;
+           }),
+           py::keep_alive<1, 5>())
+      .def("counters", [](const Shard& shard) {
+        return py::dict("lookups"_a = shard.lookups.load(), "misses"_a = shard.misses.load(),
+                        "rows_read"_a = shard.rows_read.load(), "reads"_a = shard.reads.load());
+      })
+      .def("warm", [](Shard& shard, const Array<int64_t>& rows, const Array<uint8_t>& uses,
+                      int64_t patience_ms) {
+        require(shard.cache && rows.size() == uses.size(), "a cached shard, and a count for each row");
+        Fetch fetch;
+        for (py::ssize_t index = 0; index < rows.size(); ++index) {
+          const uint64_t row = rows.data()[index];
+          if (row < shard.rows) fetch.wants.push_back({shard.first_key + row, &shard, uses.data()[index], 0});
+        }
+        py::gil_scoped_release unlocked;
+        fetch.start();
+        fetch.finish(std::chrono::milliseconds(patience_ms), true);
+        return fetch.reads();
+      });
+}
+
+void bind_lookup(py::module_& module) {
+  py::class_<OwnedBags>(module, "Bags")
+      .def(py::init<size_t, size_t>(), "streams"_a, "samples"_a)
+      .def("add", &OwnedBags::add)
+      .def("out_of_range", &OwnedBags::out_of_range)
+      .def("id_count", [](const OwnedBags& bags, size_t stream) { return bags.streams.at(stream).id_count; })
+      .def("ids", [](const OwnedBags& bags, size_t index) {
+        const Bags::Stream& stream = bags.streams.at(index);
+        return Array<int64_t>(stream.id_count, stream.ids, bags.sources[index].ids);
+      })
+      .def("weights", [](const OwnedBags& bags, size_t index) -> std::optional<Array<float>> {
+        const Bags::Stream& stream = bags.streams.at(index);
+        if (!stream.weights) return std::nullopt;
+        return Array<float>(stream.id_count, stream.weights, bags.sources[index].weights);
+      })
+      .def("lengths", [](const OwnedBags& bags, size_t index) {
+        const Bags::Stream& stream = bags.streams.at(index);
+        const int64_t* offsets = bags.offsets.data() + stream.first_offset;
+        Array<int64_t> lengths(stream.bags);
+        int64_t* out = lengths.mutable_data();
+        for (size_t bag = 0; bag < stream.bags; ++bag) out[bag] = offsets[bag + 1] - offsets[bag];
+        return lengths;
+      });
+
+  py::class_<PendingLookup>(module, "PendingLookup")
+      .def("finish", [](PendingLookup& pending, int64_t patience_ms) {
+        if (pending.lookup->fetch().reads() > 0) {
+          py::gil_scoped_release unlocked;
+          pending.lookup->finish(std::chrono::milliseconds(patience_ms));
+        }
+        return std::make_pair(pending.lookup->fetch().reads(), pending.lookup->fetch().read_seconds());
+      });
+
+  py::class_<Kernel>(module, "Kernel")
+      .def(py::init<>())
+      .def("add_slot", [](Kernel& kernel, size_t stream, Pooling pooling, bool weighted, size_t output,
+                          size_t column, const std::vector<std::pair<uint64_t, py::object>>& ranges) {
+        Slot slot{stream, pooling, weighted, output, column, {}};
+        require(!ranges.empty(), "a slot needs a shard");
+        for (const auto& [first_row, object] : ranges) {
+          slot.ranges.push_back({first_row, object.cast<std::shared_ptr<Shard>>()});
+          const Shard &first = *slot.ranges.front().shard, &last = *slot.ranges.back().shard;
+          require(first.type == last.type && first.dim == last.dim, "a slot's shards must be alike");
+          kernel.shards.append(object);
+        }
+        kernel.slots.push_back(std::move(slot));
+      })
+      .def("start", &start);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::enum_<RowType>(module, "RowType")
+      .value("fp32", RowType::fp32)
+      .value("fp16", RowType::fp16)
+      .value("int8", RowType::int8)
+      .value("int4", RowType::int4)
+      .value("int2", RowType::int2);
+  py::enum_<Pooling>(module, "Pooling")
+      .value("sum", Pooling::sum)
+      .value("mean", Pooling::mean)
+      .value("none", Pooling::none);
+  module.def("instruction_sets", &instruction_sets);
+  module.def("use_instruction_set", &use_instruction_set);
+  bind_checksums(module);
+  bind_storage(module);
+  bind_lookup(module);
+}

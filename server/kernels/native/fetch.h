@@ -1,0 +1,46 @@
+// Brings rows that missed the cache from disk: each row once, each block once.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "shard.h"
+
+namespace coldrow {
+
+class Fetch {
+ public:
+  struct Want {
+    uint64_t key;
+    Shard* shard;
+    uint32_t uses;  // How often the row counts as asked for, beyond this once.
+    size_t ticket;  // The caller's own.
+    const uint8_t* row = nullptr;  // Set by `start`, and filled by the time `finish` returns.
+  };
+
+  Fetch() = default;
+  Fetch(const Fetch&) = delete;
+  ~Fetch() {
+    if (job_) job_->abandon();
+  }
+
+  // All of one cache. `start` reorders them.
+  std::vector<Want> wants;
+
+  // Queues the reads and returns.
+  void start();
+  // Waits for the reads, and puts the rows in the cache.
+  void finish(std::chrono::milliseconds patience, bool proven);
+
+  size_t reads() const { return job_ ? job_->reads.size() : 0; }
+  double read_seconds() const {
+    return job_ ? std::chrono::duration<double>(job_->ended - job_->started).count() : 0;
+  }
+
+ private:
+  std::shared_ptr<ReadJob> job_;
+  std::vector<RowCache::Row> rows_;
+};
+
+}  // namespace coldrow

@@ -1,0 +1,81 @@
+// One batch's way through a set of tables: find the rows, read the missing ones, pool.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "fetch.h"
+
+namespace coldrow {
+
+// The bags of ids of one request, by stream. A stream is a feature, or a remapped copy of one.
+struct Bags {
+  struct Stream {  // One that the request leaves out has no bags, and its output is not written.
+    const int64_t* ids = nullptr;  // Borrowed, like the weights.
+    const float* weights = nullptr;
+    size_t id_count = 0, bags = 0;
+    size_t first_offset = 0;  // Its bags + 1 entries of `offsets`, which start at zero.
+  };
+  std::vector<Stream> streams;
+  std::vector<int64_t> offsets;
+  size_t samples = 0;
+};
+
+enum class Pooling { sum, mean, none };
+
+// One stream looked up in one column range of one table.
+struct Slot {
+  struct Range {
+    uint64_t first_row;
+    std::shared_ptr<Shard> shard;
+  };
+  size_t stream;
+  Pooling pooling;
+  bool weighted;
+  size_t output, column;
+  // In row order, all of one type and width. An id that none of them holds adds nothing.
+  std::vector<Range> ranges;
+};
+
+// A matrix to fill. A pooled one has a row for each sample, request after request, and a stream
+// with a single bag fills its request's first row only. An unpooled one has a row for each id.
+struct Output {
+  float* data;
+  size_t rows, columns;
+};
+
+class Lookup {
+ public:
+  // Pools every bag whose rows are all in memory, and queues the reads for the other bags. Their
+  // cached rows are copied aside, so that each bag is summed in id order whatever the cache held.
+  // Only `slots` and the outputs have to outlive the call.
+  Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
+         const std::vector<Output>& outputs);
+
+  // Waits for the reads and pools the remaining bags.
+  void finish(std::chrono::milliseconds patience);
+
+  const Fetch& fetch() const { return fetch_; }
+
+ private:
+  struct Chunk;
+  struct WaitingBag {
+    const Slot* slot;
+    float* out;
+    size_t first_term, terms;
+  };
+  static constexpr size_t kNotHeld = SIZE_MAX;
+
+  void run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride);
+  void run_chunk(const Chunk& chunk);
+  bool attempt(const Chunk& chunk, bool locked);
+  void set_aside(const Chunk& chunk);
+
+  Fetch fetch_;
+  std::vector<WaitingBag> waiting_;
+  std::vector<size_t> term_offsets_;  // Into `held_rows_`, for the waiting bags' terms.
+  std::vector<float> term_weights_;
+  std::vector<uint8_t> held_rows_;
+};
+
+}  // namespace coldrow
