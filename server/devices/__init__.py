@@ -1,0 +1,1 @@
+"""Device groups: where each shard is looked up, and how the parts become one answer."""

@@ -1,0 +1,160 @@
+"""The sparse part of a model: runs a batch through every device group and merges their parts."""
+
+import itertools
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..bundle.folder import Bundle
+from ..bundle.manifest import STORAGES, EmbeddingSpec, Storage
+from ..kernels.slot import POOLED_OUTPUT, Slot
+from ..kernels.store import RowStore
+from .batch import Batch, SparseRequest
+from .groups import CpuGroup, DeviceGroup, FbgemmGroup, SsdGroup
+from .placement import CpuKernel, Placement
+from .streams import Streams
+from .transfers import Transfers
+
+
+class Place(NamedTuple):
+    """Where an embedding lies among the outputs."""
+
+    feature: str
+    stream: int
+    output: int
+    columns: slice
+
+
+@dataclass
+class _Output:
+    width: int = 0
+    # The columns that the host computes. Only those are copied to a GPU, so they lie side by side.
+    host_columns: list[int] = field(default_factory=list)
+
+
+class Embedded(NamedTuple):
+    outputs: list[Any]  # numpy arrays, or tensors on the GPU.
+    reads: int
+    read_seconds: float
+
+
+class SparseEngine:
+    def __init__(self, bundle: Bundle, store: RowStore, gpu: Transfers | None, cpu_kernel: CpuKernel) -> None:
+        self.streams = Streams(bundle.manifest, bundle.read_tensors())
+        self.placement = Placement(bundle, store, has_gpu=gpu is not None)
+        self.places: dict[str, Place] = {}
+        self._gpu = gpu
+        self._outputs = [_Output()]
+
+        slots: dict[Storage, list[Slot]] = {storage: [] for storage in STORAGES}
+        for embedding in bundle.manifest.embeddings:
+            self._lay_out(embedding, slots)
+        self._unpooled = [place for place in self.places.values() if place.output != POOLED_OUTPUT]
+        self._widths = [output.width for output in self._outputs]
+        self._groups = self._make_groups(slots, cpu_kernel)
+        if gpu:
+            self._host_columns = [
+                torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device)
+                for output in self._outputs
+            ]
+
+    def heights_of(self, request: SparseRequest) -> list[int]:
+        """How many rows of each output belong to one request."""
+        return [request.samples] + [_unpooled_rows(place, request) for place in self._unpooled]
+
+    def output_bytes(self, request: SparseRequest) -> int:
+        return 4 * sum(map(operator.mul, self.heights_of(request), self._widths))
+
+    def run(self, requests: list[SparseRequest]) -> Embedded:
+        bags, samples = [r.bags for r in requests], [r.samples for r in requests]
+        heights = [sum(samples)] + [sum(b.id_count(place.stream) for b in bags) for place in self._unpooled]
+        shapes = [(rows, len(out.host_columns)) for rows, out in zip(heights, self._outputs, strict=True)]
+        pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu else []
+        host = [buffer.numpy() for buffer in pinned] or [np.empty(shape, np.float32) for shape in shapes]
+        batch = Batch(bags, samples, tuple(host))
+
+        # The SSD group starts first and ends last, so the others work while its reads are in flight.
+        started = [(group, group.input_dist(batch)) for group in self._groups]
+        for group, pending in reversed(started):
+            group.output_dist(batch, pending)
+
+        outputs: list[Any] = self._merge_on_gpu(pinned, batch) if pinned else host
+        if any(request.shared for request in requests):
+            self._repeat_shared(outputs, requests)
+        return Embedded(outputs, batch.reads, batch.read_seconds)
+
+    def _lay_out(self, embedding: EmbeddingSpec, slots: dict[Storage, list[Slot]]) -> None:
+        table = self.placement.tables[embedding.table]
+        stream = self.streams.of_embedding[embedding.name]
+        weighted = embedding.weighted or embedding.position_weights is not None
+        index = POOLED_OUTPUT
+        if embedding.pooling == "none":
+            index = len(self._outputs)
+            self._outputs.append(_Output())
+        output = self._outputs[index]
+        self.places[embedding.name] = Place(
+            embedding.feature, stream, index, slice(output.width, output.width + table.dim)
+        )
+        for band in table.column_bands():
+            dim = band[0].columns
+            for group, shards in self.placement.groups_of(band).items():
+                column = output.width if group == "cuda" else len(output.host_columns)
+                if group != "cuda":
+                    output.host_columns += range(output.width, output.width + dim)
+                slots[group].append(
+                    Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards)
+                )
+            output.width += dim
+
+    def _make_groups(self, slots: dict[Storage, list[Slot]], cpu_kernel: CpuKernel) -> list[DeviceGroup]:
+        groups: list[DeviceGroup] = []
+        if slots["ssd"]:
+            groups.append(SsdGroup(slots["ssd"]))
+        if slots["cuda"] and self._gpu:
+            groups.append(FbgemmGroup(slots["cuda"], self._gpu.device, parts_stay_on_device=True))
+            self.placement.release("cuda")
+        if slots["cpu"] and cpu_kernel == "fbgemm":
+            groups.append(FbgemmGroup(slots["cpu"], torch.device("cpu"), parts_stay_on_device=False))
+            self.placement.release("cpu")
+        elif slots["cpu"]:
+            groups.append(CpuGroup(slots["cpu"]))
+        return groups
+
+    def _merge_on_gpu(self, pinned: list[torch.Tensor], batch: Batch) -> list[torch.Tensor]:
+        assert self._gpu
+        merged = []
+        for output, columns, buffer in zip(self._outputs, self._host_columns, pinned, strict=True):
+            matrix = self._gpu.upload(buffer)
+            if len(columns) < output.width:
+                matrix = matrix.new_zeros(len(matrix), output.width).index_copy_(1, columns, matrix)
+            merged.append(matrix)
+        for index, columns, part in batch.device_parts:
+            merged[index].index_add_(1, columns, part)
+        return merged
+
+    def _repeat_shared(self, outputs: list[Any], requests: list[SparseRequest]) -> None:
+        """Shared features were looked up once. This gives each sample its copy."""
+        pooled = outputs[POOLED_OUTPUT]
+        firsts = itertools.accumulate((request.samples for request in requests), initial=0)
+        for request, first in zip(requests, firsts, strict=False):
+            for place in self.places.values():
+                if place.feature in request.shared and place.output == POOLED_OUTPUT:
+                    pooled[first + 1 : first + request.samples, place.columns] = pooled[first, place.columns]
+
+        for place in self._unpooled:
+            if any(place.feature in request.shared for request in requests):
+                counts = [request.bags.id_count(place.stream) for request in requests]
+                rows = [
+                    np.resize(np.arange(end - count, end), _unpooled_rows(place, request))
+                    for request, count, end in zip(
+                        requests, counts, itertools.accumulate(counts), strict=True
+                    )
+                ]
+                outputs[place.output] = outputs[place.output][np.concatenate(rows)]
+
+
+def _unpooled_rows(place: Place, request: SparseRequest) -> int:
+    return request.bags.id_count(place.stream) * (request.samples if place.feature in request.shared else 1)

@@ -1,0 +1,70 @@
+"""Device groups. Each has an input dist, which starts its work, and an output dist, which ends it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from .. import _native
+from ..kernels.native_kernel import NativeKernel
+from ..kernels.slot import Slot
+from .batch import Batch
+
+if TYPE_CHECKING:
+    import torch
+
+
+class DeviceGroup(Protocol):
+    def input_dist(self, batch: Batch) -> Any: ...
+
+    def output_dist(self, batch: Batch, pending: Any) -> None: ...
+
+
+class SsdGroup:
+    """Tables with rows on SSD. It computes on the CPU.
+
+    A row-wise table that keeps some shards in DRAM brings those along, so that each bag is summed
+    once and in id order. Adding up partial sums would change the last bits.
+    """
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._kernel = NativeKernel(slots)
+
+    def input_dist(self, batch: Batch) -> _native.PendingLookup:
+        """Routes ids to shards, pools what the cache holds, and starts one read for each missing page."""
+        return self._kernel.start(batch.bags, batch.outputs)
+
+    def output_dist(self, batch: Batch, pending: _native.PendingLookup) -> None:
+        """Waits for the reads, and pools the bags that needed them into their places."""
+        batch.reads, batch.read_seconds = self._kernel.finish(pending)
+
+
+class CpuGroup:
+    """Tables in DRAM, on the native kernel. It runs while the SSD group's reads are in flight."""
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._kernel = NativeKernel(slots)
+
+    def input_dist(self, batch: Batch) -> None:
+        self._kernel.start(batch.bags, batch.outputs)
+
+    def output_dist(self, batch: Batch, pending: None) -> None:
+        """The kernel has written straight into the outputs."""
+
+
+class FbgemmGroup:
+    """Tables on FBGEMM's kernel: the `cuda` group, or the `cpu` group when the operator asks."""
+
+    def __init__(self, slots: Sequence[Slot], device: "torch.device", parts_stay_on_device: bool) -> None:
+        from ..kernels.fbgemm_kernel import FbgemmKernel
+
+        self._kernel = FbgemmKernel(slots, device)
+        self._parts_stay_on_device = parts_stay_on_device
+
+    def input_dist(self, batch: Batch) -> list[tuple[int, "torch.Tensor", "torch.Tensor"]]:
+        return list(self._kernel.run(batch.bags, batch.samples))
+
+    def output_dist(self, batch: Batch, pending: list[tuple[int, "torch.Tensor", "torch.Tensor"]]) -> None:
+        if self._parts_stay_on_device:
+            batch.device_parts += pending
+            return
+        for output, columns, part in pending:
+            batch.outputs[output][:, columns.numpy()] = part.numpy()

@@ -1,0 +1,144 @@
+"""`coldrow.export_tables`: a bundle from arrays, without TorchRec."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..bundle.manifest import POOLINGS, EmbeddingSpec
+from ..errors import ExportError, listed, quoted
+from ..inputs import gather_inputs
+from .assemble import Contents, assemble, embedding_names
+from .layout import choose, plan_table
+from .reference import embed
+from .samples import Jagged, Samples
+from .sources import FloatRows
+from .trace import GraphValues, trace_dense
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """An embedding table for `export_tables`.
+
+    `weights` is `[rows, dim]` floats: an array (memory-mapped too), a tensor, or a handle with
+    `shape`, `dtype` and `narrow`. `features` default to one with the table's name. `storage` is
+    "ssd", "cpu" or "cuda", or a list with one for each shard.
+    """
+
+    name: str
+    weights: Any
+    features: Sequence[str] | None = None
+    pooling: str = "sum"
+    dtype: str = "int8"
+    ids: Any = None
+    storage: str | Sequence[str] = "ssd"
+    _: KW_ONLY
+    weighted: bool = False
+    sharding: Any = None
+
+
+def export_tables(
+    path: str | os.PathLike[str],
+    tables: Sequence[Table],
+    *,
+    dense: torch.nn.Module | None = None,
+    example_dense: Any = None,
+    shard_dirs: Sequence[str | os.PathLike[str]] = (),
+) -> Path:
+    """Adds the next version under the model's folder `path`, and returns the version's path.
+
+    Without `dense`, the model answers `lookup` only. With it, `predict` returns
+    `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
+    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled.
+    """
+    tables = [tables] if isinstance(tables, Table) else list(tables)
+    embeddings = _embeddings(tables)
+    plans = {
+        t.name: plan_table(t.name, FloatRows(t.name, t.weights), t.dtype, t.sharding, t.storage)
+        for t in tables
+    }
+    example = _example(embeddings, example_dense)
+    module = None if dense is None else copy.deepcopy(dense).cpu().eval()
+
+    def call(inputs: dict[str, torch.Tensor], embedded: dict[str, Any]) -> Any:
+        assert module is not None
+        lone = next(iter(inputs.values()), None)
+        return module(inputs if isinstance(example_dense, Mapping) else lone, embedded)
+
+    def on_graph(values: GraphValues) -> Any:
+        embedded = {
+            e.name: (values.get("rows", e.name), values.get("lengths", e.feature))
+            if e.pooling == "none"
+            else values.pooled(e.name, e.name)
+            for e in embeddings
+        }
+        return call({name: values.get("dense", name) for name in example.dense}, embedded)
+
+    def reference(samples: Samples) -> Any:
+        embedded: dict[str, Any] = {}
+        for e in embeddings:
+            bags = samples.sparse[e.feature]
+            rows = embed(plans[e.table], e.pooling, bags, e.weighted)
+            with_lengths = e.pooling == "none" and module is not None
+            embedded[e.name] = (rows, torch.tensor(bags.lengths)) if with_lengths else rows
+        if module is None:
+            return embedded
+        return call({name: torch.tensor(array) for name, array in samples.dense.items()}, embedded)
+
+    dims = {name: plan.source.dim for name, plan in plans.items()}
+    traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
+    return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs)
+
+
+def _embeddings(tables: list[Table]) -> list[EmbeddingSpec]:
+    if not tables or not all(isinstance(table, Table) for table in tables):
+        raise ExportError("export_tables takes a list of one or more coldrow.Table.")
+    uses: list[tuple[str, Table]] = []
+    for table in tables:
+        features = [table.features] if isinstance(table.features, str) else table.features or [table.name]
+        if not all(isinstance(name, str) and name for name in (table.name, *features)):
+            raise ExportError(f"Table {quoted(table.name)} and its features need names that are text.")
+        if table.ids is not None:
+            raise ExportError(
+                f"Table {quoted(table.name)} has ids=, but this version of coldrow has no virtual tables. "
+                "Number the rows from 0, and send those numbers as ids."
+            )
+        uses += [(feature, table) for feature in features]
+
+    names = embedding_names([(feature, table.name) for feature, table in uses])
+    for kind, given in (("table", [table.name for table in tables]), ("feature", names)):
+        if twice := [name for name, count in Counter(given).items() if count > 1]:
+            raise ExportError(f"The {kind} name(s) {listed(twice)} are given twice. Rename or remove one.")
+
+    embeddings = []
+    for name, (feature, table) in zip(names, uses, strict=True):
+        pooling = choose(table.pooling, POOLINGS, f"The pooling of table {quoted(table.name)}")
+        if table.weighted and pooling == "none":
+            raise ExportError(
+                f"Table {quoted(table.name)} is weighted, which needs the pooling 'sum' or 'mean'."
+            )
+        weighted = bool(table.weighted)
+        embeddings.append(
+            EmbeddingSpec(name=name, feature=feature, table=table.name, pooling=pooling, weighted=weighted)
+        )
+    return embeddings
+
+
+def _example(embeddings: list[EmbeddingSpec], example_dense: Any) -> Samples:
+    dense = gather_inputs(example_dense, None, None).dense
+    # numpy's default type is not what a float32 module means by its example.
+    dense = {name: a.astype(np.float32) if a.dtype == np.float64 else a for name, a in dense.items()}
+    sizes = {len(array) if array.ndim else 0 for array in dense.values()} or {2}
+    if len(sizes) > 1 or 0 in sizes:
+        raise ExportError("Every array of example_dense needs the same first dimension, the batch size.")
+    (size,) = sizes
+    weighted = {embedding.feature for embedding in embeddings if embedding.weighted}
+    ids, lengths, weights = np.zeros(2 * size, np.int64), np.full(size, 2), np.full(2 * size, 0.5, np.float32)
+    sparse = {e.feature: Jagged(ids, lengths, weights if e.feature in weighted else None) for e in embeddings}
+    return Samples(size, dense, sparse)

@@ -1,0 +1,92 @@
+"""The steps that every export ends with: write, check, publish."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec
+from .check import BundleCheck, Reference
+from .layout import TablePlan
+from .samples import Samples
+from .staging import Staging, staged
+from .tables import write_tables
+from .trace import TracedDense
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Contents:
+    plans: list[TablePlan]
+    embeddings: list[EmbeddingSpec]
+    example: Samples
+    # Gives what `predict` must, or `lookup` when there is no dense part.
+    reference: Reference
+    dense: TracedDense | None
+    tensors: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
+    """Names (feature, table) pairs as TorchRec does: `F`, or `F@T` when several tables take F."""
+    uses = Counter(feature for feature, _ in pairs)
+    return [feature if uses[feature] == 1 else f"{feature}@{table}" for feature, table in pairs]
+
+
+def assemble(
+    path: str | os.PathLike[str], contents: Contents, shard_dirs: Sequence[str | os.PathLike[str]]
+) -> Path:
+    with staged(path, shard_dirs) as staging:
+        tensors = contents.tensors
+        draft = staging.draft(
+            tables=write_tables(staging, contents.plans),
+            features=_features(contents),
+            embeddings=contents.embeddings,
+            tensors=staging.add("tensors.safetensors", safetensors.numpy.save(tensors)) if tensors else None,
+            dense=_write_dense(staging, contents.dense, contents.example) if contents.dense else None,
+        )
+        check, manifest = BundleCheck(draft, contents.example), draft.manifest
+        weights = contents.dense.weights.values() if contents.dense else ()
+        check.compare(contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights))
+
+        if contents.dense and manifest.dense:
+            if contents.dense.has_row_for_each_sample and check.samples_are_independent():
+                dense = manifest.dense.model_copy(update={"batchable": True})
+                manifest = manifest.model_copy(update={"dense": dense})
+            else:
+                log.warning(
+                    "The model mixes the samples of a batch, so a server will not merge its requests."
+                )
+        return staging.publish(manifest)
+
+
+def _features(contents: Contents) -> list[FeatureSpec]:
+    direct = [item for item in contents.dense.graph.inputs if item.kind != "dense"] if contents.dense else []
+    read = {e.feature for e in contents.embeddings} | {item.source for item in direct if item.kind != "rows"}
+    weighted = {e.feature for e in contents.embeddings if e.weighted}
+    weighted |= {item.source for item in direct if item.kind == "weights"}
+    return [
+        FeatureSpec(
+            name=f, required=f in read, weighted=f in weighted, example_length=float(bags.lengths.mean())
+        )
+        for f, bags in contents.example.sparse.items()
+    ]
+
+
+def _write_dense(staging: Staging, dense: TracedDense, example: Samples) -> DenseSpec:
+    used = {spec.name for spec in dense.inputs}
+    return DenseSpec(
+        graph=staging.add("dense.json", dense.graph.to_bytes()),
+        weights=staging.add("dense.safetensors", safetensors.torch.save(dense.weights)),
+        inputs=dense.inputs,
+        outputs=dense.outputs,
+        ignored_inputs=[name for name in example.dense if name not in used],
+        batchable=False,
+    )

@@ -1,0 +1,99 @@
+"""The last step of an export: does the bundle answer as the model does?"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..bundle.folder import Bundle
+from ..errors import ExportError, InvalidArgumentError, quoted
+from ..kernels.store import RowStore
+from ..runtime.model import Answer, Host, LoadedModel
+from ..runtime.request import Call
+from .outputs import named_outputs
+from .samples import Samples
+
+Reference = Callable[[Samples], Any]
+_MOST_EXAMPLE_SAMPLES = 32
+_MIXED_SAMPLES = 7
+# Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
+_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 5e-2
+
+
+class BundleCheck:
+    def __init__(self, bundle: Bundle, example: Samples) -> None:
+        self._model = LoadedModel(bundle, Host(RowStore(cache_bytes=1 << 20)))
+        self._call: Call = "predict" if bundle.manifest.dense else "lookup"
+        self._example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
+        self._random = np.random.default_rng(0)
+        limits = {name: self._model.engine.streams.id_limit(name) for name in example.sparse}
+        self._id_limits = {name: limit for name, limit in limits.items() if limit}
+
+    def compare(self, reference: Reference, half_precision: bool = False) -> None:
+        example = self._example
+        try:
+            self._model.check(self._call, example.inputs())
+        except InvalidArgumentError as error:
+            raise ExportError(f"The example batch is not a valid request. {error}") from None
+        empty = {name: np.zeros(2, np.int64) for name in example.sparse}
+        for title, samples in (
+            ("the example batch", example),
+            ("a single sample", example.select([0])),
+            ("empty bags", example.tiled(2).with_lengths(empty)),
+            ("random ids", self._varied()),
+        ):
+            try:
+                with torch.no_grad():
+                    expected = named_outputs(reference(samples))
+            except Exception:
+                if samples is example:
+                    raise
+                continue  # The model itself does not take such a batch.
+            try:
+                answer = self._answer(samples)
+            except InvalidArgumentError as error:
+                raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
+            for name, tensor in expected.items():
+                if not _close(
+                    answer[name], tensor.numpy(), _HALF_TOLERANCE if half_precision else _TOLERANCE
+                ):
+                    raise ExportError(
+                        f"On {title}, the bundle's output {quoted(name)} differs from the model's. Its forward "
+                        "does something that a trace cannot hold, such as Python code that depends on sizes, "
+                        "values or earlier calls. Write that part with tensor operations."
+                    )
+
+    def samples_are_independent(self) -> bool:
+        """Whether merging requests into one batch leaves their answers as they are."""
+        pool = self._varied(2 * _MIXED_SAMPLES)
+        try:
+            merged = self._answer(pool.select(range(_MIXED_SAMPLES)))
+            first, rest = self._answer(pool.select([0])), self._answer(pool.select(range(1, _MIXED_SAMPLES)))
+            # In a batch of the same size the arithmetic is the same, so even a faint influence shows.
+            other_company = self._answer(pool.select([0, *range(_MIXED_SAMPLES + 1, pool.size)]))
+        except InvalidArgumentError:
+            return False
+        return all(
+            _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), _TOLERANCE)
+            and _close(other_company[name][:1], array[:1], 1e-6)
+            for name, array in merged.items()
+        )
+
+    def _varied(self, size: int = _MIXED_SAMPLES) -> Samples:
+        return (
+            self._example.tiled(size).with_random_ids(self._id_limits, self._random).with_noise(self._random)
+        )
+
+    def _answer(self, samples: Samples) -> Answer:
+        (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])
+        return answer
+
+
+def _close(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if actual.squeeze().shape != expected.squeeze().shape:
+        return False
+    actual, expected = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(actual, expected, rtol=0, atol=tolerance * max(largest, 1e-2), equal_nan=True)

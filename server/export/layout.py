@@ -1,0 +1,136 @@
+"""Turns the export options into each table's row type, shards and storage."""
+
+import itertools
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from ..bundle.encoding import MAX_DIM, ROW_TYPES, RowType, codes_per_byte
+from ..bundle.manifest import STORAGES, Storage
+from ..errors import ExportError, listed, quoted, suggestion
+from .sources import RowSource
+
+SSD_TABLES_KEY = "__register_ssd_table_list"
+DEFAULT_ROW_TYPE: RowType = "int8"
+MAX_SHARDS = 4096
+_Choice = TypeVar("_Choice", bound=str)
+_SPELLINGS = {"float32": "fp32", "float16": "fp16", "qint8": "int8", "quint8": "int8", "quint4x2": "int4"}
+
+
+class Rectangle(NamedTuple):
+    first_row: int
+    rows: int
+    first_column: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    name: str
+    source: RowSource
+    dtype: RowType
+    shards: list[tuple[Rectangle, Storage]]
+
+
+def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage: Any) -> TablePlan:
+    """`storage` is one for the table, or a list with one for each shard."""
+    what = f"table {quoted(name)}"
+    row_type = source.fixed_dtype or DEFAULT_ROW_TYPE
+    if dtype is not None:
+        row_type = choose(dtype, ROW_TYPES, f"The dtype of {what}")
+    if source.fixed_dtype not in (None, row_type):
+        raise ExportError(
+            f"The rows of {what} are {source.fixed_dtype} already and cannot become {row_type}. "
+            "Leave dtype= out, or export the float model."
+        )
+    if not (source.rows > 0 and 0 < source.dim <= MAX_DIM):
+        raise ExportError(
+            f"The shape of {what} is [{source.rows}, {source.dim}]. It needs rows, and 1 to {MAX_DIM} columns."
+        )
+    step = codes_per_byte(row_type)
+    if source.dim % step:
+        raise ExportError(
+            f"As {row_type}, the dimension of {what} must be a multiple of {step}, but it is {source.dim}. "
+            "Choose int8 for this table."
+        )
+
+    rectangles = _cut(what, source, step, sharding)
+    storages = storage if isinstance(storage, list | tuple) else [storage] * len(rectangles)
+    if len(storages) != len(rectangles):
+        raise ExportError(
+            f"There are {len(rectangles)} shard(s) of {what}, but {len(storages)} storages for them."
+        )
+    chosen = [choose(item, STORAGES, f"The storage of {what}") for item in storages]
+    return TablePlan(name, source, row_type, list(zip(rectangles, chosen, strict=True)))
+
+
+def choose(value: Any, choices: Sequence[_Choice], what: str) -> _Choice:
+    """Matches text in any letter case, or an enum or dtype that prints like it."""
+    text = str(getattr(value, "name", value)).rpartition(".")[2].strip().lower().replace("-", "_")
+    for choice in choices:
+        if choice == _SPELLINGS.get(text, text):
+            return choice
+    raise ExportError(f"{what} must be one of {listed(choices)}, not {quoted(value)}.")
+
+
+def check_table_names(option: str, names: Collection[Any], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ExportError(
+                f"{option} names {quoted(name)}, which is no table of this model.{suggestion(name, known)} "
+                f"Its tables are {listed(known, most=200)}."
+            )
+
+
+def ssd_table_names(fused_params: Mapping[str, Any] | None) -> list[str]:
+    """Other fused params tune TorchRec's own kernels and mean nothing here, but a slip in ours would."""
+    for key in fused_params or {}:
+        if key != SSD_TABLES_KEY and "ssd_table" in str(key).lower() and key != "__register_is_ssd_table":
+            raise ExportError(f"fused_params has the key {quoted(key)}. Did you mean {SSD_TABLES_KEY!r}?")
+    names = (fused_params or {}).get(SSD_TABLES_KEY) or []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _cut(what: str, source: RowSource, column_step: int, sharding: Any) -> list[Rectangle]:
+    parts = (sharding,) if not isinstance(sharding, list | tuple) else tuple(sharding)
+    kind = "table_wise"
+    if sharding is not None and parts:
+        kind = choose(parts[0], ("table_wise", "row_wise", "column_wise"), f"The sharding of {what}")
+    if kind == "table_wise" and parts[1:] in ((), (1,)):
+        return [Rectangle(0, source.rows, 0, source.dim)]
+    if kind == "table_wise" or len(parts) != 2:
+        raise ExportError(
+            f"The sharding of {what} must be 'table_wise', or ('row_wise' or 'column_wise', N), where N is "
+            f"the number of shards or a list of their sizes. It is {quoted(sharding)}."
+        )
+    if kind == "row_wise":
+        return [Rectangle(*span, 0, source.dim) for span in _spans(what, "rows", source.rows, 1, parts[1])]
+    spans = _spans(what, "columns", source.dim, column_step, parts[1])
+    if not all(size > 0 and size % column_step == 0 for _, size in spans):
+        raise ExportError(
+            f"Each column shard of {what} needs a width that is a positive multiple of {column_step}, "
+            f"and {quoted(sharding)} gives {listed(size for _, size in spans)}. Use fewer or wider shards."
+        )
+    return [Rectangle(0, source.rows, *span) for span in spans]
+
+
+def _spans(what: str, unit: str, total: int, step: int, cut: Any) -> list[tuple[int, int]]:
+    if isinstance(cut, numbers.Integral) and 0 < (count := int(cut)) <= MAX_SHARDS:
+        if unit == "rows":  # As TorchRec: 10 rows over 4 shards are 3, 3, 3 and 1, and some may be empty.
+            edges = [min(total, -(-total // count) * index) for index in range(count + 1)]
+        else:
+            edges = [total // step * index // count * step for index in range(count + 1)]
+    elif (
+        isinstance(cut, list | tuple)
+        and len(cut) <= MAX_SHARDS
+        and all(isinstance(size, numbers.Integral) and int(size) >= 0 for size in cut)
+        and sum(cut) == total
+    ):
+        edges = list(itertools.accumulate(map(int, cut), initial=0))
+    else:
+        raise ExportError(
+            f"Cut {what} into 1 to {MAX_SHARDS} shards, or give sizes that add up to its {total} {unit}. "
+            f"{quoted(cut)} is neither."
+        )
+    return [(first, end - first) for first, end in itertools.pairwise(edges)]

@@ -1,0 +1,123 @@
+"""Builds a version in a hidden folder and publishes it with one rename, so that none is ever half there."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from ..bundle.documents import crc32c, sync_folder, write_file
+from ..bundle.folder import Bundle, ModelFolder, versions_in
+from ..bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
+from ..errors import ColdrowError, ExportError
+
+_PREFIX = ".export-"
+
+
+class Staging:
+    def __init__(self, path: Path, disks: Sequence[Path]) -> None:
+        self.path = path
+        self.disks = disks
+
+    def previous(self) -> Bundle | None:
+        """The model's newest version, if it opens."""
+        with contextlib.suppress(ColdrowError):
+            return ModelFolder.at(self.path.parent).open()
+        return None
+
+    def place(self, file: str, disk: Path | None) -> Path:
+        """Where to write a file. One on another disk is reached through a link, which is made first."""
+        if disk is None:
+            return self.path / file
+        target = disk / f"{self.path.name.removeprefix(_PREFIX)}-{file}"
+        (self.path / file).symlink_to(target)
+        return target
+
+    def add(self, file: str, data: bytes) -> FileSpec:
+        write_file(self.path / file, data)
+        return FileSpec(file=file, size_bytes=len(data), crc32c=crc32c(data))
+
+    def draft(self, **fields: Any) -> Bundle:
+        """The bundle as it stands, to try out before it is published."""
+        return Bundle(
+            self.path, 0, Manifest(created=datetime.now(UTC).isoformat(timespec="seconds"), **fields)
+        )
+
+    def publish(self, manifest: Manifest) -> Path:
+        write_file(self.path / MANIFEST_NAME, manifest.to_bytes())
+        for folder in (*self.disks, self.path):
+            sync_folder(folder)
+        model = self.path.parent
+        version = max(versions_in(model), default=0)
+        while True:
+            version += 1
+            try:
+                self.path.rename(model / str(version))
+                break
+            except OSError as error:  # Another export may have taken the number.
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                    raise
+        sync_folder(model)
+        sync_folder(model.parent)
+        return model / str(version)
+
+
+@contextlib.contextmanager
+def staged(
+    path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]] = ()
+) -> Iterator[Staging]:
+    """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
+    model = Path(path).expanduser()
+    if (model / MANIFEST_NAME).exists():
+        raise ExportError(f"{model} is one version of a model. Export to the model's folder, {model.parent}.")
+    if isinstance(shard_dirs, str | os.PathLike):
+        shard_dirs = [shard_dirs]
+    disks = [Path(disk).expanduser().absolute() for disk in shard_dirs]
+    folder = model / f"{_PREFIX}{secrets.token_hex(6)}"
+    try:
+        with contextlib.ExitStack() as stack:
+            for needed in (model, *disks):
+                needed.mkdir(parents=True, exist_ok=True)
+            with _locked(model, wait=True):
+                _discard_abandoned(model)
+                folder.mkdir()
+                stack.enter_context(_locked(folder, wait=True))
+            stack.callback(_discard, folder)
+            yield Staging(folder, disks)
+    except OSError as error:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
+        raise ExportError(f"The export to {model} failed: {error}. {fix} and run it again.") from error
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool) -> Iterator[None]:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except OSError:
+            # Some network file systems cannot lock a folder. Exports work there, but leftovers stay.
+            if not wait:
+                raise
+        yield
+    finally:
+        os.close(fd)
+
+
+def _discard_abandoned(model: Path) -> None:
+    for folder in model.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), _locked(folder, wait=False):
+            _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for entry in folder.iterdir():
+            if entry.is_symlink() and entry.readlink().name.startswith(folder.name.removeprefix(_PREFIX)):
+                entry.readlink().unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)

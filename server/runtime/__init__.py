@@ -1,0 +1,1 @@
+"""Loaded models, their versions, and the batching of requests."""

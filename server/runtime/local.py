@@ -1,0 +1,124 @@
+"""`coldrow.load`: a model in the caller's own process."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Self, get_args
+
+from ..bundle.folder import ModelFolder
+from ..devices.placement import CpuKernel
+from ..devices.transfers import Transfers, resolve_device
+from ..errors import InvalidArgumentError, listed, quoted
+from ..inputs import gather_inputs
+from ..kernels.store import IoMode, RowStore
+from ..result import Result
+from ..sizes import parse_size
+from .model import Host, LoadedModel
+from .request import Call, OutOfRange
+
+DEFAULT_CACHE_SIZE = "1GiB"
+_COUNTS = ("requests", "ids", "out_of_range_ids")
+_SSD_COUNTS = ("lookups", "cache_hits", "cache_misses", "ssd_reads", "ssd_rows_read")
+
+
+def load(
+    path: str | os.PathLike[str],
+    cache_size: int | str = DEFAULT_CACHE_SIZE,
+    *,
+    version: int | None = None,
+    device: str = "auto",
+    out_of_range: OutOfRange = "error",
+    cpu_kernel: CpuKernel = "native",
+    io: IoMode = "auto",
+) -> "Model":
+    """Opens the newest version in a model's folder, or `version`, or the one bundle at `path`.
+
+    `cache_size` covers the cached rows of all SSD tables and their index. With
+    `out_of_range="zeros"`, an id that a table does not have gives zeros instead of an error.
+    """
+    for name, value, choices in (
+        ("out_of_range", out_of_range, get_args(OutOfRange)),
+        ("cpu_kernel", cpu_kernel, get_args(CpuKernel)),
+        ("io", io, get_args(IoMode)),
+    ):
+        if value not in choices:
+            raise InvalidArgumentError(f"`{name}` is one of {listed(choices)}, not {quoted(value)}.")
+    dense_device = resolve_device(device)
+    gpu = Transfers(dense_device) if dense_device.type == "cuda" else None
+    host = Host(RowStore(parse_size(cache_size), io), gpu, cpu_kernel, out_of_range)
+    return Model(ModelFolder.at(path), version, host)
+
+
+class Model:
+    """A loaded model, made by `coldrow.load`. Many threads may call it at once."""
+
+    def __init__(self, folder: ModelFolder, version: int | None, host: Host) -> None:
+        loaded = LoadedModel(folder.open(version), host)
+        self.version = loaded.version
+        self._folder = folder
+        self._host: Host | None = host
+        self._versions = {loaded.version: loaded}
+        self._loading = threading.Lock()
+
+    def predict(
+        self, dense: Any, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None
+    ) -> Result:
+        """The model's outputs by name. A model that returns one tensor calls it "default"."""
+        return self._answer("predict", dense, sparse, shared, version)
+
+    def lookup(
+        self, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None
+    ) -> Result:
+        """The embeddings of the features given: `[batch, dim]`, or `[ids, dim]` when unpooled."""
+        return self._answer("lookup", None, sparse, shared, version)
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the load, and the state of the cache. docs/python.md lists them."""
+        store = self._open_host().store
+        totals: Counter[str] = Counter()
+        tables: dict[str, Counter[str]] = {}
+        for loaded in list(self._versions.values()):
+            totals.update(loaded.totals())
+            for name, counts in loaded.table_counters().items():
+                tables.setdefault(name, Counter()).update(counts)
+                totals.update(counts)
+        return {
+            **{name: totals[name] for name in _COUNTS + _SSD_COUNTS},
+            "hit_rate": totals["cache_hits"] / max(1, totals["lookups"]),
+            **{f"cache_{name}": value for name, value in store.cache_stats().items()},
+            "io": store.io_modes(),
+            "tables": {name: dict(counts) for name, counts in tables.items()},
+        }
+
+    def close(self) -> None:
+        """Frees the cache, the tables and the I/O threads, once calls in progress have ended."""
+        with self._loading:
+            self._host = None
+            self._versions = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _answer(
+        self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None
+    ) -> Result:
+        version = self.version if version is None else version
+        loaded = self._versions.get(version) or self._load(version)
+        (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
+        return Result(answer, loaded.version)
+
+    def _load(self, version: int) -> LoadedModel:
+        with self._loading:
+            host = self._open_host()
+            if version not in self._versions:
+                self._versions[version] = LoadedModel(self._folder.open(version), host)
+            return self._versions[version]
+
+    def _open_host(self) -> Host:
+        if self._host is None:
+            raise InvalidArgumentError("This model is closed. Load it again with coldrow.load.")
+        return self._host

@@ -1,0 +1,54 @@
+"""The operators that a dense graph may name."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import BundleError, quoted
+from ..kernels.fbgemm_kernel import import_fbgemm
+
+Operator = Callable[..., Any]
+
+_ARITHMETIC = "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge and_ or_"
+# What a traced graph does with sizes, which are plain numbers here.
+PYTHON_OPERATORS: dict[str, Operator] = {name: getattr(operator, name) for name in _ARITHMETIC.split()} | {
+    "pow": lambda base, power: type(base)(math.pow(base, power)) if power >= 0 else math.pow(base, power),
+    "sym_max": max,
+    "sym_min": min,
+    "sym_not": operator.not_,
+    "sym_int": int,
+    "sym_float": float,
+    "sym_sum": sum,
+    "sym_ite": lambda condition, first, second: first if condition else second,
+    "_sym_sqrt": math.sqrt,
+    "trunc": math.trunc,
+    "floor": math.floor,
+    "ceil": math.ceil,
+}
+
+# These reach outside their arguments.
+_REFUSED = {"from_file", "save", "_print", "manual_seed", "set_grad_enabled", "warn"}
+# The trace chose `view` for the strides that it saw. A functional graph means the same by `reshape`.
+_SUBSTITUTES = {
+    "aten.view.default": "aten.reshape.default",
+    "aten._unsafe_view.default": "aten.reshape.default",
+}
+
+
+def find_operator(name: str) -> Operator:
+    namespace, _, rest = _SUBSTITUTES.get(name, name).partition(".")
+    if namespace == "python" and rest in PYTHON_OPERATORS:
+        return PYTHON_OPERATORS[rest]
+    base, _, overload = rest.partition(".")
+    if namespace == "fbgemm":
+        import_fbgemm(f"The dense part calls {quoted(name)}, so it")
+    if namespace in ("aten", "fbgemm") and base not in _REFUSED:
+        packet = getattr(getattr(torch.ops, namespace), base, None)
+        if isinstance(packet, torch._ops.OpOverloadPacket) and overload in packet.overloads():
+            found = getattr(packet, overload)
+            if not found._schema.is_mutable:
+                return found
+    raise BundleError(f"The dense part calls {quoted(name)}, which coldrow does not run.")
