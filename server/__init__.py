@@ -23,7 +23,8 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .clients.client import Client
+    from .clients.client import AsyncClient, Client
+    from .clients.connection import Tls
     from .export.arrays import Table, export_tables
     from .export.model import export
     from .result import Result
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncClient",
     "BundleError",
     "Client",
     "ColdrowError",
@@ -44,6 +46,7 @@ __all__ = [
     "Result",
     "StorageError",
     "Table",
+    "Tls",
     "UnauthenticatedError",
     "UnavailableError",
     "export",
@@ -52,10 +55,12 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AsyncClient": ".clients.client",
     "Client": ".clients.client",
     "Model": ".runtime.local",
     "Result": ".result",
     "Table": ".export.arrays",
+    "Tls": ".clients.connection",
     "export": ".export.model",
     "export_tables": ".export.arrays",
     "load": ".runtime.local",

@@ -127,9 +127,7 @@ def _groups_of_mapping(sparse: Mapping[str, Any], shared: Collection[str]) -> li
         if weights is not None:
             weights = as_weights(weights, f"The weights of feature {quoted(name)}")
             if len(weights) != len(values):
-                raise InvalidArgumentError(
-                    f"Feature {quoted(name)} has {len(values)} ids but {len(weights)} weights."
-                )
+                raise InvalidArgumentError(f"Feature {quoted(name)} has {len(values)} ids but {len(weights)} weights.")
         key = (len(lengths), name in shared, weights is not None)
         alike.setdefault(key, []).append((name, values, lengths, weights))
 

@@ -67,7 +67,7 @@ def _quantize(values: np.ndarray, dtype: RowType) -> np.ndarray:
     return encoded
 
 
-def _refuse_any(bad_rows: np.ndarray) -> None:
+def _refuse_any(bad_rows: np.ndarray | np.bool) -> None:
     if bad_rows.any():
         raise UnencodableRowError(int(bad_rows.argmax()))
 

@@ -22,7 +22,7 @@ def versions_in(folder: Path) -> list[int]:
     """The numbered folders in a model's folder, oldest first, whether complete or not."""
     try:
         return sorted(int(e.name) for e in os.scandir(folder) if _VERSION.fullmatch(e.name) and e.is_dir())
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:
         return []
 
 
@@ -58,7 +58,7 @@ class ModelFolder:
             raise NotFoundError(f"{self.path} has no version {version!r}. It has: {listed(versions)}.")
         version = version or versions[-1]
         path = self.path_of(version)
-        return Bundle(path, version, Manifest.read(path / MANIFEST_NAME))
+        return Bundle(self.name, path, version, Manifest.read(path / MANIFEST_NAME))
 
     def _why_empty(self) -> str:
         if not self.path.is_dir():
@@ -70,6 +70,7 @@ class ModelFolder:
 
 @dataclass(frozen=True)
 class Bundle:
+    name: str
     path: Path
     version: int
     manifest: Manifest

@@ -79,7 +79,7 @@ class TableWriter:
     def __init__(self, path: Path, geometry: Geometry) -> None:
         self._geometry = geometry
         self._file = path.open("xb")
-        self._file.write(geometry.header_page())
+        self._file.write(geometry.header_page().data)
         self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # Rows short of a whole block.
         self._rows = self._blocks = self._unsynced_bytes = 0
 
@@ -113,7 +113,7 @@ class TableWriter:
         blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
         blocks[:, used_bytes:] = 0
         _native.seal_blocks(blocks, geometry.salt + self._blocks)
-        self._file.write(blocks)
+        self._file.write(blocks.ravel().data)
         self._blocks += len(blocks)
         self._unsynced_bytes += blocks.nbytes
 

@@ -57,8 +57,7 @@ class SparseEngine:
         self._groups = self._make_groups(slots, cpu_kernel)
         if gpu:
             self._host_columns = [
-                torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device)
-                for output in self._outputs
+                torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device) for output in self._outputs
             ]
 
     def heights_of(self, request: SparseRequest) -> list[int]:
@@ -104,9 +103,7 @@ class SparseEngine:
                 column = output.width if group == "cuda" else len(output.host_columns)
                 if group != "cuda":
                     output.host_columns += range(output.width, output.width + dim)
-                slots[group].append(
-                    Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards)
-                )
+                slots[group].append(Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards))
             output.width += dim
 
     def _make_groups(self, slots: dict[Storage, list[Slot]], cpu_kernel: CpuKernel) -> list[DeviceGroup]:
@@ -149,9 +146,7 @@ class SparseEngine:
                 counts = [request.bags.id_count(place.stream) for request in requests]
                 rows = [
                     np.resize(np.arange(end - count, end), _unpooled_rows(place, request))
-                    for request, count, end in zip(
-                        requests, counts, itertools.accumulate(counts), strict=True
-                    )
+                    for request, count, end in zip(requests, counts, itertools.accumulate(counts), strict=True)
                 ]
                 outputs[place.output] = outputs[place.output][np.concatenate(rows)]
 

@@ -25,9 +25,7 @@ def resolve_device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(match[1] or 0)
     if index >= gpus:
-        cause = (
-            f"this host shows {gpus} GPU(s)" if torch.version.cuda else "this build of PyTorch has no CUDA"
-        )
+        cause = f"this host shows {gpus} GPU(s)" if torch.version.cuda else "this build of PyTorch has no CUDA"
         raise InvalidArgumentError(
             f"The device {quoted(name)} was asked for, but {cause}. Use the device 'cpu' or 'auto', "
             "or install coldrow[cuda] on a host with an NVIDIA GPU."

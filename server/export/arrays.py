@@ -57,12 +57,9 @@ def export_tables(
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
     maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled.
     """
-    tables = [tables] if isinstance(tables, Table) else list(tables)
+    tables = [tables] if isinstance(tables, Table) else tuple(tables)
     embeddings = _embeddings(tables)
-    plans = {
-        t.name: plan_table(t.name, FloatRows(t.name, t.weights), t.dtype, t.sharding, t.storage)
-        for t in tables
-    }
+    plans = {t.name: plan_table(t.name, FloatRows(t.name, t.weights), t.dtype, t.sharding, t.storage) for t in tables}
     example = _example(embeddings, example_dense)
     module = None if dense is None else copy.deepcopy(dense).cpu().eval()
 
@@ -96,7 +93,7 @@ def export_tables(
     return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs)
 
 
-def _embeddings(tables: list[Table]) -> list[EmbeddingSpec]:
+def _embeddings(tables: Sequence[Table]) -> list[EmbeddingSpec]:
     if not tables or not all(isinstance(table, Table) for table in tables):
         raise ExportError("export_tables takes a list of one or more coldrow.Table.")
     uses: list[tuple[str, Table]] = []
@@ -120,9 +117,7 @@ def _embeddings(tables: list[Table]) -> list[EmbeddingSpec]:
     for name, (feature, table) in zip(names, uses, strict=True):
         pooling = choose(table.pooling, POOLINGS, f"The pooling of table {quoted(table.name)}")
         if table.weighted and pooling == "none":
-            raise ExportError(
-                f"Table {quoted(table.name)} is weighted, which needs the pooling 'sum' or 'mean'."
-            )
+            raise ExportError(f"Table {quoted(table.name)} is weighted, which needs the pooling 'sum' or 'mean'.")
         weighted = bool(table.weighted)
         embeddings.append(
             EmbeddingSpec(name=name, feature=feature, table=table.name, pooling=pooling, weighted=weighted)

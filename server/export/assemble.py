@@ -40,9 +40,7 @@ def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
     return [feature if uses[feature] == 1 else f"{feature}@{table}" for feature, table in pairs]
 
 
-def assemble(
-    path: str | os.PathLike[str], contents: Contents, shard_dirs: Sequence[str | os.PathLike[str]]
-) -> Path:
+def assemble(path: str | os.PathLike[str], contents: Contents, shard_dirs: Sequence[str | os.PathLike[str]]) -> Path:
     with staged(path, shard_dirs) as staging:
         tensors = contents.tensors
         draft = staging.draft(
@@ -61,9 +59,7 @@ def assemble(
                 dense = manifest.dense.model_copy(update={"batchable": True})
                 manifest = manifest.model_copy(update={"dense": dense})
             else:
-                log.warning(
-                    "The model mixes the samples of a batch, so a server will not merge its requests."
-                )
+                log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
         return staging.publish(manifest)
 
 
@@ -73,9 +69,7 @@ def _features(contents: Contents) -> list[FeatureSpec]:
     weighted = {e.feature for e in contents.embeddings if e.weighted}
     weighted |= {item.source for item in direct if item.kind == "weights"}
     return [
-        FeatureSpec(
-            name=f, required=f in read, weighted=f in weighted, example_length=float(bags.lengths.mean())
-        )
+        FeatureSpec(name=f, required=f in read, weighted=f in weighted, example_length=float(bags.lengths.mean()))
         for f, bags in contents.example.sparse.items()
     ]
 

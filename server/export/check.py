@@ -56,9 +56,7 @@ class BundleCheck:
             except InvalidArgumentError as error:
                 raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
             for name, tensor in expected.items():
-                if not _close(
-                    answer[name], tensor.numpy(), _HALF_TOLERANCE if half_precision else _TOLERANCE
-                ):
+                if not _close(answer[name], tensor.numpy(), _HALF_TOLERANCE if half_precision else _TOLERANCE):
                     raise ExportError(
                         f"On {title}, the bundle's output {quoted(name)} differs from the model's. Its forward "
                         "does something that a trace cannot hold, such as Python code that depends on sizes, "
@@ -82,9 +80,7 @@ class BundleCheck:
         )
 
     def _varied(self, size: int = _MIXED_SAMPLES) -> Samples:
-        return (
-            self._example.tiled(size).with_random_ids(self._id_limits, self._random).with_noise(self._random)
-        )
+        return self._example.tiled(size).with_random_ids(self._id_limits, self._random).with_noise(self._random)
 
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])

@@ -31,9 +31,9 @@ class Use:
 
 
 class Collection:
-    def __init__(self, path: str, module: torch.nn.Module) -> None:
+    def __init__(self, path: str, module: Any) -> None:
         self.path = path
-        self.module: Any = module
+        self.module = module
         self.title = f"Module {quoted(path)} ({type(module).__name__})" if path else "The model"
         self.pooled = isinstance(module, _POOLED)
         self.quantized = hasattr(module, "_emb_modules")
@@ -85,13 +85,9 @@ class Collection:
 
     def _pooling(self, config: Any) -> Pooling:
         if getattr(config, "use_virtual_table", False):
-            raise ExportError(
-                f"Table {quoted(config.name)} is virtual, which this version of coldrow cannot serve."
-            )
+            raise ExportError(f"Table {quoted(config.name)} is virtual, which this version of coldrow cannot serve.")
         return (
-            choose(config.pooling, POOLINGS, f"The pooling of table {quoted(config.name)}")
-            if self.pooled
-            else "none"
+            choose(config.pooling, POOLINGS, f"The pooling of table {quoted(config.name)}") if self.pooled else "none"
         )
 
     def _refuse_changed_behaviour(self) -> None:
@@ -104,9 +100,7 @@ class Collection:
                 "Put that code in a module around a plain collection."
             )
         if not self._output_dtype().is_floating_point:
-            raise ExportError(
-                f"{self.title} returns {self._output_dtype()}. Quantize it with a float output type."
-            )
+            raise ExportError(f"{self.title} returns {self._output_dtype()}. Quantize it with a float output type.")
 
 
 def find_collections(model: torch.nn.Module) -> list[Collection]:

@@ -19,9 +19,7 @@ def _pad_bags(values: torch.Tensor, offsets: torch.Tensor, length: int, padding:
 def _to_padded_dense(
     values: torch.Tensor, offsets: list[torch.Tensor], max_lengths: list[int], padding_value: float = 0.0
 ) -> Any:
-    return (
-        _pad_bags(values, offsets[0], max_lengths[0], padding_value) if len(offsets) == 1 else NotImplemented
-    )
+    return _pad_bags(values, offsets[0], max_lengths[0], padding_value) if len(offsets) == 1 else NotImplemented
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -58,9 +58,7 @@ def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage:
     rectangles = _cut(what, source, step, sharding)
     storages = storage if isinstance(storage, list | tuple) else [storage] * len(rectangles)
     if len(storages) != len(rectangles):
-        raise ExportError(
-            f"There are {len(rectangles)} shard(s) of {what}, but {len(storages)} storages for them."
-        )
+        raise ExportError(f"There are {len(rectangles)} shard(s) of {what}, but {len(storages)} storages for them.")
     chosen = [choose(item, STORAGES, f"The storage of {what}") for item in storages]
     return TablePlan(name, source, row_type, list(zip(rectangles, chosen, strict=True)))
 

@@ -65,7 +65,7 @@ def _rejoined(node: Node) -> Node | None:
     if split is None or split.target != aten.split_with_sizes.default:
         return None
     rank = node.meta["val"].ndim
-    same_dim = (*node.args[1:], 0)[0] % rank == (*split.args[2:], 0)[0] % rank  # type: ignore[operator]
+    same_dim = (*node.args[1:], 0)[0] % rank == (*split.args[2:], 0)[0] % rank
     in_order = [(part.target, part.args) for part in parts] == list(
         zip(itertools.repeat(operator.getitem), ((split, index) for index in range(len(split.args[1]))))
     )
@@ -75,23 +75,15 @@ def _rejoined(node: Node) -> Node | None:
 def _weight(name: str, tensor: Any) -> torch.Tensor:
     name = name.removeprefix("model.")
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
-        raise ExportError(
-            f"{quoted(name)} in the dense part is not a plain tensor. Export the dense part in floats."
-        )
+        raise ExportError(f"{quoted(name)} in the dense part is not a plain tensor. Export the dense part in floats.")
     if tensor.is_meta:
-        raise ExportError(
-            f"{quoted(name)} is on the meta device and has no values. Load it, or pass checkpoint=."
-        )
+        raise ExportError(f"{quoted(name)} is on the meta device and has no values. Load it, or pass checkpoint=.")
     return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 
 def _node(node: Node) -> GraphNode:
     target = node.target
-    name = (
-        str(target)
-        if isinstance(target, torch._ops.OpOverload)
-        else f"python.{getattr(target, '__name__', '')}"
-    )
+    name = str(target) if isinstance(target, torch._ops.OpOverload) else f"python.{getattr(target, '__name__', '')}"
     try:
         find_operator(name)
     except BundleError:
@@ -126,9 +118,7 @@ def _argument(value: Any, node: Node) -> Any:
         return {"float": str(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    raise ExportError(
-        f"{_owner(node)} passes a {type(value).__name__} to {node.target}, which cannot be saved."
-    )
+    raise ExportError(f"{_owner(node)} passes a {type(value).__name__} to {node.target}, which cannot be saved.")
 
 
 def _owner(node: Node) -> str:

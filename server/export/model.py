@@ -76,9 +76,7 @@ def export(
         def lookup(collection: Collection, features: Any) -> Any:
             own = {use: embeddings[collection, use].name for use in collection.uses}
             if collection.pooled:
-                return collection.pooled_output(
-                    values.pooled(own[collection.uses[0]], own[collection.uses[-1]])
-                )
+                return collection.pooled_output(values.pooled(own[collection.uses[0]], own[collection.uses[-1]]))
             return collection.unpooled_output(features, lambda use: values.get("rows", own[use]))
 
         copied.lookup = lookup
@@ -103,9 +101,7 @@ def export(
     specs = list(embeddings.values())
     dims = {plan.name: plan.source.dim for plan in plans.values()}
     dense = trace_dense(copied.module, on_graph, signature.example, specs, dims)
-    return assemble(
-        path, Contents(list(plans.values()), specs, signature.example, reference, dense), shard_dirs
-    )
+    return assemble(path, Contents(list(plans.values()), specs, signature.example, reference, dense), shard_dirs)
 
 
 def _table_names(collections: list[Collection]) -> dict[TableKey, str]:
@@ -118,9 +114,7 @@ def _table_names(collections: list[Collection]) -> dict[TableKey, str]:
 class _TableOptions:
     """Options name a table by its name in the bundle, or by its name in its collection."""
 
-    def __init__(
-        self, names: dict[TableKey, str], dtype: Any, fused_params: Any, sharding: Any, storage: Any
-    ):
+    def __init__(self, names: dict[TableKey, str], dtype: Any, fused_params: Any, sharding: Any, storage: Any):
         self._names = names
         self._dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(names.values(), dtype)
         self._on_ssd = dict.fromkeys(ssd_table_names(fused_params), "ssd")
@@ -144,7 +138,5 @@ class _TableOptions:
         )
         plan = plan_table(name, collection.source(table), dtype, sharding, storage or on_ssd or "cpu")
         if on_ssd and all(own != "ssd" for _, own in plan.shards):
-            raise ExportError(
-                f"Table {quoted(name)} is in {SSD_TABLES_KEY}, but storage= puts none of it on SSD."
-            )
+            raise ExportError(f"Table {quoted(name)} is in {SSD_TABLES_KEY}, but storage= puts none of it on SSD.")
         return plan

@@ -16,9 +16,7 @@ def named_outputs(result: Any) -> dict[str, torch.Tensor]:
         name = ".".join(map(str, path)) or "default"
         name = f"output_{name}" if path and isinstance(path[0], int) else name
         if name in outputs:
-            raise ExportError(
-                f"The model returns two outputs that are both named {quoted(name)}. Rename one."
-            )
+            raise ExportError(f"The model returns two outputs that are both named {quoted(name)}. Rename one.")
         outputs[name] = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
     if not outputs:
         raise ExportError("The model's forward returns no tensor. Return a tensor, or a dict of tensors.")

@@ -32,9 +32,7 @@ class Samples:
     def select(self, samples: np.ndarray | list[int] | range) -> Self:
         chosen = np.asarray(samples, np.int64)
         dense = {name: array[chosen] for name, array in self.dense.items()}
-        return type(self)(
-            len(chosen), dense, {name: bags.select(chosen) for name, bags in self.sparse.items()}
-        )
+        return type(self)(len(chosen), dense, {name: bags.select(chosen) for name, bags in self.sparse.items()})
 
     def tiled(self, size: int) -> Self:
         return self.select(np.arange(size) % self.size)
@@ -58,9 +56,7 @@ class Samples:
     def with_noise(self, random: np.random.Generator) -> Self:
         """Float inputs move a little upwards, which keeps them valid for a log or a square root."""
         dense = {
-            name: array + random.uniform(0, 0.5, array.shape).astype(array.dtype)
-            if array.dtype.kind == "f"
-            else array
+            name: array + random.uniform(0, 0.5, array.shape).astype(array.dtype) if array.dtype.kind == "f" else array
             for name, array in self.dense.items()
         }
         return type(self)(self.size, dense, self.sparse)

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ..inputs import as_array
 from .samples import Jagged, Samples
 
 Path = tuple[str, ...]
-Leaf = torch.Tensor | KeyedJaggedTensor
+Leaf: TypeAlias = torch.Tensor | KeyedJaggedTensor
 
 
 class Signature:
@@ -28,13 +28,10 @@ class Signature:
         tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
         endings = Counter(path[-1] for path in tensors)
         self._names = {
-            path: path[-1] if endings[path[-1]] == 1 and not path[-1].isdigit() else ".".join(path)
-            for path in tensors
+            path: path[-1] if endings[path[-1]] == 1 and not path[-1].isdigit() else ".".join(path) for path in tensors
         }
         dense = {self._names[path]: as_array(tensor, "") for path, tensor in tensors.items()}
-        self.example = _samples(
-            dense, [leaf for leaf in leaves.values() if isinstance(leaf, KeyedJaggedTensor)]
-        )
+        self.example = _samples(dense, [leaf for leaf in leaves.values() if isinstance(leaf, KeyedJaggedTensor)])
 
     def call(
         self,
@@ -94,9 +91,7 @@ def _map_leaves(item: Any, path: Path, replace: Callable[[Path, Any], Any]) -> A
     if isinstance(item, torch.Tensor | KeyedJaggedTensor):
         return replace(path, item)
     if isinstance(item, np.ndarray):
-        raise ExportError(
-            f"{quoted('.'.join(path))} in example_inputs is a numpy array. Give it as a tensor."
-        )
+        raise ExportError(f"{quoted('.'.join(path))} in example_inputs is a numpy array. Give it as a tensor.")
     if isinstance(item, Mapping):
         return {key: _map_leaves(child, (*path, str(key)), replace) for key, child in item.items()}
     if isinstance(item, list | tuple):
@@ -127,9 +122,7 @@ def _samples(dense: dict[str, np.ndarray], batches: list[KeyedJaggedTensor]) -> 
     sparse = {key: bags_of(feature) for batch in batches for key, feature in batch.to_dict().items()}
     size = batches[0].stride()
     sizes = {key: len(bags.lengths) for key, bags in sparse.items()}
-    for name, own in (
-        sizes | {name: len(array) if array.ndim else 0 for name, array in dense.items()}
-    ).items():
+    for name, own in (sizes | {name: len(array) if array.ndim else 0 for name, array in dense.items()}).items():
         if own != size or not size:
             raise ExportError(
                 f"{quoted(name)} in example_inputs has {own} sample(s), and the first KeyedJaggedTensor has "

@@ -41,9 +41,7 @@ class FloatRows:
 
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
         weights = self._weights
-        rows = (
-            weights.narrow(0, first, count) if hasattr(weights, "narrow") else weights[first : first + count]
-        )
+        rows = weights.narrow(0, first, count) if hasattr(weights, "narrow") else weights[first : first + count]
         if isinstance(rows, torch.Tensor):
             rows = rows.detach().cpu().float().numpy()
         try:
@@ -58,9 +56,7 @@ class FloatRows:
 class QuantizedRows:
     """Rows as FBGEMM's inference kernel hands them out: codes, and their scales and biases apart."""
 
-    def __init__(
-        self, codes: torch.Tensor, scale_bias: torch.Tensor | None, dtype: RowType, dim: int
-    ) -> None:
+    def __init__(self, codes: torch.Tensor, scale_bias: torch.Tensor | None, dtype: RowType, dim: int) -> None:
         self._codes, self._scale_bias = codes, scale_bias
         self.rows, self.dim = len(codes), dim
         self.fixed_dtype: RowType | None = dtype

@@ -45,7 +45,10 @@ class Staging:
     def draft(self, **fields: Any) -> Bundle:
         """The bundle as it stands, to try out before it is published."""
         return Bundle(
-            self.path, 0, Manifest(created=datetime.now(UTC).isoformat(timespec="seconds"), **fields)
+            self.path.parent.name,
+            self.path,
+            0,
+            Manifest(created=datetime.now(UTC).isoformat(timespec="seconds"), **fields),
         )
 
     def publish(self, manifest: Manifest) -> Path:
@@ -68,9 +71,7 @@ class Staging:
 
 
 @contextlib.contextmanager
-def staged(
-    path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]] = ()
-) -> Iterator[Staging]:
+def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]] = ()) -> Iterator[Staging]:
     """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
     model = Path(path).expanduser()
     if (model / MANIFEST_NAME).exists():

@@ -49,9 +49,7 @@ class DenseCopy:
         for collection in collections:
             # Should anything else refer to a table, such as an optimizer, the table is not copied for it.
             memo.update({id(tensor): tensor for tensor in collection.module.parameters()})
-            memo[id(collection.module)] = _StandIn(
-                collection, lambda own, features: self.lookup(own, features)
-            )
+            memo[id(collection.module)] = _StandIn(collection, lambda own, features: self.lookup(own, features))
         try:
             self.module = copy.deepcopy(model, memo).eval()
         except (TypeError, RuntimeError) as error:
@@ -107,9 +105,7 @@ def collections_in_use(copied: DenseCopy, signature: Signature) -> list[Collecti
 def _check_features(collection: Collection, features: KeyedJaggedTensor, samples: Samples) -> None:
     wanted = list(dict.fromkeys(use.feature for use in collection.uses))
     if missing := [name for name in wanted if name not in samples.sparse]:
-        raise ExportError(
-            f"{collection.title} reads the feature(s) {listed(missing)}, which example_inputs lacks."
-        )
+        raise ExportError(f"{collection.title} reads the feature(s) {listed(missing)}, which example_inputs lacks.")
     given = features.to_dict()
     for name in wanted:
         sent = samples.sparse[name]
@@ -120,9 +116,7 @@ def _check_features(collection: Collection, features: KeyedJaggedTensor, samples
                 "do that step in the client and export the model without it."
             )
         if collection.weighted and sent.weights is None:
-            raise ExportError(
-                f"{collection.title} is weighted, but {quoted(name)} in example_inputs has no weights."
-            )
+            raise ExportError(f"{collection.title} is weighted, but {quoted(name)} in example_inputs has no weights.")
 
 
 def _same(first: Jagged, second: Jagged, with_weights: bool) -> bool:

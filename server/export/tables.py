@@ -41,9 +41,7 @@ def _draft(index: int, plan: TablePlan) -> TableSpec:
         )
         for number, (area, storage) in enumerate(plan.shards)
     ]
-    return TableSpec(
-        name=plan.name, rows=plan.source.rows, dim=plan.source.dim, dtype=plan.dtype, shards=shards
-    )
+    return TableSpec(name=plan.name, rows=plan.source.rows, dim=plan.source.dim, dtype=plan.dtype, shards=shards)
 
 
 def _chunks(plan: TablePlan, first: int, count: int) -> Iterator[np.ndarray]:
@@ -100,9 +98,7 @@ def _link_unchanged(previous: Bundle, plan: TablePlan, shard: ShardSpec, path: P
             first = shard.first_row
             for stored in file.scan():
                 rows = np.concatenate(list(_chunks(plan, first, len(stored))))
-                if not np.array_equal(
-                    select_columns(rows, plan.dtype, shard.first_column, shard.columns), stored
-                ):
+                if not np.array_equal(select_columns(rows, plan.dtype, shard.first_column, shard.columns), stored):
                     return None
                 first += len(stored)
     except BundleError:

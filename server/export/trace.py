@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..bundle.graph import Graph, GraphInput, InputKind
-from ..bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec, TensorType
+from ..bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec
 from ..errors import ExportError, quoted
 from .decompositions import decompositions
 from .lowering import lower
@@ -97,23 +97,15 @@ def trace_dense(
         _check_is_free(program, key, size)
     batch_sizes = {str(size) for (kind, _), size in sizes.items() if kind in _BY_SAMPLE}
 
-    declared = [
-        GraphInput(name=n.name, kind=k, source=s) for (k, s), n in zip(inputs, placeholders, strict=True)
-    ]
+    declared = [GraphInput(name=n.name, kind=k, source=s) for (k, s), n in zip(inputs, placeholders, strict=True)]
     graph, weights, results = lower(program, declared)
     return TracedDense(
         graph,
         weights,
-        [
-            _spec(i.source, inputs["dense", i.source], by_sample=True)
-            for i in graph.inputs
-            if i.kind == "dense"
-        ],
+        [_spec(i.source, inputs["dense", i.source], by_sample=True) for i in graph.inputs if i.kind == "dense"],
         [_spec(name, result, by_sample=False) for name, result in zip(names, results, strict=True)],
         all(
-            result.ndim
-            and str(result.shape[0]) in batch_sizes
-            and all(type(n) is int for n in result.shape[1:])
+            result.ndim and str(result.shape[0]) in batch_sizes and all(type(n) is int for n in result.shape[1:])
             for result in results
         ),
     )
@@ -154,13 +146,9 @@ def _check_is_free(program: torch.export.ExportedProgram, key: tuple[InputKind, 
 def _spec(name: str, tensor: torch.Tensor, by_sample: bool) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in TENSOR_TYPES:
-        raise ExportError(
-            f"{quoted(name)} is {dtype}, which cannot be sent. Use one of {', '.join(TENSOR_TYPES)}."
-        )
+        raise ExportError(f"{quoted(name)} is {dtype}, which cannot be sent. Use one of {', '.join(TENSOR_TYPES)}.")
     shape = [size if type(size) is int else -1 for size in tensor.shape]
-    return TensorSpec(
-        name=name, dtype=cast(TensorType, dtype), shape=[-1, *shape[1:]] if by_sample else shape
-    )
+    return TensorSpec(name=name, dtype=dtype, shape=[-1, *shape[1:]] if by_sample else shape)
 
 
 def _explain(error: Exception, model: torch.nn.Module) -> str:

@@ -35,9 +35,7 @@ class FbgemmKernel:
             alike.setdefault((slot.pooling, slot.weighted, *layout), []).append(slot)
         self._batches = [_TableBatch(members, device) for members in alike.values()]
 
-    def run(
-        self, requests: list[_native.Bags], samples: list[int]
-    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    def run(self, requests: list[_native.Bags], samples: list[int]) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
         """Yields (output, columns, part): `part` is this kernel's share of those columns."""
         for batch in self._batches:
             yield from batch.run(requests, samples)
@@ -48,9 +46,7 @@ class _RowMap:
 
     def __init__(self, slot: Slot) -> None:
         self._starts = np.array([first_row for first_row, _ in slot.shards])
-        self._sizes = np.array(
-            [len(shard.resident) for _, shard in slot.shards if shard.resident is not None]
-        )
+        self._sizes = np.array([len(shard.resident) for _, shard in slot.shards if shard.resident is not None])
         self._bases = np.cumsum(self._sizes) - self._sizes
 
     def local(self, ids: np.ndarray) -> np.ndarray:
@@ -78,9 +74,7 @@ class _TableBatch:
         self._kept = None if len(kept) == starts[-1] else torch.from_numpy(kept).to(device)
         self._all_columns = torch.cat(self._columns)
 
-    def run(
-        self, requests: list[_native.Bags], samples: list[int]
-    ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    def run(self, requests: list[_native.Bags], samples: list[int]) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
         ids = [rows.local(np.concatenate([r.ids(s) for r in requests])) for s, rows in self._streams]
         # A shared feature has one bag, which fills its request's first row, as in the native kernel.
         lengths = np.zeros((len(ids), sum(samples)), np.int64)
@@ -114,9 +108,7 @@ def _padded_dim(slot: Slot) -> int:
 
 def _make_module(tables: list[list[Slot]], device: torch.device) -> Any:
     inference = import_fbgemm("The FBGEMM kernel, which serves `cuda` tables,")
-    location = (
-        inference.EmbeddingLocation.HOST if device.type == "cpu" else inference.EmbeddingLocation.DEVICE
-    )
+    location = inference.EmbeddingLocation.HOST if device.type == "cpu" else inference.EmbeddingLocation.DEVICE
     sources = [[s.resident for _, s in slots[0].shards if s.resident is not None] for slots in tables]
     specs = [
         ("", sum(map(len, parts)), _padded_dim(slots[0]), inference.SparseType(slots[0].dtype), location)

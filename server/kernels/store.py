@@ -100,9 +100,7 @@ class RowStore:
 
     def cache_stats(self) -> dict[str, int]:
         names = ("index_bytes", "used_bytes", "rows", "row_bytes", "evictions")
-        return (
-            self._cache.stats() if self._cache else {"size_bytes": self.cache_bytes} | dict.fromkeys(names, 0)
-        )
+        return self._cache.stats() if self._cache else {"size_bytes": self.cache_bytes} | dict.fromkeys(names, 0)
 
     def io_modes(self) -> list[str]:
         return sorted({"aio" if reader.uses_aio else "pread" for reader in self._readers.values()})
@@ -126,7 +124,5 @@ class RowStore:
                 self._readers[key] = reader = _native.Reader(want_aio, _READS_IN_FLIGHT)
                 if not reader.uses_aio and self._io == "auto":
                     missing = "Linux AIO" if file.direct else "direct I/O"
-                    log.warning(
-                        "%s is not available for %r: reading with threads and pread", missing, str(file.path)
-                    )
+                    log.warning("%s is not available for %r: reading with threads and pread", missing, str(file.path))
             return self._readers[key]

@@ -1,0 +1,1 @@
+"""The gRPC services, with access control and metrics."""

@@ -76,9 +76,7 @@ class DenseProgram:
     def _decode(self, argument: Any) -> Any:
         if isinstance(argument, list):
             items = [self._decode(item) for item in argument]
-            return (
-                _Value(functools.partial(_resolve, items)) if any(type(i) is _Value for i in items) else items
-            )
+            return _Value(functools.partial(_resolve, items)) if any(type(i) is _Value for i in items) else items
         if not isinstance(argument, dict):
             return argument
         ((kind, name),) = argument.items()

@@ -67,9 +67,7 @@ class Model:
         """The model's outputs by name. A model that returns one tensor calls it "default"."""
         return self._answer("predict", dense, sparse, shared, version)
 
-    def lookup(
-        self, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None
-    ) -> Result:
+    def lookup(self, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None) -> Result:
         """The embeddings of the features given: `[batch, dim]`, or `[ids, dim]` when unpooled."""
         return self._answer("lookup", None, sparse, shared, version)
 
@@ -103,9 +101,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(
-        self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None
-    ) -> Result:
+    def _answer(self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None) -> Result:
         version = self.version if version is None else version
         loaded = self._versions.get(version) or self._load(version)
         (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])

@@ -49,7 +49,7 @@ class LoadedModel:
 
     def __init__(self, bundle: Bundle, host: Host) -> None:
         self.bundle = bundle
-        self.version = bundle.version
+        self.name, self.version = bundle.name, bundle.version
         self.manifest = bundle.manifest
         self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel)
         self._gpu = host.gpu

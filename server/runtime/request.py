@@ -50,9 +50,7 @@ class RequestChecker:
         self._limits = limits
         self._zeros_allowed = out_of_range == "zeros"
         # Not a bound method: that would be a cycle, and keep the model's memory until a collection.
-        self._shape_of = functools.lru_cache(256)(
-            functools.partial(_shape_of, manifest, engine.streams.index)
-        )
+        self._shape_of = functools.lru_cache(256)(functools.partial(_shape_of, manifest, engine.streams.index))
 
     def check(self, call: Call, inputs: Inputs) -> Request:
         dense, groups, shared = inputs
@@ -119,9 +117,7 @@ def _shape_of(
             f"The feature(s) {listed(bare)} need a weight for each id: send (values, lengths, weights)."
         )
     if unknown := shared - has_weights.keys() - set(dense_names):
-        raise InvalidArgumentError(
-            f"`shared` names {listed(sorted(unknown, key=str))}, which the request lacks."
-        )
+        raise InvalidArgumentError(f"`shared` names {listed(sorted(unknown, key=str))}, which the request lacks.")
 
     return _Shape(
         [np.array([stream_of[name] for name in names], np.int64) for names, _ in groups],
@@ -161,9 +157,7 @@ def _count_samples(inputs: Inputs, shape: _Shape) -> int:
             if name not in inputs.shared:
                 own = name
             elif bags != 1:
-                raise InvalidArgumentError(
-                    f"Feature {quoted(name)} is shared, so it takes one bag, not {bags}."
-                )
+                raise InvalidArgumentError(f"Feature {quoted(name)} is shared, so it takes one bag, not {bags}.")
         if own is not None:
             counts.append((bags, "feature", own))
     for spec, name in shape.dense:
@@ -210,9 +204,7 @@ def _explain_lengths(group: FeatureGroup) -> NoReturn:
     counts = [ids] if len(group.names) == 1 else [] if group.id_counts is None else group.id_counts.tolist()
     for index, name in enumerate(group.names):
         if (lengths[index] < 0).any():
-            raise InvalidArgumentError(
-                f"Feature {quoted(name)} has a negative length, {lengths[index].min()}."
-            )
+            raise InvalidArgumentError(f"Feature {quoted(name)} has a negative length, {lengths[index].min()}.")
         if index < len(counts) and totals[index] != counts[index]:
             raise InvalidArgumentError(
                 f"The lengths of feature {quoted(name)} add up to {totals[index]}, but it has {counts[index]} ids."

@@ -1,0 +1,74 @@
+"""The calls behind `coldrow models` and `coldrow status`."""
+
+from typing import Any
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from ..protos import coldrow_v1_pb2 as pb
+from .client import Client
+
+
+class Metrics:
+    """One reading of a server's metrics."""
+
+    def __init__(self, text: str = "") -> None:
+        self._samples = {
+            (sample.name.removeprefix("coldrow_"), frozenset(sample.labels.items())): sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        }
+
+    def since(self, earlier: "Metrics") -> "Metrics":
+        """What the counters have gained."""
+        gained = Metrics()
+        gained._samples = {key: value - earlier._samples.get(key, 0) for key, value in self._samples.items()}
+        return gained
+
+    def total(self, name: str, **labels: str) -> float:
+        """The sum of the samples of `coldrow_<name>` that have these labels."""
+        return sum(self.by("", name, **labels).values())
+
+    def by(self, label: str, name: str, **labels: str) -> dict[str, float]:
+        """The same sums for each value of one more label."""
+        sums: dict[str, float] = {}
+        for (own_name, own_labels), value in self._samples.items():
+            if own_name == name and own_labels.issuperset(labels.items()):
+                key = dict(own_labels).get(label, "")
+                sums[key] = sums.get(key, 0) + value
+        return sums
+
+    def mean(self, histogram: str, **labels: str) -> float:
+        return self.total(f"{histogram}_sum", **labels) / (self.total(f"{histogram}_count", **labels) or 1)
+
+    def quantile(self, histogram: str, share: float, **labels: str) -> float:
+        """Interpolated between the bounds of its bucket, as Prometheus does."""
+        buckets = sorted((float(le), count) for le, count in self.by("le", f"{histogram}_bucket", **labels).items())
+        if not buckets or not buckets[-1][1]:
+            return 0.0
+        bounds, counts = zip((0, 0), *buckets[:-1], strict=True)
+        return float(np.interp(share * buckets[-1][1], counts, bounds))
+
+
+class AdminClient(Client):
+    def models(self) -> list[pb.ModelStatus]:
+        return list(self._call(self._admin.ListModels, pb.ListModelsRequest(), None).models)
+
+    def metrics(self) -> Metrics:
+        return Metrics(self._call(self._admin.GetMetrics, pb.GetMetricsRequest(), None).text)
+
+    def load(self, model: str) -> pb.ModelStatus:
+        return self._change(self._admin.LoadModel, pb.LoadModelRequest(model=model))
+
+    def unload(self, model: str) -> pb.ModelStatus:
+        return self._change(self._admin.UnloadModel, pb.UnloadModelRequest(model=model))
+
+    def pin(self, model: str, version: int | None) -> pb.ModelStatus:
+        return self._change(self._admin.PinModel, pb.PinModelRequest(model=model, version=version or 0))
+
+    def roll_back(self, model: str) -> pb.ModelStatus:
+        return self._change(self._admin.RollBackModel, pb.RollBackModelRequest(model=model))
+
+    def _change(self, method: Any, request: Any) -> pb.ModelStatus:
+        # Never retried: a rollback whose answer was lost would go back twice.
+        return self._call(method, request, None, safe=False)

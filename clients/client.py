@@ -1,0 +1,129 @@
+"""The blocking and the asyncio client."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any, Self
+
+import grpc
+
+from ..protos import coldrow_v1_pb2 as pb
+from ..result import Result
+from .connection import Connection, result_of
+
+
+class Client(Connection):
+    """A client of `coldrow serve`. Many threads may call it at once.
+
+    `model` may be left out when the server has one. `timeout` is each call's deadline in seconds.
+    Calls that only read are tried again `retries` times while the server is unavailable.
+    A server with several workers gives each connection to one, so raise `connections` to reach all.
+    """
+
+    def predict(
+        self,
+        dense: Any,
+        sparse: Any,
+        *,
+        shared: Iterable[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        request = self._request(pb.PredictRequest, dense, sparse, shared, version)
+        return result_of(self._call(next(self._inference).Predict, request, timeout, request_id))
+
+    def lookup(
+        self,
+        sparse: Any,
+        *,
+        shared: Iterable[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        request = self._request(pb.LookupRequest, None, sparse, shared, version)
+        return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id))
+
+    def metadata(self, *, version: int | None = None, timeout: float | None = None) -> pb.ModelMetadata:
+        """The model's features, inputs, outputs and tables."""
+        request = pb.GetModelRequest(model=self._model, version=version or 0)
+        return self._call(next(self._inference).GetModel, request, timeout)
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(
+        self,
+        method: Any,
+        request: Any,
+        timeout: float | None,
+        request_id: str | None = None,
+        safe: bool = True,
+    ) -> Any:
+        for attempt, keywords in enumerate(self._attempts(timeout, request_id)):
+            try:
+                return method(request, **keywords)
+            except grpc.RpcError as error:
+                time.sleep(self._pause_or_raise(error, attempt, keywords, safe))
+        raise AssertionError("the attempts never run out")
+
+
+class AsyncClient(Connection):
+    """`Client` for asyncio. Make it inside the event loop that will use it."""
+
+    _grpc = grpc.aio
+
+    async def predict(
+        self,
+        dense: Any,
+        sparse: Any,
+        *,
+        shared: Iterable[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        request = self._request(pb.PredictRequest, dense, sparse, shared, version)
+        return result_of(await self._call(next(self._inference).Predict, request, timeout, request_id))
+
+    async def lookup(
+        self,
+        sparse: Any,
+        *,
+        shared: Iterable[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        request = self._request(pb.LookupRequest, None, sparse, shared, version)
+        return result_of(await self._call(next(self._inference).Lookup, request, timeout, request_id))
+
+    async def metadata(self, *, version: int | None = None, timeout: float | None = None) -> pb.ModelMetadata:
+        request = pb.GetModelRequest(model=self._model, version=version or 0)
+        return await self._call(next(self._inference).GetModel, request, timeout)
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: Any, request: Any, timeout: float | None, request_id: str | None = None) -> Any:
+        for attempt, keywords in enumerate(self._attempts(timeout, request_id)):
+            try:
+                return await method(request, **keywords)
+            except grpc.RpcError as error:
+                await asyncio.sleep(self._pause_or_raise(error, attempt, keywords, safe=True))
+        raise AssertionError("the attempts never run out")

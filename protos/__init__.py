@@ -1,0 +1,1 @@
+"""The wire protocols. `make protos` generates the stubs from the .proto files."""

@@ -1,0 +1,96 @@
+"""`coldrow inspect` and `coldrow verify`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..bundle.folder import ModelFolder, geometry_of
+from ..bundle.manifest import STORAGES, EmbeddingSpec
+from ..errors import StorageError
+from ..progress import byte_progress
+from ..sizes import format_size
+from .display import show, show_table
+
+ModelPath = Annotated[Path, typer.Argument(help="A model's folder, or one version in it.")]
+Version = Annotated[int | None, typer.Option(help="The version, instead of the newest.")]
+
+
+def inspect(
+    path: ModelPath,
+    version: Version = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the manifest as JSON.")] = False,
+) -> None:
+    """Show a bundle's tables, features, inputs and outputs."""
+    folder = ModelFolder.at(path)
+    bundle = folder.open(version)
+    manifest = bundle.manifest
+    if as_json:
+        print(json.dumps({"name": folder.name, "version": bundle.version} | manifest.model_dump(), indent=1))
+        return
+
+    versions = ", ".join(map(str, folder.versions()))
+    show(f"{folder.name}, version {bundle.version} (of {versions}), exported {manifest.created}")
+    sizes = {storage: manifest.stored_bytes(storage) for storage in STORAGES}
+    show("Rows: " + ", ".join(f"{format_size(size)} on {storage}" for storage, size in sizes.items() if size))
+    show_table(
+        ["Table", ">Rows", ">Dim", "Type", ">Size", "Storage"],
+        [
+            (
+                t.name,
+                t.rows,
+                t.dim,
+                t.dtype,
+                format_size(t.size_bytes),
+                _storage([s.storage for s in t.shards]),
+            )
+            for t in manifest.tables
+        ],
+    )
+    show_table(
+        ["Embedding", "Feature", "Table", "Pooling"],
+        [(e.name, e.feature, e.table, _pooling(e)) for e in manifest.embeddings],
+    )
+    if not manifest.dense:
+        show("No dense part: the model answers lookup only.")
+        return
+    sides = {"input": manifest.dense.inputs, "output": manifest.dense.outputs}
+    show_table(
+        ["Dense", "Name", "Type", "Shape"],
+        [(side, spec.name, spec.dtype, spec.shape) for side, specs in sides.items() for spec in specs],
+    )
+    merging = "Requests can be merged." if manifest.dense.batchable else "It mixes samples, so requests run apart."
+    show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights. {merging}")
+
+
+def verify(path: ModelPath, version: Version = None) -> None:
+    """Check every page and file of a bundle against its checksum."""
+    bundle = ModelFolder.at(path).open(version)
+    files = [geometry_of(table, shard) for table in bundle.manifest.tables for shard in table.shards]
+    with byte_progress("Verifying", sum(file.file_bytes for file in files)) as advance:
+        faults = bundle.verify(advance)
+    if faults:
+        raise StorageError("\n".join([f"{bundle.path} is damaged.", *faults]))
+    show(f"{bundle.path} is sound: {len(files)} table file(s), {format_size(sum(f.file_bytes for f in files))}.")
+
+
+def _storage(storages: list[str]) -> str:
+    if len(storages) == 1:
+        return storages[0]
+    return "shards: " + ", ".join(f"{count} on {storage}" for storage, count in Counter(storages).items())
+
+
+def _pooling(embedding: EmbeddingSpec) -> str:
+    notes = {
+        "weighted": embedding.weighted,
+        "by position": embedding.position_weights,
+        "remapped": embedding.remap,
+    }
+    return ", ".join([embedding.pooling, *(note for note, applies in notes.items() if applies)])
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(inspect)
+    app.command()(verify)

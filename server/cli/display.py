@@ -1,0 +1,29 @@
+"""Tables for the terminal. Names are shown as they are, never read as markup or control codes."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def plain(value: object) -> Text:
+    text = f"{value:,}" if type(value) is int else str(value)
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+
+
+def show(value: object) -> None:
+    Console(highlight=False).print(plain(value), soft_wrap=True)
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with '>' is for a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    if table.rows:
+        console = Console()
+        (console if console.is_terminal else Console(width=240)).print(table)

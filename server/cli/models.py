@@ -1,0 +1,86 @@
+"""`coldrow models`: list, load, unload, pin and roll back the models of a running server."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from ..clients.admin import AdminClient
+from ..protos import coldrow_v1_pb2 as pb
+from .display import show, show_table
+from .remote import Remote, remote_command
+
+commands = typer.Typer(no_args_is_help=True, help="List and change the models of a running server.")
+ModelName = Annotated[str, typer.Argument(help="The model. It may be left out when the server has one.")]
+
+
+@commands.command("list")
+@remote_command
+def list_models(remote: Remote) -> None:
+    """Show each model's versions."""
+    with remote.admin() as client:
+        show_models(client.models())
+
+
+@commands.command()
+@remote_command
+def load(remote: Remote, model: ModelName = "") -> None:
+    """Look for a new model or version now, try failed ones again, or undo an unload."""
+    _change(remote, lambda client: client.load(model))
+
+
+@commands.command()
+@remote_command
+def unload(remote: Remote, model: ModelName = "") -> None:
+    """Stop serving a model, and free its memory."""
+    _change(remote, lambda client: client.unload(model))
+
+
+@commands.command()
+@remote_command
+def pin(remote: Remote, model: str, version: Annotated[int, typer.Argument(min=1, max=2**62)]) -> None:
+    """Serve one version, whatever newer ones appear, until the server restarts."""
+    _change(remote, lambda client: client.pin(model, version))
+
+
+@commands.command()
+@remote_command
+def unpin(remote: Remote, model: ModelName = "") -> None:
+    """Follow the newest version again."""
+    _change(remote, lambda client: client.pin(model, None))
+
+
+@commands.command()
+@remote_command
+def rollback(remote: Remote, model: ModelName = "") -> None:
+    """Pin the version before the one that is serving."""
+    _change(remote, lambda client: client.roll_back(model))
+
+
+def _change(remote: Remote, change: Callable[[AdminClient], pb.ModelStatus]) -> None:
+    # Checking and warming a large version takes minutes, so there is no deadline.
+    with remote.admin(timeout=None) as client:
+        show_models([change(client)])
+
+
+def show_models(models: list[pb.ModelStatus]) -> None:
+    rows = []
+    for model in models:
+        follows = f"pinned to {model.pinned_version}" if model.pinned_version else "follows the newest"
+        versions = (", ".join(map(str, own)) or "-" for own in (model.loaded_versions, model.versions_on_disk))
+        rows.append(
+            (
+                model.name,
+                str(model.serving_version or "-"),
+                "unloaded" if model.unloaded else follows,
+                *versions,
+            )
+        )
+    show_table(["Model", ">Serving", "State", "Loaded", "On disk"], rows)
+    for model in models:
+        for version, reason in sorted(model.failed_versions.items()):
+            show(f"{model.name} version {version} failed: {reason}")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(commands, name="models")

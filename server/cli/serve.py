@@ -1,0 +1,51 @@
+"""`coldrow serve`. Its flags are made from the settings, so the two cannot drift apart."""
+
+import inspect
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..logs import configure_logging
+from ..settings import Settings, gather_settings, unknown_variables
+
+log = logging.getLogger(__name__)
+
+
+def command(config: Path | None, **flags: Any) -> None:
+    """Serve a model, or a folder of models, over gRPC.
+
+    Each flag is also a COLDROW_* variable and a key of the config file: --cache-size, COLDROW_CACHE_SIZE, cache_size.
+    """
+    settings = gather_settings(flags, os.environ, config)
+    configure_logging(settings.log_format, settings.log_level)
+    for warning in unknown_variables(os.environ):
+        log.warning("unknown variable", extra={"error": warning})
+
+    from ..rpc.server import Server
+
+    Server(settings).run()
+
+
+def _parameters() -> list[inspect.Parameter]:
+    config = typer.Option(envvar="COLDROW_CONFIG", help="A YAML, JSON or TOML file of settings.")
+    annotations: dict[str, Any] = {"config": Annotated[Path | None, config]}
+    for name, field in Settings.model_fields.items():
+        if name == "path":
+            kind = typer.Argument(help=field.description, show_default=False)
+        else:
+            default = False if field.default in (None, "") else str(field.default)
+            kind = typer.Option(f"--{name.replace('_', '-')}", help=field.description, show_default=default, metavar="")
+        annotations[name] = Annotated[str | None, kind]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return [inspect.Parameter(name, keyword, default=None, annotation=a) for name, a in annotations.items()]
+
+
+command.__signature__ = inspect.Signature(_parameters())  # type: ignore[attr-defined]
+command.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters()}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("serve")(command)

@@ -1,0 +1,91 @@
+"""`coldrow status`: a server's metrics, in a terminal."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from ..clients.admin import Metrics
+from ..sizes import format_size
+from .display import show, show_table
+from .models import show_models
+from .remote import Remote, remote_command
+
+_STAGES = ("decode", "queue", "sparse", "dense")
+
+
+@remote_command
+def status(
+    remote: Remote,
+    interval: Annotated[
+        float,
+        typer.Option(min=0, max=3600, help="Measure over this many seconds, instead of since the start."),
+    ] = 0,
+) -> None:
+    """Show a running server's models, requests, stage times, cache and memory."""
+    with remote.admin() as client:
+        earlier = client.metrics() if interval else None
+        time.sleep(interval)
+        now, models = client.metrics(), client.models()
+    counted = now.since(earlier) if earlier else now
+
+    show_models(models)
+    show(f"Over the last {interval:g} s:" if interval else "Since the start:")
+    names = [model.name for model in models]
+    show_table(
+        ["Model", ">Answered", ">p50 ms", ">p99 ms", *(f">{stage} ms" for stage in _STAGES)],
+        [
+            (
+                name,
+                int(counted.total("request_seconds_count", model=name)),
+                *(f"{counted.quantile('request_seconds', q, model=name) * 1e3:.1f}" for q in (0.5, 0.99)),
+                *(f"{counted.mean('stage_seconds', model=name, stage=stage) * 1e3:.2f}" for stage in _STAGES),
+            )
+            for name in names
+        ],
+    )
+    show_table(
+        ["Model", ">Samples a batch", ">Requests a batch", ">Reads a request", ">Read wait ms"],
+        [
+            (
+                name,
+                *(
+                    f"{counted.mean(m, model=name):.1f}"
+                    for m in ("batch_samples", "batch_requests", "reads_per_request")
+                ),
+                f"{counted.mean('read_seconds', model=name) * 1e3:.2f}",
+            )
+            for name in names
+        ],
+    )
+    show_table(["Model", "SSD table", ">Lookups", ">Hit rate", ">Reads"], _table_rows(counted, names))
+
+    statuses = counted.by("status", "requests_total")
+    show("Calls: " + (", ".join(f"{count:,.0f} {name}" for name, count in statuses.items() if count) or "none"))
+    show(f"Queue: {now.total('queue_depth'):.0f} waiting")
+    used, budget = (format_size(now.total(f"cache_{name}_bytes")) for name in ("used", "size"))
+    show(f"Cache: {used} of {budget}, {now.total('cache_rows'):,.0f} rows")
+    tables = [f"{format_size(size)} on {storage}" for storage, size in now.by("storage", "table_bytes").items()]
+    show(f"Tables: {', '.join(tables) or 'none'}")
+    show(f"Memory: {format_size(now.total('memory_bytes'))} resident")
+
+
+def _table_rows(metrics: Metrics, models: list[str]) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for model in models:
+        hits, reads = (metrics.by("table", f"{name}_total", model=model) for name in ("cache_hits", "ssd_reads"))
+        for table, lookups in metrics.by("table", "lookups_total", model=model).items():
+            rows.append(
+                (
+                    model,
+                    table,
+                    int(lookups),
+                    f"{hits[table] / lookups:.1%}" if lookups else "-",
+                    int(reads[table]),
+                )
+            )
+    return rows
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(status)

@@ -1,0 +1,75 @@
+"""`coldrow.v1.Admin`."""
+
+from collections.abc import Callable
+
+from ..errors import BundleError, InvalidArgumentError
+from ..protos import coldrow_v1_pb2 as pb
+from ..runtime.repository import Repository
+from ..runtime.versions import ServedModel, Wish
+from .calls import Call, Method
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Admin"]
+
+
+class Admin:
+    def __init__(self, repository: Repository, metrics_text: Callable[[], str]) -> None:
+        self._repository = repository
+        self._metrics_text = metrics_text
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "ListModels": Method("read", self._list),
+            "GetMetrics": Method("read", lambda *_: pb.GetMetricsResponse(text=self._metrics_text())),
+            "LoadModel": Method("change", self._load),
+            "UnloadModel": Method("change", self._unload),
+            "PinModel": Method("change", self._pin),
+            "RollBackModel": Method("change", self._roll_back),
+        }
+
+    def _list(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=[_status(m) for _, m in sorted(self._repository.models.items())])
+
+    def _load(self, request: pb.LoadModelRequest, call: Call) -> pb.ModelStatus:
+        served = self._find(request.model, call)
+        served.follow(Wish(pinned=served.wish.pinned), retry=True)
+        status = _status(served)
+        if status.failed_versions:
+            still = f" Version {status.serving_version} is serving." if status.serving_version else ""
+            raise BundleError(served.last_failure() + still)
+        return status
+
+    def _unload(self, request: pb.UnloadModelRequest, call: Call) -> pb.ModelStatus:
+        served = self._find(request.model, call)
+        served.follow(Wish(pinned=served.wish.pinned, unloaded=True))
+        return _status(served)
+
+    def _pin(self, request: pb.PinModelRequest, call: Call) -> pb.ModelStatus:
+        if request.version < 0:
+            raise InvalidArgumentError("Versions count from 1, and 0 unpins.")
+        served = self._find(request.model, call)
+        served.follow(Wish(pinned=request.version or None))
+        return _status(served)
+
+    def _roll_back(self, request: pb.RollBackModelRequest, call: Call) -> pb.ModelStatus:
+        served = self._find(request.model, call)
+        served.roll_back()
+        return _status(served)
+
+    def _find(self, name: str, call: Call) -> ServedModel:
+        self._repository.discover()
+        served = self._repository.find(name)
+        call.model_name = served.folder.name
+        return served
+
+
+def _status(served: ServedModel) -> pb.ModelStatus:
+    serving = served.serving
+    return pb.ModelStatus(
+        name=served.folder.name,
+        serving_version=serving.version if serving else 0,
+        pinned_version=served.wish.pinned or 0,
+        loaded_versions=sorted(model.version for model in served.loaded()),
+        versions_on_disk=served.folder.versions(),
+        failed_versions=served.failures(),
+        unloaded=served.wish.unloaded,
+    )

@@ -1,0 +1,63 @@
+"""`coldrow.v1.Inference`."""
+
+import numpy as np
+
+from ..bundle.manifest import TensorSpec
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire import DATA_TYPES, read_inputs, write_tensors
+from .calls import Call, Method
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+
+
+def _predict(request: pb.PredictRequest, call: Call) -> pb.PredictResponse:
+    model = call.model(request.model, request.version)
+    response = pb.PredictResponse(version=model.version)
+    write_tensors(response.outputs, call.answer(model, "predict", read_inputs(request)))
+    return response
+
+
+def _lookup(request: pb.LookupRequest, call: Call) -> pb.LookupResponse:
+    model = call.model(request.model, request.version)
+    response = pb.LookupResponse(version=model.version)
+    write_tensors(response.outputs, call.answer(model, "lookup", read_inputs(request)))
+    return response
+
+
+def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
+    model = call.model(request.model, request.version)
+    manifest, streams = model.manifest, model.engine.streams
+    metadata = pb.ModelMetadata(name=model.name, version=model.version, batchable=True)
+    for feature in manifest.features:
+        metadata.features.add(
+            name=feature.name,
+            required=feature.required,
+            weighted=feature.weighted,
+            id_limit=streams.id_limit(feature.name) or 0,
+            max_length=streams.max_length(feature.name) or 0,
+            example_length=feature.example_length,
+        )
+    for embedding in manifest.embeddings:
+        metadata.embeddings.add(**embedding.model_dump(include={"name", "feature", "table", "pooling"}))
+    for table in manifest.tables:
+        metadata.tables.add(
+            **table.model_dump(include={"name", "rows", "dim", "dtype"}),
+            storage=[model.engine.placement.storage_of(shard) for shard in table.shards],
+            size_bytes=table.size_bytes,
+        )
+    if manifest.dense:
+        metadata.batchable = manifest.dense.batchable
+        metadata.dense_inputs.extend(map(_tensor_info, manifest.dense.inputs))
+        metadata.outputs.extend(map(_tensor_info, manifest.dense.outputs))
+    return metadata
+
+
+def _tensor_info(spec: TensorSpec) -> pb.ModelMetadata.TensorInfo:
+    return pb.ModelMetadata.TensorInfo(name=spec.name, dtype=DATA_TYPES[np.dtype(spec.dtype)], shape=spec.shape)
+
+
+METHODS = {
+    "Predict": Method("compute", _predict),
+    "Lookup": Method("compute", _lookup),
+    "GetModel": Method("read", _get_model),
+}

@@ -1,0 +1,171 @@
+"""Prometheus metrics. Requests only add to plain counters, and a scrape turns those into families."""
+
+import bisect
+import itertools
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from ..kernels.store import RowStore
+from ..runtime.batcher import Job
+from ..runtime.model import BatchCost
+from ..runtime.repository import Repository
+
+Labels = tuple[str, ...]
+_SECONDS = [scale * step for scale in (1e-4, 1e-3, 1e-2, 1e-1, 1) for step in (1, 1.5, 2.5, 4, 6)] + [10, 30]
+_COUNTS = [0, *(2**power for power in range(17))]
+_TABLE_COUNTERS = {
+    "lookups": "Ids looked up in SSD shards.",
+    "cache_hits": "Of those, the ones that the cache held.",
+    "cache_misses": "Of those, the ones that it did not.",
+    "ssd_reads": "Pages read, warm-ups included.",
+}
+_CACHE_GAUGES = {
+    "size_bytes": "The cache's budget, for rows and index.",
+    "used_bytes": "How much of the budget is in use.",
+    "rows": "Rows in the cache.",
+}
+
+
+class _Histogram:
+    def __init__(self, name: str, description: str, labels: Labels, bounds: Iterable[float]) -> None:
+        self._head = (f"coldrow_{name}", description)
+        self._labels = labels
+        self._bounds = [float(f"{bound:.6g}") for bound in bounds]
+        # A count for each bound, one for the rest, and the sum.
+        self._series: dict[Labels, list[float]] = defaultdict(lambda: [0] * (len(self._bounds) + 2))
+
+    def add(self, labels: Labels, value: float, times: int = 1) -> None:
+        series = self._series[labels]
+        series[bisect.bisect_left(self._bounds, value)] += times
+        series[-1] += value * times
+
+    def family(self) -> Metric:
+        family = HistogramMetricFamily(*self._head, labels=self._labels)
+        for labels, series in self._series.items():
+            bounds = [*map(str, self._bounds), "+Inf"]
+            family.add_metric(labels, list(zip(bounds, itertools.accumulate(series[:-1]), strict=True)), series[-1])
+        return family
+
+
+class Metrics:
+    """Labels hold only the names of served models and their tables, never text from a request."""
+
+    def __init__(self, repository: Repository, store: RowStore, queue_depth: Callable[[], int]) -> None:
+        self._repository = repository
+        self._store = store
+        self._queue_depth = queue_depth
+        self._process = ProcessCollector(registry=None)
+        self._lock = threading.Lock()
+        self._requests: Counter[Labels] = Counter()
+        self._out_of_range: Counter[Labels] = Counter()
+        model = ("model",)
+        self._latency = _Histogram("request_seconds", "Time to answer a request.", ("model", "method"), _SECONDS)
+        self._stages = _Histogram(
+            "stage_seconds",
+            "Time of a request in a stage: decode, queue, sparse, dense.",
+            ("model", "stage"),
+            _SECONDS,
+        )
+        self._batch_samples = _Histogram("batch_samples", "Samples in a batch.", model, _COUNTS)
+        self._batch_requests = _Histogram("batch_requests", "Requests merged into a batch.", model, _COUNTS)
+        self._reads = _Histogram("reads_per_request", "A request's share of its batch's reads.", model, _COUNTS)
+        self._read_seconds = _Histogram("read_seconds", "Time until all reads of a batch are in.", model, _SECONDS)
+
+    def count_call(self, model: str, method: str, status: str, seconds: float, job: Job | None, began: float) -> None:
+        with self._lock:
+            self._requests[model, method, status] += 1
+            if job and job.cost:
+                self._latency.add((model, method), seconds)
+                self._stages.add((model, "decode"), job.queued_at - began)
+                self._stages.add((model, "queue"), job.queue_seconds)
+                if job.request.ids_out_of_range:
+                    self._out_of_range[model,] += job.request.ids_out_of_range
+
+    def count_batch(self, jobs: list[Job], cost: BatchCost) -> None:
+        model, requests = jobs[0].model.name, len(jobs)
+        with self._lock:
+            self._batch_samples.add((model,), sum([job.request.sparse.samples for job in jobs]))
+            self._batch_requests.add((model,), requests)
+            self._stages.add((model, "sparse"), cost.sparse_seconds, requests)
+            self._reads.add((model,), cost.reads / requests, requests)
+            if cost.dense_seconds:
+                self._stages.add((model, "dense"), cost.dense_seconds, requests)
+            if cost.reads:
+                self._read_seconds.add((model,), cost.read_seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            histograms = (self._latency, self._stages, self._batch_samples, self._batch_requests)
+            families = [
+                _counter("requests", "Calls by status.", ("model", "method", "status"), self._requests),
+                _counter("out_of_range_ids", "Ids answered with zeros.", ("model",), self._out_of_range),
+                *(histogram.family() for histogram in (*histograms, self._reads, self._read_seconds)),
+            ]
+        yield from families
+        yield _gauge("queue_depth", "Requests waiting for a batch.", (), {(): self._queue_depth()})
+        yield from self._of_models()
+        cache = self._store.cache_stats()
+        for name, description in _CACHE_GAUGES.items():
+            yield _gauge(f"cache_{name}", description, (), {(): cache[name]})
+        yield _counter("cache_evictions", "Rows that left the cache.", (), {(): cache["evictions"]})
+        yield _gauge(
+            "memory_bytes",
+            "Resident memory. A page that processes share counts once.",
+            (),
+            {(): _memory_bytes()},
+        )
+        yield _counter("cpu_seconds", "CPU time of the server.", (), {(): time.process_time()})
+        yield from self._process.collect()
+
+    def _of_models(self) -> Iterator[Metric]:
+        models = self._repository.models
+        tables = {(name, t): c for name, served in models.items() for t, c in served.table_counters().items()}
+        for name, description in _TABLE_COUNTERS.items():
+            yield _counter(name, description, ("model", "table"), {key: c[name] for key, c in tables.items()})
+
+        versions: dict[Labels, float] = {}
+        sizes: dict[Labels, float] = {}
+        for name, served in models.items():
+            versions |= {(name, str(version), "failed"): 1 for version in served.failures()}
+            for model in served.loaded():
+                versions[name, str(model.version), "serving" if model is served.serving else "loaded"] = 1
+            if serving := served.serving:
+                for table in serving.manifest.tables:
+                    for shard in table.shards:
+                        key = (name, serving.engine.placement.storage_of(shard))
+                        sizes[key] = sizes.get(key, 0) + table.shard_bytes(shard)
+        yield _gauge(
+            "model_version",
+            "Versions that serve, are loaded or failed.",
+            ("model", "version", "state"),
+            versions,
+        )
+        yield _gauge("table_bytes", "The serving version's rows, by storage.", ("model", "storage"), sizes)
+
+
+def _memory_bytes() -> int:
+    try:
+        return 1024 * int(Path("/proc/self/smaps_rollup").read_text().partition("Pss:")[2].split()[0])
+    except OSError:
+        return 0
+
+
+def _counter(name: str, description: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    return _filled(CounterMetricFamily(f"coldrow_{name}", description, labels=labels), values)
+
+
+def _gauge(name: str, description: str, labels: Labels, values: Mapping[Any, float]) -> Metric:
+    return _filled(GaugeMetricFamily(f"coldrow_{name}", description, labels=labels), values)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Mapping[Any, float]) -> Metric:
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

@@ -1,0 +1,115 @@
+"""Makes a version ready for traffic: opens it, checks it, and warms it."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from ..bundle.folder import Bundle
+from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
+from ..inputs import gather_inputs
+from .hot_set import HotSet, hot_set_path
+from .model import Host, LoadedModel
+
+log = logging.getLogger(__name__)
+
+# While requests are being served, loading works for this share of the time and rests for the rest.
+_BUSY_SHARE = 0.15
+# Until the switch, the old version needs its hottest rows too.
+_CACHE_SHARE_BEFORE_SWITCH = 0.4
+
+
+class Loader:
+    def __init__(self, host: Host, check_bytes: int, state_dir: Path | None, is_busy: Callable[[], bool]) -> None:
+        self.host = host
+        self.stopping = threading.Event()
+        self._check_bytes = check_bytes
+        self._state_dir = state_dir
+        self._is_busy = is_busy
+
+    def open(self, bundle: Bundle) -> LoadedModel:
+        model = LoadedModel(bundle, self.host)
+        _rehearse(model)
+        return model
+
+    def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
+        """Reads the new SSD files, or an even sample of them if they are larger than the budget.
+
+        Opening has caught missing and truncated files. This catches those that have their full size
+        before their contents, as some copying tools leave them.
+        """
+        known = _file_ids(old)
+        fresh = [(t, s) for t, s, _ in model.engine.placement.on_ssd() if s.file_id not in known]
+        if not (fresh and self._check_bytes):
+            return
+        every = -(-sum(table.shard_bytes(shard) for table, shard in fresh) // self._check_bytes)
+        pace = self._pacer()
+        for table, shard in fresh:
+            with model.bundle.open_shard(table, shard) as file:
+                for _ in file.scan(every):
+                    if not pace():
+                        raise UnavailableError("The server is shutting down.")
+
+    def warm(self, name: str, model: LoadedModel, old: LoadedModel | None) -> Callable[[], None]:
+        """Reads the hot rows in. Returns what is left to do once `model` has taken over from `old`."""
+        store, kept = self.host.store, _file_ids(old) & _file_ids(model)
+        if old is None:
+            saved = HotSet.load(hot_set_path(self._state_dir, name)) if self._state_dir else HotSet({})
+            # The saved set only guides. A damaged page is reported to the requests that need it.
+            with contextlib.suppress(StorageError):
+                saved.split(model, store.cache_bytes)[0].read_into(model, store, kept, self._pacer())
+            return lambda: None
+
+        hot = HotSet.of(old, store) if _file_ids(model) - kept else HotSet({})
+        first, later = hot.split(model, int(store.cache_bytes * _CACHE_SHARE_BEFORE_SWITCH))
+        first.read_into(model, store, kept, self._pacer())
+        replaced = [opened for _, shard, opened in old.engine.placement.on_ssd() if shard.file_id not in kept]
+
+        def finish() -> None:
+            store.demote(replaced)
+            with contextlib.suppress(StorageError):
+                later.read_into(model, store, kept, self._pacer())
+
+        return finish
+
+    def save_hot_set(self, name: str, model: LoadedModel) -> None:
+        if self._state_dir and model.engine.placement.on_ssd():
+            path = hot_set_path(self._state_dir, name)
+            try:
+                HotSet.of(model, self.host.store).save(path)
+            except OSError as error:
+                log.warning("the hot set cannot be saved", extra={"path": str(path), "error": str(error)})
+
+    def _pacer(self) -> Callable[[], bool]:
+        """A function to call between steps. It rests while there is traffic, and says whether to go on."""
+        last = time.monotonic()
+
+        def pace() -> bool:
+            nonlocal last
+            if self._is_busy():
+                self.stopping.wait(min(0.1, (time.monotonic() - last) * (1 / _BUSY_SHARE - 1)))
+            last = time.monotonic()
+            return not self.stopping.is_set()
+
+        return pace
+
+
+def _file_ids(model: LoadedModel | None) -> set[str]:
+    return {shard.file_id for _, shard, _ in model.engine.placement.on_ssd()} if model else set()
+
+
+def _rehearse(model: LoadedModel) -> None:
+    """Runs the dense part on empty bags, so that the first request does not pay for its set-up."""
+    if model.manifest.dense is None:
+        return
+    for samples in (1, 64):
+        empty = (np.empty(0, np.int64), np.zeros(samples, np.int64), np.empty(0, np.float32))
+        dense = {s.name: np.zeros([samples, *s.shape[1:]], s.dtype) for s in model.manifest.dense.inputs}
+        sparse = {feature.name: empty for feature in model.manifest.features}
+        # A model need not accept a made-up batch, and the server's limits may be below it.
+        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError):
+            model.run([model.check("predict", gather_inputs(dense, sparse, None))])

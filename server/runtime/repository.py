@@ -1,0 +1,120 @@
+"""The models of a server: one model's folder, or a folder of them, watched for new versions."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..bundle.folder import ModelFolder, versions_in
+from ..errors import (
+    BundleError,
+    ColdrowError,
+    InvalidArgumentError,
+    NotFoundError,
+    listed,
+    quoted,
+    suggestion,
+)
+from .loader import Loader
+from .versions import ServedModel, Wish
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_SAVE_SECONDS = 300
+
+
+class Repository:
+    """A request's model name is only ever a key of `models`, never part of a path."""
+
+    def __init__(self, path: Path, loader: Loader, wishes: Mapping[str, Wish], max_side_versions: int) -> None:
+        self.models: dict[str, ServedModel] = {}
+        self._root = ModelFolder.at(path)
+        self._is_one_model = bool(self._root.versions())
+        self._loader = loader
+        self._wishes = wishes
+        self._max_side_versions = max_side_versions
+        self._discovering = threading.Lock()
+        self._watcher: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Loads every model. It is an error if there are none, or none that loads."""
+        self.discover()
+        if not self.models:
+            self._root.open()
+        for name, wish in self._wishes.items():
+            self.find(name).wish = wish
+
+        manifests = []
+        for served in self.models.values():
+            with contextlib.suppress(ColdrowError):
+                manifests.append(served.folder.open(served.wish.pinned).manifest)
+        self._loader.host.store.prepare_cache(manifests)
+        for served in self.models.values():
+            served.follow()
+        if not any(served.serving or served.wish.unloaded for served in self.models.values()):
+            raise BundleError(" ".join(served.last_failure() for served in self.models.values()))
+
+    def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
+        arguments = (poll_seconds, save_hot_sets)
+        self._watcher = threading.Thread(target=self._watch, args=arguments, name="coldrow-models", daemon=True)
+        self._watcher.start()
+
+    def stop(self) -> None:
+        self._loader.stopping.set()
+        if self._watcher:
+            self._watcher.join()
+
+    def find(self, name: str) -> ServedModel:
+        models = self.models
+        if name in models:
+            return models[name]
+        if name:
+            raise NotFoundError(
+                f"There is no model {quoted(name)}.{suggestion(name, models)} The server has {listed(models)}."
+            )
+        active = [served for served in models.values() if not served.wish.unloaded] or list(models.values())
+        if len(active) != 1:
+            raise InvalidArgumentError(f"The server has the models {listed(models)}. Name one in the request.")
+        return active[0]
+
+    def discover(self) -> None:
+        """Adds the models that have appeared. One whose folder has gone is served until it is unloaded."""
+        folders = [self._root]
+        if not self._is_one_model:
+            folders = []
+            with contextlib.suppress(OSError):
+                # A name that is not valid text could not be sent in a request.
+                names = [name for name in os.listdir(self._root.path) if name.isprintable() and name[0] != "."]
+                paths = [self._root.path / name for name in sorted(names)]
+                folders = [ModelFolder(path.name, path) for path in paths if versions_in(path)]
+        with self._discovering:
+            self.models = self.models | {
+                folder.name: ServedModel(folder, self._loader, self._max_side_versions)
+                for folder in folders
+                if folder.name not in self.models
+            }
+
+    def _watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
+        polled = saved = time.monotonic()
+        while not self._loader.stopping.wait(min(_TICK_SECONDS, poll_seconds or _TICK_SECONDS)):
+            now = time.monotonic()
+            poll, save = 0 < poll_seconds <= now - polled, save_hot_sets and now - saved >= _SAVE_SECONDS
+            polled, saved = now if poll else polled, now if save else saved
+            if poll:
+                self.discover()
+            for name, served in self.models.items():
+                try:
+                    if poll:
+                        served.follow()
+                    served.tidy()
+                    if save:
+                        served.save_hot_set()
+                except Exception:
+                    if not self._loader.stopping.is_set():
+                        log.exception("watching a model failed", extra={"model": name})
+        for served in self.models.values() if save_hot_sets else ():
+            served.save_hot_set()

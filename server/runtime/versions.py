@@ -1,0 +1,199 @@
+"""One served model: which of its versions takes the traffic, and the changes from one to another."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..bundle.folder import ModelFolder
+from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
+from .loader import Loader
+from .model import LoadedModel
+
+log = logging.getLogger(__name__)
+
+_SIDE_VERSION_IDLE_SECONDS = 300
+_RETRY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the operator wants of a model. By default, the newest version that works."""
+
+    pinned: int | None = None
+    unloaded: bool = False
+
+
+class _Failure(NamedTuple):
+    reason: str
+    files: object  # The version is tried again when these change, or after a while.
+    at: float
+
+
+class ServedModel:
+    def __init__(self, folder: ModelFolder, loader: Loader, max_side_versions: int) -> None:
+        self.folder = folder
+        self.wish = Wish()
+        self.serving: LoadedModel | None = None
+        self._loader = loader
+        self._max_side_versions = max_side_versions
+        # Versions that requests have asked for by number, with the time of the last one.
+        self._side: dict[int, tuple[LoadedModel, float]] = {}
+        self._failures: dict[int, _Failure] = {}
+        self._past_counters: dict[str, Counter[str]] = {}
+        self._after_switch: Callable[[], None] | None = None
+        self._changing = threading.RLock()
+        self._side_lock = threading.Lock()
+
+    def get(self, version: int = 0) -> LoadedModel:
+        serving = self.serving
+        if serving is None:
+            if self.wish.unloaded:
+                raise NotFoundError(f"Model {quoted(self.folder.name)} is unloaded. `coldrow models load` loads it.")
+            raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {self.last_failure()}")
+        return serving if version in (0, serving.version) else self._side_version(version)
+
+    def loaded(self) -> list[LoadedModel]:
+        return [model for model in (self.serving, *(side for side, _ in list(self._side.values()))) if model]
+
+    def failures(self) -> dict[int, str]:
+        return {version: failure.reason for version, failure in list(self._failures.items())}
+
+    def last_failure(self) -> str:
+        return next(iter(self.failures().values()), "")
+
+    def table_counters(self) -> dict[str, Counter[str]]:
+        """Over all versions, past ones too, so that they never go down."""
+        with self._side_lock:
+            totals = {name: counts.copy() for name, counts in self._past_counters.items()}
+            for model in self.loaded():
+                _add_counters(totals, model)
+        return totals
+
+    def follow(self, wish: Wish | None = None, retry: bool = False) -> None:
+        """Brings what is served in line with the folder and the wish.
+
+        A new wish that cannot be met raises and changes nothing. Otherwise failures are only recorded.
+        """
+        with self._changing:
+            on_disk = self.folder.versions()
+            known = {*on_disk, self.wish.pinned}
+            self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
+            wanted = wish or self.wish
+            if wanted.unloaded:
+                self.save_hot_set()
+                self._switch_to(None)
+            elif wanted.pinned is None:
+                self._serve_first_of(on_disk[::-1])
+            elif not self._serve_first_of([wanted.pinned], insist=wish is not None) and wish:
+                kind = BundleError if wanted.pinned in on_disk else NotFoundError
+                raise kind(self._failures[wanted.pinned].reason)
+            self.wish = wanted
+
+    def roll_back(self) -> None:
+        with self._changing:
+            current = self.get().version
+            if not self._serve_first_of([v for v in self.folder.versions()[::-1] if v < current]):
+                raise InvalidArgumentError(
+                    f"Model {quoted(self.folder.name)} has no working version older than {current} to roll back to."
+                )
+            self.wish = Wish(pinned=self.get().version)
+
+    def tidy(self) -> None:
+        """The work that no caller waits for: the rest of a warm-up, and letting idle versions go."""
+        finish, self._after_switch = self._after_switch, None
+        if finish:
+            finish()
+        with self._side_lock:
+            self._drop_side_versions(lambda _, used: time.monotonic() - used > _SIDE_VERSION_IDLE_SECONDS)
+
+    def save_hot_set(self) -> None:
+        with self._changing:
+            if self.serving:
+                self._loader.save_hot_set(self.folder.name, self.serving)
+
+    def _serve_first_of(self, versions: list[int], insist: bool = False) -> bool:
+        for version in versions:
+            if self.serving and self.serving.version == version:
+                return True
+            files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
+            if failure and not insist and failure.files == files and time.monotonic() - failure.at < _RETRY_SECONDS:
+                continue
+            try:
+                self._take_over(version, has_fallback=self.serving is not None or version != versions[-1])
+            except UnavailableError:
+                raise
+            except Exception as error:
+                self._failures[version] = _Failure(str(error), files, time.monotonic())
+                fields = {"model": self.folder.name, "version": version, "error": str(error)}
+                log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
+            else:
+                self._failures.pop(version, None)
+                return True
+        return False
+
+    def _take_over(self, version: int, has_fallback: bool) -> None:
+        started, old = time.monotonic(), self.serving
+        side = self._side.get(version)
+        model = side[0] if side else self._loader.open(self.folder.open(version))
+        if has_fallback:
+            self._loader.check_pages(model, old)
+        after_switch = self._loader.warm(self.folder.name, model, old)
+        self._switch_to(model)
+        self._after_switch = after_switch
+        seconds = round(time.monotonic() - started, 3)
+        log.info("serving version", extra={"model": self.folder.name, "version": version, "seconds": seconds})
+
+    def _switch_to(self, model: LoadedModel | None) -> None:
+        """Requests under way keep the old version, which goes with the last of them."""
+        with self._side_lock:
+            old, self.serving, self._after_switch = self.serving, model, None
+            if old:
+                _add_counters(self._past_counters, old)
+            if model:
+                self._side.pop(model.version, None)
+            else:
+                self._drop_side_versions(lambda *_: True)
+
+    def _side_version(self, version: int) -> LoadedModel:
+        with self._side_lock:
+            if version in self._side:
+                self._side[version] = (self._side[version][0], time.monotonic())
+                return self._side[version][0]
+        if not self._max_side_versions:
+            raise NotFoundError(f"Version {version} is not being served, and --max-side-versions is 0.")
+        with self._changing:
+            if loaded := [model for model in self.loaded() if model.version == version]:
+                return loaded[0]
+            model = self._loader.open(self.folder.open(version))
+            with self._side_lock:
+                self._side[version] = (model, time.monotonic())
+                recent = sorted(self._side, key=lambda v: self._side[v][1])[-self._max_side_versions :]
+                self._drop_side_versions(lambda own, _: own not in recent)
+            return model
+
+    def _drop_side_versions(self, unwanted: Callable[[int, float], bool]) -> None:
+        for version, (model, used) in list(self._side.items()):
+            if unwanted(version, used):
+                _add_counters(self._past_counters, model)
+                del self._side[version]
+
+
+def _add_counters(totals: dict[str, Counter[str]], model: LoadedModel) -> None:
+    for name, counts in model.table_counters().items():
+        totals.setdefault(name, Counter()).update(counts)
+
+
+def _files_of(path: Path) -> object:
+    files = set()
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(path):
+            with contextlib.suppress(OSError):
+                files.add((entry.name, entry.stat().st_size, entry.stat().st_ctime_ns))
+    return files

@@ -1,0 +1,214 @@
+"""The settings of `coldrow serve`. Flags override `COLDROW_*` variables, which override the config file."""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from .errors import InvalidArgumentError, listed, quoted, suggestion
+from .sizes import parse_size
+
+ENV_PREFIX = "COLDROW_"
+_MAX_CONFIG_BYTES = 1 << 20
+# Read by the command line itself or by the clients, and those that Kubernetes sets for a Service named coldrow.
+_OTHER_VARIABLES = re.compile(r"CONFIG|TARGET|TOKEN|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _items(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _pins(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): version for name, version in value.items()}
+    pairs = [str(item).rpartition("=") for item in (_items(value) if isinstance(value, str | list) else [value])]
+    return {name.strip(): version for name, _, version in pairs}
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Positive = Annotated[int, Field(gt=0)]
+Duration = Annotated[float, Field(ge=0, le=1e9)]
+File = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+Folded = BeforeValidator(_folded)
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+    path: File = Field(description="A model's folder, or a folder of models.")
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    port: Port = _setting(50051, "The gRPC port. 0 takes a free one.")
+    metrics_port: Port = _setting(9090, "The HTTP port of Prometheus metrics. 0 takes a free one.")
+    state_dir: File | None = _setting(None, "Where the hot set is kept across restarts.")
+
+    cache_size: Size = _setting("1GiB", "Memory for the cached rows of all SSD tables, with their index.")
+    device: str = _setting("auto", "Where the dense part and cuda tables run: auto, cpu, cuda or cuda:N.")
+    cpu_kernel: Annotated[Literal["native", "fbgemm"], Folded] = _setting(
+        "native", "The kernel for tables in DRAM: native or fbgemm."
+    )
+    io: Annotated[Literal["auto", "pread"], Folded] = _setting(
+        "auto", "auto uses Linux AIO where it can; pread always uses threads."
+    )
+    out_of_range: Annotated[Literal["error", "zeros"], Folded] = _setting(
+        "error", "What an id beyond its table gives: error, or zeros, which are counted."
+    )
+
+    pin: Annotated[dict[str, Positive], BeforeValidator(_pins)] = _setting(
+        "", "Versions to serve instead of the newest: MODEL=VERSION,... or just VERSION for a lone model."
+    )
+    poll_seconds: Duration = _setting(5, "How often to look for new versions. 0 looks on command only.")
+    check_bytes: Size = _setting("1GiB", "How much of a new version's SSD files to verify before it serves.")
+    max_side_versions: Annotated[int, Field(ge=0)] = _setting(
+        2, "How many other versions of a model requests may have loaded, by asking for them."
+    )
+
+    dense_threads: Annotated[int, Field(ge=0, le=256)] = _setting(
+        0, "Batches whose dense part runs at once, on one core each. 0 follows the cores."
+    )
+    max_batch: Positive = _setting(256, "Requests are merged up to this many samples.")
+    max_wait_ms: Duration = _setting(1, "How long a batch may fill while another runs. An idle server never waits.")
+    max_queue: Annotated[int, Field(gt=0, le=10000)] = _setting(256, "Waiting requests, past which more are refused.")
+    max_queue_ms: Duration = _setting(1000, "The expected wait, past which requests are refused.")
+
+    max_request_bytes: Annotated[Size, Field(gt=0, lt=2**31)] = _setting("64MiB", "The largest request message.")
+    max_reply_bytes: Annotated[Size, Field(gt=0, lt=2**31)] = _setting(
+        "512MiB", "The most bytes of embeddings that one request may come to."
+    )
+    max_samples: Positive = _setting(65536, "The most samples in a request.")
+    max_ids: Positive = _setting(4_000_000, "The most ids in a request.")
+
+    tls_cert: File | None = _setting(None, "The server's certificate chain (PEM). Turns TLS on.")
+    tls_key: File | None = _setting(None, "Its private key (PEM).")
+    tls_client_ca: File | None = _setting(None, "Require client certificates that this authority signed.")
+    admin_token_file: File | None = _setting(None, "Tokens that may change things, one a line.")
+    read_token_file: File | None = _setting(None, "Tokens that may read. With it, reading needs one.")
+    admin_clients: Annotated[list[str], BeforeValidator(_items)] = _setting(
+        "", "The names in client certificates that may change things, with commas."
+    )
+
+    log_format: Annotated[Literal["auto", "json", "text"], Folded] = _setting(
+        "auto", "json, text, or auto for text on a terminal."
+    )
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Folded] = _setting(
+        "info", "debug, info, warning or error."
+    )
+    slow_ms: Duration = _setting(250, "Requests slower than this are logged, at most ten a second.")
+    drain_seconds: Duration = _setting(25, "How long requests under way may take after SIGTERM.")
+
+    @model_validator(mode="after")
+    def _tls_is_complete(self) -> Self:
+        if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
+            raise ValueError("TLS needs both --tls-cert and --tls-key")
+        if self.admin_clients and not self.tls_client_ca:
+            raise ValueError("--admin-clients needs --tls-client-ca")
+        return self
+
+
+def gather_settings(flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None) -> Settings:
+    values, origins = {}, {}
+    for name, value in (_read_config(config) if config else {}).items():
+        values[name], origins[name] = value, f"{name} in {config}"
+    for name in Settings.model_fields:
+        variable = ENV_PREFIX + name.upper()
+        # Kubernetes sets COLDROW_PORT=tcp://... in every pod beside a Service named coldrow.
+        if environment.get(variable) and not environment[variable].startswith("tcp://"):
+            values[name], origins[name] = environment[variable], variable
+        if flags.get(name) is not None:
+            values[name], origins[name] = flags[name], f"--{name.replace('_', '-')}"
+    if "path" not in values:
+        raise InvalidArgumentError("Say what to serve: coldrow serve PATH, or `path` in the config file.")
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").rstrip(".")
+        origin = f"{origins[str(first['loc'][0])]} is {quoted(first['input'])}: " if first["loc"] else ""
+        raise InvalidArgumentError(f"{origin}{reason}.") from None
+
+
+def unknown_variables(environment: Mapping[str, str]) -> list[str]:
+    """A warning for each `COLDROW_*` variable that means nothing."""
+    known = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
+    return [
+        f"{quoted(variable)} is no setting of coldrow's.{suggestion(variable, known)}"
+        for variable, value in environment.items()
+        if variable.upper().startswith(ENV_PREFIX)
+        and variable not in known
+        and not (_OTHER_VARIABLES.fullmatch(variable.removeprefix(ENV_PREFIX)) or value.startswith("tcp://"))
+    ]
+
+
+def read_text(path: Path, what: str) -> str:
+    """A small text file, as any usual editor saves it."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(_MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgumentError(f"{what} {path} cannot be read: {error.strerror}.") from None
+    if len(data) > _MAX_CONFIG_BYTES:
+        raise InvalidArgumentError(f"{what} {path} is larger than 1 MiB. Is it the right file?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{what} {path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    return re.sub(r"\r+\n?", "\n", text)
+
+
+def read_tokens(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_text(path, "The token file").splitlines()]
+    tokens = [line for line in lines if line and not line.startswith("#")]
+    if not tokens or not all(token.isascii() and token.isprintable() and " " not in token for token in tokens):
+        raise InvalidArgumentError(
+            f"{path} must hold one token a line, in ASCII and without spaces. Start other lines with #."
+        )
+    return tokens
+
+
+class _YamlLoader(yaml.BaseLoader):
+    """Every scalar stays text, for the settings to convert, and no key may come twice."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            keys = [key.value for key, _ in node.value]
+            raise yaml.YAMLError(f"the key {quoted(next(k for k in keys if keys.count(k) > 1))} comes twice")
+        return mapping
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    text = read_text(path, "The config file")
+    is_toml = path.suffix.lower() == ".toml"
+    if text.lstrip().startswith("{"):  # JSON is YAML, except that it may be indented with tabs.
+        text = text.replace("\t", " ")
+    try:
+        content = tomllib.loads(text) if is_toml else yaml.load(text, _YamlLoader) or {}
+    except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
+        raise InvalidArgumentError(f"{path} is not valid {'TOML' if is_toml else 'YAML'}: {error}") from None
+    if not isinstance(content, dict):
+        raise InvalidArgumentError(f"{path} must hold `key: value` lines, or be named *.toml for `key = value`.")
+
+    values = {}
+    for key, value in content.items():
+        name = key.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
+        if name not in Settings.model_fields:
+            hint = suggestion(name, Settings.model_fields) or f" The keys are {listed(Settings.model_fields, 99)}."
+            raise InvalidArgumentError(f"{path} has the unknown key {quoted(key)}.{hint}")
+        if name in values:
+            raise InvalidArgumentError(f"{path} sets {name} twice. Remove one.")
+        values[name] = value
+    return {name: value for name, value in values.items() if value not in ("", "null", "~")}

@@ -1,0 +1,114 @@
+"""Arrays and features to and from `coldrow.v1` messages. The server and the clients share it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import InvalidArgumentError, listed, quoted
+from .inputs import FeatureGroup, Inputs, as_integers, as_weights
+from .protos import coldrow_v1_pb2 as pb
+
+NUMPY_TYPES: dict[int, np.dtype] = {
+    code: np.dtype(name.removeprefix("DATA_TYPE_").lower()) for name, code in pb.DataType.items() if code
+}
+DATA_TYPES: dict[np.dtype, Any] = {dtype: code for code, dtype in NUMPY_TYPES.items()}
+_MAX_RANK = 16
+_INDEX_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
+
+
+def from_bytes(data: bytes, dtype: np.dtype, shape: Sequence[int], what: str) -> np.ndarray:
+    """A read-only view of `data`, after checking that it has the size that `shape` claims."""
+    check_shape(shape, what)
+    if math.prod(shape) * dtype.itemsize != len(data):
+        raise InvalidArgumentError(
+            f"{what} has {len(data)} bytes, but {dtype} of the shape {list(shape)} "
+            f"takes {math.prod(shape) * dtype.itemsize}."
+        )
+    array = np.frombuffer(data, dtype).reshape(shape)
+    return array.view(np.uint8) != 0 if dtype.kind == "b" else array
+
+
+def check_shape(shape: Sequence[int], what: str) -> None:
+    if len(shape) > _MAX_RANK or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**48:
+        raise InvalidArgumentError(f"{what} has an impossible shape, {list(shape[:_MAX_RANK])}.")
+
+
+def read_tensor(tensor: pb.Tensor, what: str) -> np.ndarray:
+    return from_bytes(tensor.data, _numpy_type(tensor, what), tensor.shape[:], what)
+
+
+def write_tensor(tensor: pb.Tensor, array: np.ndarray, flat: bool = False) -> None:
+    if array.dtype not in DATA_TYPES:
+        native = array.dtype.newbyteorder("=")
+        array = array.astype(native if native in DATA_TYPES else np.float64)
+    tensor.dtype = DATA_TYPES[array.dtype]
+    if not flat:
+        tensor.shape.extend(array.shape)
+    # tobytes() alone would copy a slice of columns one number at a time.
+    tensor.data = np.ascontiguousarray(array).tobytes()
+
+
+def write_tensors(tensors: Any, arrays: Mapping[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        write_tensor(tensors[name], array)
+
+
+def write_inputs(request: pb.PredictRequest | pb.LookupRequest, inputs: Inputs) -> None:
+    if isinstance(request, pb.PredictRequest):
+        write_tensors(request.dense, inputs.dense)
+    request.shared.extend(inputs.shared)
+    for group in inputs.groups:
+        message = request.sparse.add(names=group.names)
+        write_tensor(message.values, group.values, flat=True)
+        write_tensor(message.lengths, group.lengths, flat=True)
+        if group.weights is not None:
+            write_tensor(message.weights, group.weights, flat=True)
+        if group.id_counts is not None:
+            write_tensor(message.id_counts, group.id_counts, flat=True)
+
+
+def read_inputs(request: pb.PredictRequest | pb.LookupRequest) -> Inputs:
+    dense = {}
+    if isinstance(request, pb.PredictRequest):
+        for name in request.dense:
+            dense[name] = read_tensor(request.dense[name], f"The dense input {quoted(name)}")
+    return Inputs(dense, [_read_group(group) for group in request.sparse], frozenset(request.shared))
+
+
+def _read_group(group: pb.FeatureGroup) -> FeatureGroup:
+    names = tuple(group.names[:])
+    try:
+        return FeatureGroup(
+            names,
+            _read_integers(group.values, "the ids"),
+            _read_integers(group.lengths, "the lengths"),
+            as_weights(_read_flat(group.weights, "the weights"), "the weights") if group.HasField("weights") else None,
+            _read_integers(group.id_counts, "the id counts") if group.HasField("id_counts") else None,
+        )
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"In the feature(s) {listed(names)}, {error}") from None
+
+
+def _read_integers(tensor: pb.Tensor, what: str) -> np.ndarray:
+    array = _read_flat(tensor, what)
+    return array if array.dtype in _INDEX_TYPES and array.ndim == 1 else as_integers(array, what)
+
+
+def _read_flat(tensor: pb.Tensor, what: str) -> np.ndarray:
+    if tensor.shape:
+        return read_tensor(tensor, what)
+    data = tensor.data
+    if not data:
+        return np.empty(0, np.int64)
+    dtype = _numpy_type(tensor, what)
+    if len(data) % dtype.itemsize:
+        raise InvalidArgumentError(f"{what} have {len(data)} bytes, which is no whole number of {dtype}.")
+    return np.frombuffer(data, dtype)
+
+
+def _numpy_type(tensor: pb.Tensor, what: str) -> np.dtype:
+    if tensor.dtype not in NUMPY_TYPES:
+        raise InvalidArgumentError(f"{what} must state a known dtype, and {tensor.dtype} is none.")
+    return NUMPY_TYPES[tensor.dtype]
