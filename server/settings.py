@@ -76,6 +76,9 @@ class Settings(BaseModel):
         2, "How many other versions of a model requests may have loaded, by asking for them."
     )
 
+    workers: Annotated[int, Field(gt=0, le=256)] = _setting(
+        1, "Processes that share the port, the row cache and the tables in DRAM."
+    )
     dense_threads: Annotated[int, Field(ge=0, le=256)] = _setting(
         0, "Batches whose dense part runs at once, on one core each. 0 follows the cores."
     )
