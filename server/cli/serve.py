@@ -24,9 +24,14 @@ def command(config: Path | None, **flags: Any) -> None:
     for warning in unknown_variables(os.environ):
         log.warning("unknown variable", extra={"error": warning})
 
-    from ..rpc.server import Server
+    if settings.workers > 1:
+        from ..rpc.supervisor import supervise
 
-    Server(settings).run()
+        supervise(settings)
+    else:
+        from ..rpc.server import Server
+
+        Server(settings).run()
 
 
 def _parameters() -> list[inspect.Parameter]:

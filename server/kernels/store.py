@@ -17,7 +17,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.table_file import Geometry, TableFile
 from ..errors import StorageError
-from . import memory
+from .memory import Memory, PrivateMemory
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ class OpenShard:
 
 
 class RowStore:
-    def __init__(self, cache_bytes: int, io: IoMode = "auto") -> None:
+    def __init__(self, cache_bytes: int, io: IoMode = "auto", memory: Memory | None = None) -> None:
+        self._memory = memory or PrivateMemory()
         self.cache_bytes = cache_bytes
         self._io = io
         self._cache: _native.RowCache | None = None
@@ -107,14 +108,18 @@ class RowStore:
 
     def _make_cache(self, mean_row_bytes: int) -> _native.RowCache:
         size_bytes = _native.RowCache.mapping_bytes(min(self.cache_bytes, 2**60))
-        mapping = memory.allocate(size_bytes, "the row cache. Give a smaller cache size")
-        return _native.RowCache(mapping, self.cache_bytes, mean_row_bytes)
+
+        def cache_in(mapping: np.ndarray) -> _native.RowCache:
+            return _native.RowCache(mapping, self.cache_bytes, mean_row_bytes)
+
+        # The first call lays the cache out, and later ones join it.
+        return cache_in(self._memory.obtain("cache", size_bytes, "the row cache. Give a smaller cache size", cache_in))
 
     def _read_rows(self, file: TableFile, table: str) -> np.ndarray:
         shape = (file.geometry.rows, file.geometry.row_bytes)
-        rows = memory.allocate(shape[0] * shape[1], f"table {table!r}. Put it on SSD").reshape(shape)
-        file.read_into(rows)
-        return rows
+        key, purpose = file.geometry.file_id.hex(), f"table {table!r}. Put it on SSD"
+        rows = self._memory.obtain(key, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape)))
+        return rows.reshape(shape)
 
     def _reader_for(self, file: TableFile) -> _native.Reader:
         want_aio = file.direct and self._io == "auto"

@@ -6,7 +6,7 @@ from ..errors import BundleError, InvalidArgumentError
 from ..protos import coldrow_v1_pb2 as pb
 from ..runtime.repository import Repository
 from ..runtime.versions import ServedModel, Wish
-from .calls import Call, Method
+from .calls import Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Admin"]
 
@@ -26,11 +26,11 @@ class Admin:
             "RollBackModel": Method("change", self._roll_back),
         }
 
-    def _list(self, request: pb.ListModelsRequest, call: Call) -> pb.ListModelsResponse:
+    def _list(self, request: pb.ListModelsRequest, _: object) -> pb.ListModelsResponse:
         return pb.ListModelsResponse(models=[_status(m) for _, m in sorted(self._repository.models.items())])
 
-    def _load(self, request: pb.LoadModelRequest, call: Call) -> pb.ModelStatus:
-        served = self._find(request.model, call)
+    def _load(self, request: pb.LoadModelRequest, _: object) -> pb.ModelStatus:
+        served = self._find(request.model)
         served.follow(Wish(pinned=served.wish.pinned), retry=True)
         status = _status(served)
         if status.failed_versions:
@@ -38,28 +38,26 @@ class Admin:
             raise BundleError(served.last_failure() + still)
         return status
 
-    def _unload(self, request: pb.UnloadModelRequest, call: Call) -> pb.ModelStatus:
-        served = self._find(request.model, call)
+    def _unload(self, request: pb.UnloadModelRequest, _: object) -> pb.ModelStatus:
+        served = self._find(request.model)
         served.follow(Wish(pinned=served.wish.pinned, unloaded=True))
         return _status(served)
 
-    def _pin(self, request: pb.PinModelRequest, call: Call) -> pb.ModelStatus:
+    def _pin(self, request: pb.PinModelRequest, _: object) -> pb.ModelStatus:
         if request.version < 0:
             raise InvalidArgumentError("Versions count from 1, and 0 unpins.")
-        served = self._find(request.model, call)
+        served = self._find(request.model)
         served.follow(Wish(pinned=request.version or None))
         return _status(served)
 
-    def _roll_back(self, request: pb.RollBackModelRequest, call: Call) -> pb.ModelStatus:
-        served = self._find(request.model, call)
+    def _roll_back(self, request: pb.RollBackModelRequest, _: object) -> pb.ModelStatus:
+        served = self._find(request.model)
         served.roll_back()
         return _status(served)
 
-    def _find(self, name: str, call: Call) -> ServedModel:
+    def _find(self, name: str) -> ServedModel:
         self._repository.discover()
-        served = self._repository.find(name)
-        call.model_name = served.folder.name
-        return served
+        return self._repository.find(name)
 
 
 def _status(served: ServedModel) -> pb.ModelStatus:

@@ -5,18 +5,15 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import grpc
-import prometheus_client
 import torch
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..devices.transfers import Transfers, resolve_device
-from ..errors import InvalidArgumentError
+from ..kernels.memory import Memory
 from ..kernels.store import RowStore
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.loader import Loader
@@ -26,8 +23,9 @@ from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
 from . import admin, inference, kserve, predictor
-from .access import Access, is_loopback, server_credentials
-from .calls import Calls
+from .access import Access, server_credentials
+from .calls import Calls, Method
+from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -36,18 +34,22 @@ log = logging.getLogger(__name__)
 _SPARE_CALLS = 256
 _MAX_BATCH_IDS = 1 << 18
 _MOST_DENSE_THREADS = 8
+_TICK_SECONDS = 0.25
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    """A server of one process. `Worker` overrides the steps that differ when there are several."""
+
+    def __init__(self, settings: Settings, memory: Memory | None = None, loader_type: type[Loader] = Loader) -> None:
         self._settings = settings
         self._last_batch_at = 0.0
         self._draining = False
+        if settings.workers == 1:
+            reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
-        host = _make_host(settings)
-        loader = Loader(host, settings.check_bytes, settings.state_dir, self._is_busy)
-        wishes = {name: Wish(pinned=version) for name, version in settings.pin.items()}
-        self._repository = Repository(settings.path, loader, wishes, settings.max_side_versions)
+        host = _make_host(settings, memory)
+        loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy)
+        self._repository = Repository(settings.path, loader, self._first_wishes(), settings.max_side_versions)
         self._batcher = Batcher(_batch_policy(settings, host), self._on_batch)
         self._metrics = Metrics(self._repository, host.store, lambda: self._batcher.queue_depth)
 
@@ -58,7 +60,7 @@ class Server:
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.max_send_message_length", -1),
-                ("grpc.so_reuseport", 0),
+                ("grpc.so_reuseport", int(settings.workers > 1)),
             ],
         )
         self._health = health.HealthServicer()
@@ -68,26 +70,46 @@ class Server:
 
     def run(self) -> None:
         """Loads the models, serves until SIGTERM or SIGINT, then drains."""
-        settings = self._settings
         self._repository.start()
-        port, metrics_port = self._listen(), self._serve_metrics()
+        port = self._listen()
         stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop.set())
         self._report_health()
         self._grpc.start()
-        self._repository.watch(settings.poll_seconds, save_hot_sets=True)
-        if not (is_loopback(settings.host) or self._credentials):
-            log.warning("listening beyond loopback without TLS: requests and tokens travel in the clear")
-        fields = {"host": settings.host, "port": port, "metrics_port": metrics_port}
-        log.info("ready", extra=fields | {"models": list(self._repository.models)})
+        self._repository.watch(self._settings.poll_seconds, save_hot_sets=True)
+        try:
+            self._announce(port)
+            while not stop.wait(_TICK_SECONDS) and self._tick():
+                pass
+        finally:
+            self._drain()
 
-        while not stop.wait(0.25):
-            self._report_health()
+    def _first_wishes(self) -> dict[str, Wish]:
+        return {name: Wish(pinned=version) for name, version in self._settings.pin.items()}
+
+    def _announce(self, port: int) -> None:
+        announce(self._settings, port, serve_metrics(self._settings, self._registry()), list(self._repository.models))
+
+    def _tick(self) -> bool:
+        """Returns whether to go on serving."""
+        self._report_health()
+        return True
+
+    def _registry(self) -> Registry:
+        return Registry(self._metrics.collect)
+
+    def _admin_methods(self) -> dict[str, Method]:
+        return admin.Admin(self._repository, self._registry().text).methods()
+
+    def _is_busy(self) -> bool:
+        return time.monotonic() - self._last_batch_at < 0.5
+
+    def _drain(self) -> None:
         log.info("draining")
         self._draining = True
         self._health.enter_graceful_shutdown()
-        self._grpc.stop(settings.drain_seconds).wait()
+        self._grpc.stop(self._settings.drain_seconds).wait()
         self._batcher.stop()
         self._repository.stop()
         log.info("stopped")
@@ -95,7 +117,7 @@ class Server:
     def _add_services(self, calls: Calls) -> list[str]:
         services = {
             inference.SERVICE: inference.METHODS,
-            admin.SERVICE: admin.Admin(self._repository, self._metrics_text).methods(),
+            admin.SERVICE: self._admin_methods(),
             predictor.SERVICE: predictor.METHODS,
             kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
         }
@@ -107,69 +129,35 @@ class Server:
         return names
 
     def _listen(self) -> int:
-        host = self._settings.host.strip("[]")
-        address = f"[{host}]:{self._settings.port}" if ":" in host else f"{host}:{self._settings.port}"
+        address = address_of(self._settings.host, self._settings.port)
         try:
             if self._credentials:
                 return self._grpc.add_secure_port(address, self._credentials)
             return self._grpc.add_insecure_port(address)
         except RuntimeError:
-            raise InvalidArgumentError(
-                f"Cannot listen on {address}: the port is taken, or the address is not this host's. "
-                "Choose another --port or --host."
-            ) from None
-
-    def _serve_metrics(self) -> int | None:
-        settings = self._settings
-        try:
-            server, _ = prometheus_client.start_http_server(
-                settings.metrics_port, settings.host.strip("[]"), _Registry(self._metrics)
-            )
-        except OSError as error:
-            message = f"Cannot serve metrics on port {settings.metrics_port}: {error.strerror}."
-            message += " Choose another --metrics-port."
-            if "metrics_port" in settings.model_fields_set:
-                raise InvalidArgumentError(message) from None
-            log.warning("no metrics port", extra={"error": message})
-            return None
-        return server.server_port
-
-    def _metrics_text(self) -> str:
-        return prometheus_client.generate_latest(_Registry(self._metrics)).decode()
+            raise cannot_listen(self._settings, "gRPC cannot bind it") from None
 
     def _report_health(self) -> None:
         """The server and each service are healthy while a model serves, and each model under its own name."""
-        states: Iterable[tuple[str, bool]] = [
-            *((name, served.serving is not None) for name, served in self._repository.models.items()),
-            *((name, self._is_ready()) for name in ("", *self._services)),
-        ]
+        states = {name: served.serving is not None for name, served in self._repository.models.items()}
         status = health_pb2.HealthCheckResponse
-        for name, serving in states:
+        for name, serving in (states | dict.fromkeys(["", *self._services], self._is_ready())).items():
             self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
 
     def _is_ready(self) -> bool:
         return not self._draining and any(served.serving for served in self._repository.models.values())
-
-    def _is_busy(self) -> bool:
-        return time.monotonic() - self._last_batch_at < 0.5
 
     def _on_batch(self, jobs: list[Job], cost: BatchCost) -> None:
         self._last_batch_at = time.monotonic()
         self._metrics.count_batch(jobs, cost)
 
 
-class _Registry(prometheus_client.CollectorRegistry):
-    def __init__(self, collector: Any) -> None:
-        super().__init__(auto_describe=True)
-        self.register(collector)
-
-
-def _make_host(settings: Settings) -> Host:
+def _make_host(settings: Settings, memory: Memory | None) -> Host:
     device = resolve_device(settings.device)
     # Batches run side by side, one core each. Thread pools inside operators would only fight over the cores.
     torch.set_num_threads(1)
     return Host(
-        RowStore(settings.cache_size, settings.io),
+        RowStore(settings.cache_size, settings.io, memory),
         Transfers(device) if device.type == "cuda" else None,
         settings.cpu_kernel,
         settings.out_of_range,
@@ -180,7 +168,8 @@ def _make_host(settings: Settings) -> Host:
 def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return BatchPolicy(
-        dense_threads=settings.dense_threads or (1 if host.gpu else min(cores, _MOST_DENSE_THREADS)),
+        dense_threads=settings.dense_threads
+        or (1 if host.gpu else min(max(1, cores // settings.workers), _MOST_DENSE_THREADS)),
         max_batch_samples=settings.max_batch,
         max_batch_ids=_MAX_BATCH_IDS,
         max_wait_seconds=settings.max_wait_ms / 1e3,

@@ -1,0 +1,84 @@
+"""Runs several workers on one port, and replaces those that die. It serves no request itself."""
+
+import logging
+import multiprocessing
+import signal
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
+from ..logs import configure_logging
+from ..settings import Settings
+from .listen import Registry, announce, reserve_port, serve_metrics
+from .peers import Peers
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.5
+
+
+def supervise(settings: Settings) -> None:
+    if sys.platform != "linux":
+        raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+
+    with reserve_port(settings) as reserved, tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
+        port, peers = reserved.getsockname()[1], Peers(Path(folder), settings.workers)
+        metrics_port = serve_metrics(settings, Registry(peers.metrics))
+        own = settings.model_copy(update={"port": port})
+        workers = [_spawn(own, peers, index) for index in range(settings.workers)]
+        try:
+            models, *_ = [_wait_until_ready(report, stop) for _, report in workers]
+            if not stop.is_set():
+                announce(settings, port, metrics_port, models)
+            while not stop.wait(_CHECK_SECONDS):
+                for index, (process, _) in enumerate(workers):
+                    if not process.is_alive():
+                        log.error("worker ended, starting another", extra={"worker": index, "status": process.exitcode})
+                        workers[index] = _spawn(own, peers, index)
+        finally:
+            for process, _ in workers:
+                process.terminate()
+            for process, _ in workers:
+                process.join()
+
+
+def _spawn(settings: Settings, peers: Peers, index: int) -> tuple[BaseProcess, Connection]:
+    # Never forked: gRPC's, PyTorch's and our own threads would not come along.
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_work, args=(settings, peers, index, theirs), name=f"coldrow-{index}")
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _wait_until_ready(report: Connection, stop: threading.Event) -> list[str]:
+    while not report.poll(0.1):
+        if stop.is_set():
+            return []
+    try:
+        outcome = report.recv()
+    except EOFError:
+        raise UnavailableError("A worker ended while it started. The log above tells why.") from None
+    if isinstance(outcome, ColdrowError):
+        raise outcome
+    return outcome
+
+
+def _work(settings: Settings, peers: Peers, index: int, report: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all; the supervisor decides.
+    configure_logging(settings.log_format, settings.log_level, worker=index)
+    from .worker import Worker
+
+    try:
+        Worker(settings, peers, index, report.send).run()
+    except ColdrowError as error:
+        log.error("worker cannot start", extra={"error": str(error)})
+        report.send(error)

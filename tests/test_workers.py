@@ -1,0 +1,115 @@
+"""Several worker processes on one port."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import coldrow
+from coldrow.clients.admin import AdminClient
+from coldrow.process import ServerProcess
+
+ROWS = 20_000
+CONNECTIONS = 24  # The kernel deals connections out by a hash, so it takes many to reach every worker.
+
+
+def export(folder, seed):
+    weights = np.random.default_rng(seed).normal(size=(ROWS, 16)).astype(np.float32)
+    tables = [coldrow.Table(name, weights, dtype="fp32", storage=name) for name in ("ssd", "cpu")]
+    coldrow.export_tables(folder, tables)
+    return weights
+
+
+def ask_every_worker(server, ids):
+    bags = (ids, np.ones(len(ids), np.int32))
+    with coldrow.Client(server.target, connections=CONNECTIONS) as client:
+        return [client.lookup({"ssd": bags, "cpu": bags}) for _ in range(CONNECTIONS)]
+
+
+def workers_of(server):
+    children = psutil.Process(server.process.pid).children()
+    return sorted((child for child in children if "spawn_main" in " ".join(child.cmdline())), key=lambda p: p.pid)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers") / "model"
+    weights = {version: export(folder, version) for version in (1, 2)}
+    with ServerProcess(folder, workers=2, cache_size="1MiB", poll_seconds=0.1) as server:
+        with AdminClient(server.target) as admin:
+            yield server, admin, folder, weights
+        workers = workers_of(server)
+        assert server.stop() == 0
+        assert not any(worker.is_running() for worker in workers)
+
+
+def assert_all_answer_from(server, version, weights):
+    ids = np.arange(0, ROWS, 997)
+    for answer in ask_every_worker(server, ids):
+        assert answer.version == version
+        assert np.array_equal(answer["ssd"], weights[ids])
+        assert np.array_equal(answer["cpu"], weights[ids])
+
+
+def test_a_row_that_one_worker_read_is_a_hit_in_all(served):
+    server, admin, _, weights = served
+    before, ids = admin.metrics(), np.arange(1, ROWS, 101)
+    assert all(np.array_equal(answer["ssd"], weights[2][ids]) for answer in ask_every_worker(server, ids))
+
+    gained = admin.metrics().since(before)
+    lookups = gained.by("worker", "lookups_total")
+    assert lookups.keys() == {"0", "1"} and all(lookups.values())
+    assert gained.total("cache_misses_total") == gained.total("cache_rows") == len(ids)
+    assert admin.metrics().total("cache_size_bytes") == 2**20
+
+
+def test_the_cache_and_the_tables_in_dram_exist_once(served):
+    def segments(worker):
+        with open(f"/proc/{worker.pid}/maps") as maps:
+            return {(line.split()[4], line.split()[5]) for line in maps if "/memfd:coldrow-" in line}
+
+    first, second = map(segments, workers_of(served[0]))
+    assert first == second and len(first) == 2
+
+
+def test_a_change_of_version_reaches_every_worker(served):
+    server, admin, folder, weights = served
+    assert admin.roll_back("model").serving_version == 1
+    assert_all_answer_from(server, 1, weights[1])
+    with pytest.raises(coldrow.NotFoundError, match="no version 9"):
+        admin.pin("model", 9)
+
+    admin.pin("model", None)
+    weights[3] = export(folder, 3)
+    wait_for(lambda: {answer.version for answer in ask_every_worker(server, np.arange(3))} == {3})
+    assert_all_answer_from(server, 3, weights[3])
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["leader", "follower"])
+def test_a_killed_worker_is_replaced_and_keeps_the_pin(served, index):
+    server, admin, _, weights = served
+    admin.pin("model", 1)
+    victim = workers_of(server)[0]  # The oldest: the leader first, and then the follower.
+    os.kill(victim.pid, signal.SIGKILL)
+    wait_for(lambda: any(e["event"].startswith("worker ended") and e["worker"] == index for e in server.events))
+
+    assert_all_answer_from(server, 1, weights[1])
+    wait_for(lambda: len(admin.metrics().by("worker", "queue_depth")) == 2)
+    assert_all_answer_from(server, 1, weights[1])
+    assert admin.models()[0].pinned_version == 1
+
+
+def test_a_second_server_cannot_join_the_port(served):
+    server, _, folder, _ = served
+    with pytest.raises(coldrow.UnavailableError, match="Choose another --port"):
+        ServerProcess(folder, workers=2, port=server.port)
