@@ -31,6 +31,8 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _FIRST_PAUSE_SECONDS = 0.1
+# A server that is shutting down cancels the calls that it has received but not begun.
+_RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class Connection:
         """The keywords of each attempt. One deadline covers them all."""
         timeout = self._timeout if timeout is None else timeout
         deadline = None if timeout is None else time.monotonic() + timeout
+        if request_id and not (request_id.isascii() and request_id.isprintable()):
+            raise errors.InvalidArgumentError("A request id is one line of printable ASCII.")
         metadata = self._metadata + ((("x-request-id", request_id),) if request_id else ())
         while True:
             yield {"metadata": metadata, "timeout": deadline and max(0, deadline - time.monotonic())}
@@ -100,7 +104,7 @@ class Connection:
         """How long to wait before trying again. Overload is not retried, as that would add to it."""
         pause = min(2.0, _FIRST_PAUSE_SECONDS * 2 ** min(attempt, 5)) * random.uniform(0.8, 1.2)
         in_time = keywords["timeout"] is None or pause < keywords["timeout"]
-        if safe and error.code() == grpc.StatusCode.UNAVAILABLE and attempt < self._retries and in_time:
+        if safe and error.code() in _RETRIED and attempt < self._retries and in_time:
             return pause
         raise typed_error(error, self._target) from None
 
@@ -115,6 +119,8 @@ def typed_error(error: Any, target: str) -> errors.ColdrowError:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNAVAILABLE:
         details = f"{target} is unavailable: {details}. Check the address, the TLS settings and the server."
+    elif "message larger than max" in details:  # gRPC's own words.
+        details += ". Split the request, or raise the server's --max-request-bytes."
     return _error_type(error.code())(details)
 
 

@@ -32,4 +32,5 @@ def configure_logging(style: str, level: str, **fields: object) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(style == "json" or (style == "auto" and not sys.stderr.isatty()), fields))
     logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     logging.getLogger("coldrow").setLevel(level.upper())

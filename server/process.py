@@ -1,5 +1,6 @@
 """Runs `coldrow serve` as a child process on free loopback ports, for the demo, examples and benchmarks."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -12,7 +13,10 @@ from .errors import UnavailableError
 
 
 class ServerProcess:
-    """Ready when the constructor returns. Keywords are the flags of `serve`, as in `cache_size="1GiB"`."""
+    """Ready when the constructor returns. Keywords are the flags of `serve`, as in `cache_size="1GiB"`.
+
+    The log tells when the server is ready, so its format and level cannot be chosen.
+    """
 
     def __init__(
         self,
@@ -21,13 +25,14 @@ class ServerProcess:
         environment: Mapping[str, str] | None = None,
         **settings: object,
     ) -> None:
-        settings = {"port": 0, "metrics_port": 0, "log_format": "json", "log_level": "info"} | settings
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        settings = {"port": 0, "metrics_port": 0} | settings | {"log_format": "json", "log_level": "info"}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "coldrow", "serve", *flags, "--", os.fspath(path)],
             stderr=subprocess.PIPE,
             env=environment,
             text=True,
+            errors="replace",
         )
         self.events: list[dict[str, Any]] = []  # The server's log. A line that is not JSON is an event too.
         self._started = threading.Event()
@@ -64,7 +69,14 @@ class ServerProcess:
         assert self.process.stderr
         with self.process.stderr as lines:
             for line in lines:
-                self.events.append(json.loads(line) if line.startswith('{"time"') else {"event": line.rstrip()})
+                self.events.append(_event_of(line))
                 if self.events[-1]["event"] == "ready":
                     self._started.set()
         self._started.set()
+
+
+def _event_of(line: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if line.startswith('{"time"'):
+            return json.loads(line)
+    return {"event": line.rstrip()}

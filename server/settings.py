@@ -1,6 +1,7 @@
 """The settings of `coldrow serve`. Flags override `COLDROW_*` variables, which override the config file."""
 
 import codecs
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -38,7 +39,7 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(gt=0)]
 Duration = Annotated[float, Field(ge=0, le=1e9)]
-File = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser())]
+File = Annotated[Path, BeforeValidator(lambda value: os.path.expanduser(str(value)))]
 Folded = BeforeValidator(_folded)
 
 
@@ -158,7 +159,7 @@ def unknown_variables(environment: Mapping[str, str]) -> list[str]:
 def read_text(path: Path, what: str) -> str:
     """A small text file, as any usual editor saves it."""
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(_MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise InvalidArgumentError(f"{what} {path} cannot be read: {error.strerror}.") from None

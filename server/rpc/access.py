@@ -35,8 +35,8 @@ class Access:
                 *identity.get("x509_common_name", ()),
                 *identity.get("x509_subject_alternative_name", ()),
             }
-            # With admin tokens and no list of clients, a certificate only opens the connection.
-            if names & self._admin_clients or not (self._admin_clients or self._admin_tokens):
+            # Once there are tokens or a list of clients, other certificates only open the connection.
+            if names & self._admin_clients or not (self._admin_clients or self._admin_tokens or self._read_tokens):
                 return
         if not (self._admin_tokens or self._has_client_certificates):
             raise PermissionDeniedError(

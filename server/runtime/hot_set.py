@@ -95,6 +95,8 @@ class HotSet:
                     ids, uses = file.get_tensor(f"{index}.ids"), file.get_tensor(f"{index}.uses")
                     if (ids.dtype, uses.dtype, ids.ndim, ids.shape) != (np.int64, np.uint8, 1, uses.shape):
                         raise ValueError("its arrays do not match")
+                    if (ids[1:] <= ids[:-1]).any():
+                        raise ValueError("its ids are out of order")
                     tables[name] = (ids, uses)
         except FileNotFoundError:
             pass

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..bundle.folder import Bundle
+from ..bundle.manifest import ShardSpec
 from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
 from ..inputs import gather_inputs
 from .hot_set import HotSet, hot_set_path
@@ -42,8 +43,9 @@ class Loader:
         Opening has caught missing and truncated files. This catches those that have their full size
         before their contents, as some copying tools leave them.
         """
-        known = _file_ids(old)
-        fresh = [(t, s) for t, s, _ in model.engine.placement.on_ssd() if s.file_id not in known]
+        # A file with a known id may still be a new copy, so only the very same file is passed over.
+        known = {_inode(old, shard) for _, shard, _ in old.engine.placement.on_ssd()} - {None} if old else set()
+        fresh = [(t, s) for t, s, _ in model.engine.placement.on_ssd() if _inode(model, s) not in known]
         if not (fresh and self._check_bytes):
             return
         every = -(-sum(table.shard_bytes(shard) for table, shard in fresh) // self._check_bytes)
@@ -100,6 +102,14 @@ class Loader:
 
 def _file_ids(model: LoadedModel | None) -> set[str]:
     return {shard.file_id for _, shard, _ in model.engine.placement.on_ssd()} if model else set()
+
+
+def _inode(model: LoadedModel, shard: ShardSpec) -> tuple[str, int, int] | None:
+    try:
+        status = (model.bundle.path / shard.file).stat()
+    except OSError:
+        return None
+    return shard.file_id, status.st_dev, status.st_ino
 
 
 def _rehearse(model: LoadedModel) -> None:

@@ -33,7 +33,8 @@ class Repository:
     def __init__(self, path: Path, loader: Loader, wishes: Mapping[str, Wish], max_side_versions: int) -> None:
         self.models: dict[str, ServedModel] = {}
         self._root = ModelFolder.at(path)
-        self._is_one_model = bool(self._root.versions())
+        # A numbered folder that has versions of its own is a model named by a number.
+        self._is_one_model = any(not versions_in(self._root.path_of(v)) for v in self._root.versions())
         self._loader = loader
         self._wishes = wishes
         self._max_side_versions = max_side_versions
@@ -46,6 +47,11 @@ class Repository:
         if not self.models:
             self._root.open()
         for name, wish in self._wishes.items():
+            if name not in self.models and (name or len(self.models) > 1):
+                raise InvalidArgumentError(
+                    f"The setting `pin` takes MODEL=VERSION, and there is no model {quoted(name)}."
+                    f"{suggestion(name, self.models)} The server has {listed(self.models)}."
+                )
             self.find(name).wish = wish
 
         manifests = []
@@ -54,7 +60,7 @@ class Repository:
                 manifests.append(served.folder.open(served.wish.pinned).manifest)
         self._loader.host.store.prepare_cache(manifests)
         for served in self.models.values():
-            served.follow()
+            served.follow(starting=True)
         if not any(served.serving or served.wish.unloaded for served in self.models.values()):
             raise BundleError(" ".join(served.last_failure() for served in self.models.values()))
 

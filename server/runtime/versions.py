@@ -50,6 +50,8 @@ class ServedModel:
         self._after_switch: Callable[[], None] | None = None
         self._changing = threading.RLock()
         self._side_lock = threading.Lock()
+        # Not `_changing`: a request must not wait for the minutes that a swap may take.
+        self._opening_side = threading.Lock()
 
     def get(self, version: int = 0) -> LoadedModel:
         serving = self.serving
@@ -66,7 +68,8 @@ class ServedModel:
         return {version: failure.reason for version, failure in list(self._failures.items())}
 
     def last_failure(self) -> str:
-        return next(iter(self.failures().values()), "")
+        """Of the newest version that failed."""
+        return max(self.failures().items(), default=(0, ""))[1]
 
     def table_counters(self) -> dict[str, Counter[str]]:
         """Over all versions, past ones too, so that they never go down."""
@@ -76,24 +79,29 @@ class ServedModel:
                 _add_counters(totals, model)
         return totals
 
-    def follow(self, wish: Wish | None = None, retry: bool = False) -> None:
+    def follow(self, wish: Wish | None = None, retry: bool = False, starting: bool = False) -> None:
         """Brings what is served in line with the folder and the wish.
 
         A new wish that cannot be met raises and changes nothing. Otherwise failures are only recorded.
+        A server that is `starting` skips the page check of a version that has no older one to fall back on.
         """
         with self._changing:
             on_disk = self.folder.versions()
             known = {*on_disk, self.wish.pinned}
             self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
+            stale = {m.version for m in self.loaded() if m.version not in on_disk or self._is_replaced(m)}
+            with self._side_lock:
+                self._drop_side_versions(lambda version, _: version in stale)
             wanted = wish or self.wish
             if wanted.unloaded:
                 self.save_hot_set()
                 self._switch_to(None)
             elif wanted.pinned is None:
-                self._serve_first_of(on_disk[::-1])
-            elif not self._serve_first_of([wanted.pinned], insist=wish is not None) and wish:
-                kind = BundleError if wanted.pinned in on_disk else NotFoundError
-                raise kind(self._failures[wanted.pinned].reason)
+                self._serve_first_of(on_disk[::-1], trust_last=starting)
+            elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
+                if wanted.pinned in on_disk:
+                    raise BundleError(self._failures[wanted.pinned].reason)
+                raise NotFoundError(self._failures.pop(wanted.pinned).reason)
             self.wish = wanted
 
     def roll_back(self) -> None:
@@ -118,31 +126,46 @@ class ServedModel:
             if self.serving:
                 self._loader.save_hot_set(self.folder.name, self.serving)
 
-    def _serve_first_of(self, versions: list[int], insist: bool = False) -> bool:
+    def _serve_first_of(self, versions: list[int], insist: bool = False, trust_last: bool = False) -> bool:
         for version in versions:
             if self.serving and self.serving.version == version:
+                if self._is_replaced(self.serving):
+                    self._try(version, insist, check=True)
+                else:
+                    self._failures.pop(version, None)
                 return True
-            files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
-            if failure and not insist and failure.files == files and time.monotonic() - failure.at < _RETRY_SECONDS:
-                continue
-            try:
-                self._take_over(version, has_fallback=self.serving is not None or version != versions[-1])
-            except UnavailableError:
-                raise
-            except Exception as error:
-                self._failures[version] = _Failure(str(error), files, time.monotonic())
-                fields = {"model": self.folder.name, "version": version, "error": str(error)}
-                log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
-            else:
-                self._failures.pop(version, None)
+            if self._try(version, insist, check=not (trust_last and version == versions[-1])):
                 return True
         return False
 
-    def _take_over(self, version: int, has_fallback: bool) -> None:
+    def _is_replaced(self, model: LoadedModel) -> bool:
+        """Deleting the newest version and exporting again gives the same number to other contents."""
+        try:
+            return self.folder.open(model.version).manifest != model.manifest
+        except ColdrowError:
+            return False
+
+    def _try(self, version: int, insist: bool, check: bool) -> bool:
+        files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
+        if failure and not insist and failure.files == files and time.monotonic() - failure.at < _RETRY_SECONDS:
+            return False
+        try:
+            self._take_over(version, check)
+        except UnavailableError:
+            raise
+        except Exception as error:
+            self._failures[version] = _Failure(str(error), files, time.monotonic())
+            fields = {"model": self.folder.name, "version": version, "error": str(error)}
+            log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
+            return False
+        self._failures.pop(version, None)
+        return True
+
+    def _take_over(self, version: int, check: bool) -> None:
         started, old = time.monotonic(), self.serving
-        side = self._side.get(version)
-        model = side[0] if side else self._loader.open(self.folder.open(version))
-        if has_fallback:
+        bundle, side = self.folder.open(version), self._side.get(version)
+        model = side[0] if side and side[0].manifest == bundle.manifest else self._loader.open(bundle)
+        if check:
             self._loader.check_pages(model, old)
         after_switch = self._loader.warm(self.folder.name, model, old)
         self._switch_to(model)
@@ -156,10 +179,9 @@ class ServedModel:
             old, self.serving, self._after_switch = self.serving, model, None
             if old:
                 _add_counters(self._past_counters, old)
-            if model:
-                self._side.pop(model.version, None)
-            else:
-                self._drop_side_versions(lambda *_: True)
+            if model and self._side.get(model.version, (None,))[0] is model:
+                del self._side[model.version]  # Its counters go on.
+            self._drop_side_versions(lambda version, _: model is None or version == model.version)
 
     def _side_version(self, version: int) -> LoadedModel:
         with self._side_lock:
@@ -168,11 +190,15 @@ class ServedModel:
                 return self._side[version][0]
         if not self._max_side_versions:
             raise NotFoundError(f"Version {version} is not being served, and --max-side-versions is 0.")
-        with self._changing:
+        if reason := self.failures().get(version):
+            raise BundleError(reason)
+        with self._opening_side:
             if loaded := [model for model in self.loaded() if model.version == version]:
                 return loaded[0]
             model = self._loader.open(self.folder.open(version))
             with self._side_lock:
+                if self.serving is None or self.serving.version == version:  # A change came in between.
+                    return self.serving or model
                 self._side[version] = (model, time.monotonic())
                 recent = sorted(self._side, key=lambda v: self._side[v][1])[-self._max_side_versions :]
                 self._drop_side_versions(lambda own, _: own not in recent)
