@@ -1,0 +1,1 @@
+"""Traffic for a running server: `coldrow loadtest`, `coldrow compare`, and the trace reader."""

@@ -1,0 +1,213 @@
+"""Valid requests for a model, made from its metadata, with ids that are drawn or come from a trace."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import InvalidArgumentError, listed, quoted, suggestion
+from ...inputs import FeatureGroup, Inputs
+from ...protos import coldrow_v1_pb2 as pb
+from ...wire import NUMPY_TYPES, write_inputs
+from .ids import IdSampler, fold_ids
+from .trace import Block, Trace
+from .trace_cells import Bags
+
+# A block is made between two sends, so it must take no more than a millisecond or two.
+_BLOCK_VALUES = 8192
+_MAX_BLOCK_REQUESTS = 64
+_MAX_REQUEST_VALUES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Traffic:
+    batch: int = 1  # Samples a request.
+    zipf: float = 1.05  # 0 is uniform.
+    # Mean ids a bag, by feature, with "" for all others. The default is that of the model's example batch.
+    bag_lengths: Mapping[str, float] = field(default_factory=dict)
+    shared: tuple[str, ...] = ()  # Features and dense inputs that are sent once a request.
+    trace: Path | None = None  # Features that it lacks are drawn.
+    trace_format: str = "auto"
+    trace_columns: str = ""
+    seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))
+
+
+class Requests:
+    """Iterates over serialized requests for `method`. Drawn ids never end, and a trace ends with its last row.
+
+    Processes that share the traffic each take one `part`. `version` 0 is the one being served.
+    """
+
+    def __init__(self, model: pb.ModelMetadata, traffic: Traffic, *, version: int = 0, part: int = 0, parts: int = 1):
+        self.method = "Predict" if model.outputs else "Lookup"
+        self.trace_ids = self.folded_ids = self.cut_bags = 0
+        self._model, self._traffic, self._version, self._part = model, traffic, version, (part, parts)
+        self._rng = np.random.default_rng([traffic.seed, part])
+        names = [feature.name for feature in model.features]
+        _check_names("--shared", traffic.shared, [*names, *(tensor.name for tensor in model.dense_inputs)])
+        _check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
+        self.trace = None
+        if traffic.trace:
+            self.trace = Trace(traffic.trace, names, format=traffic.trace_format, columns=traffic.trace_columns)
+        elif traffic.trace_columns or traffic.trace_format != "auto":
+            raise InvalidArgumentError("--trace-columns and --trace-format describe a trace. Give --trace too.")
+
+        # The features of one group on the wire agree in being shared and in having weights.
+        traced = self.trace.features if self.trace else []
+        kinds: dict[tuple[bool, bool, bool], list[Any]] = {}
+        for feature in model.features:
+            key = (feature.name in traffic.shared, feature.weighted, feature.name in traced)
+            kinds.setdefault(key, []).append(feature)
+        self._groups = [_Group(model, traffic, features, *key) for key, features in kinds.items()]
+
+        dense_values = traffic.batch * sum(abs(int(np.prod(tensor.shape[1:]))) for tensor in model.dense_inputs)
+        values = dense_values + sum(group.bags * np.maximum(group.means, 1).sum() for group in self._groups)
+        if traffic.batch < 1 or values > _MAX_REQUEST_VALUES:
+            raise InvalidArgumentError(
+                f"A request would have {traffic.batch} samples and {values:,.0f} values. "
+                f"Give a --batch and --bag-length that come to 1 to {_MAX_REQUEST_VALUES:,}."
+            )
+        self._block_requests = int(np.clip(_BLOCK_VALUES // values, 1, _MAX_BLOCK_REQUESTS))
+
+    def without_trace(self) -> "Requests":
+        """Requests of the same shape that use up neither the trace nor this one's random numbers."""
+        changes: dict[str, Any] = {"trace": None, "trace_format": "auto", "trace_columns": ""}
+        traffic = dataclasses.replace(self._traffic, **changes, seed=self._traffic.seed + 2**64)
+        return Requests(self._model, traffic, version=self._version, part=self._part[0])
+
+    def notes(self) -> list[str]:
+        """What a reader of the results should know about these requests."""
+        drawn = [f.name for f in self._model.features if self.trace and f.name not in self.trace.features]
+        notes = [f"The trace has no column for {listed(drawn, 5)}, whose ids were drawn at random."] if drawn else []
+        return notes + trace_notes(self.trace_ids, self.folded_ids, self.cut_bags)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return (message.SerializeToString() for message in self.messages())
+
+    def messages(self) -> Iterator[Any]:
+        kind = pb.PredictRequest if self.method == "Predict" else pb.LookupRequest
+        for inputs in self.inputs():
+            message = kind(model=self._model.name, version=self._version)
+            write_inputs(message, inputs)
+            yield message
+
+    def inputs(self) -> Iterator[Inputs]:
+        batch, rows = self._traffic.batch, self._traffic.batch * self._block_requests
+        for block in self.trace.blocks(rows, *self._part) if self.trace else itertools.repeat({}):
+            block = self._fitted(block)
+            whole, rest = divmod(len(next(iter(block.values())).lengths) if block else rows, batch)
+            if whole:
+                yield from self._block(block, 0, whole, batch)
+            if rest:
+                yield from self._block(block, whole * batch, 1, rest)
+
+    def _block(self, block: Block, first_row: int, requests: int, batch: int) -> Iterator[Inputs]:
+        shared = frozenset(self._traffic.shared)
+        dense = {
+            tensor.name: self._dense(tensor, requests, 1 if tensor.name in shared else batch)
+            for tensor in self._model.dense_inputs
+        }
+        groups = [group.make(block, first_row, requests, batch, self._rng) for group in self._groups]
+        for number, own in enumerate(zip(*groups, strict=True)):
+            yield Inputs({name: array[number] for name, array in dense.items()}, list(own), shared)
+
+    def _dense(self, tensor: Any, requests: int, batch: int) -> np.ndarray:
+        dtype, shape = NUMPY_TYPES[tensor.dtype], (requests, batch, *map(abs, tensor.shape[1:]))
+        # Integers may be indices, and metadata gives no range for them.
+        values = self._rng.random(shape, np.float32) if dtype.kind == "f" else self._rng.integers(2, size=shape)
+        return values.astype(dtype, copy=False)
+
+    def _fitted(self, block: Block) -> Block:
+        """A trace's ids within their tables, and its bags within their longest length."""
+        fitted = {}
+        for feature in self._model.features if block else ():
+            if feature.name in block:
+                values, lengths = block[feature.name]
+                if feature.max_length and (cut := int(np.count_nonzero(lengths > feature.max_length))):
+                    kept = np.minimum(lengths, feature.max_length)
+                    values, lengths = values[_spans(np.cumsum(lengths) - lengths, kept)], kept
+                    self.cut_bags += cut
+                if feature.id_limit:
+                    values, folded = fold_ids(values, feature.id_limit)
+                    self.folded_ids += folded
+                self.trace_ids += len(values)
+                fitted[feature.name] = Bags(values, lengths)
+        return fitted
+
+
+class _Group:
+    """Makes one `FeatureGroup` for each request of a block, with a few numpy calls for them all."""
+
+    def __init__(
+        self, model: pb.ModelMetadata, traffic: Traffic, features: list[Any], shared: bool, weighted: bool, traced: bool
+    ) -> None:
+        self._names = tuple(feature.name for feature in features)
+        self._shared, self._weighted, self._traced = shared, weighted, traced
+        self.bags = 1 if shared else traffic.batch
+        self.means = np.array([_bag_length(feature, traffic.bag_lengths) for feature in features])
+        table_of = {embedding.feature: embedding.table for embedding in model.embeddings}
+        rows_of = {table.name: table.rows for table in model.tables}
+        tables = [table_of.get(name, name) for name in self._names]
+        rows = [f.id_limit or rows_of.get(table) or 1 for f, table in zip(features, tables, strict=True)]
+        self._sampler = IdSampler(rows, traffic.zipf, [zlib.crc32(table.encode()) for table in tables])
+
+    def make(
+        self, block: Block, first_row: int, requests: int, batch: int, rng: np.random.Generator
+    ) -> Iterator[FeatureGroup]:
+        shape = (requests, len(self._names), 1 if self._shared else batch)
+        if self._traced:
+            columns = [block[name] for name in self._names]
+            lengths = np.stack([column.lengths for column in columns])
+            starts = np.cumsum(lengths).reshape(lengths.shape) - lengths
+            # A shared feature takes the bag of its request's first row.
+            rows = first_row + batch * np.arange(requests)[:, None] + np.arange(shape[2])
+            lengths, starts = (array[:, rows].transpose(1, 0, 2) for array in (lengths, starts))
+            values = np.concatenate([column.values for column in columns])[_spans(starts.ravel(), lengths.ravel())]
+        else:
+            whole, fraction = np.divmod(self.means[:, None], 1)
+            lengths = np.broadcast_to(whole.astype(np.int32), shape)
+            if fraction.any():
+                lengths = lengths + (rng.random(shape) < fraction)
+            tables = np.repeat(np.tile(np.arange(shape[1]), requests), lengths.sum(2).ravel())
+            values = self._sampler.draw(tables, rng)
+        weights = rng.random(len(values), np.float32) if self._weighted else None
+        lengths = lengths.reshape(requests, -1)
+        for own, (start, end) in zip(lengths, itertools.pairwise([0, *lengths.sum(1).cumsum()]), strict=True):
+            yield FeatureGroup(self._names, values[start:end], own, None if weights is None else weights[start:end])
+
+
+def _spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The positions in each span, end to end."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def _bag_length(feature: Any, wanted: Mapping[str, float]) -> float:
+    longest = feature.max_length or _MAX_REQUEST_VALUES
+    length = wanted.get(feature.name, min(wanted.get("", feature.example_length or 1), longest))
+    if not 0 <= length <= longest:
+        raise InvalidArgumentError(f"Feature {quoted(feature.name)} takes bags of 0 to {longest} ids, not {length:g}.")
+    return float(length)
+
+
+def _check_names(flag: str, given: Any, known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise InvalidArgumentError(
+                f"{flag} names {quoted(name)}, which the model lacks.{suggestion(name, known)} It has {listed(known)}."
+            )
+
+
+def trace_notes(trace_ids: int, folded_ids: int, cut_bags: int) -> list[str]:
+    """What was changed in a trace to make it fit the model."""
+    notes = []
+    if folded_ids:
+        share = 100 * folded_ids / trace_ids
+        notes.append(f"{share:.3g}% of the trace's ids were beyond their table, and were taken modulo its rows.")
+    if cut_bags:
+        notes.append(f"{cut_bags:,} of the trace's bags were cut to the longest length that the model takes.")
+    return notes
