@@ -5,6 +5,11 @@
 #include <map>
 #include <system_error>
 
+#if defined(__SSE2__) && !defined(__SANITIZE_THREAD__)
+#include <emmintrin.h>
+#define COLDROW_SSE_TAGS
+#endif
+
 namespace coldrow {
 namespace {
 
@@ -13,6 +18,7 @@ constexpr uint64_t kHeaderBytes = 256 << 10;
 constexpr uint64_t kSlackBytes = 128 << 10;
 constexpr uint64_t kMaxGapBytes = 64 << 10;
 constexpr uint64_t kRowsPerBucket = 4;
+constexpr size_t kBucketsAhead = 128;
 // Long walks give the lock up this often, so that no batch waits for more than about 100 µs.
 constexpr size_t kStepsPerLock = 512;
 
@@ -92,6 +98,55 @@ void RowCache::clear() {
   header_->written_bytes.fetch_add(header_->gap_bytes + 1);  // Every reader starts again.
   for (Ring* ring : {&header_->small, &header_->main}) ring->head = ring->tail = ring->used = 0;
   header_->rows = header_->row_bytes = 0;
+}
+
+inline int RowCache::way_of(const Bucket& bucket, uint16_t tag) {
+#ifdef COLDROW_SSE_TAGS
+  const __m128i tags = _mm_load_si128(reinterpret_cast<const __m128i*>(bucket.tags));
+  const unsigned matches = _mm_movemask_epi8(_mm_cmpeq_epi16(tags, _mm_set1_epi16(tag)));
+  std::atomic_signal_fence(std::memory_order_acquire);  // x86 keeps loads in order by itself.
+  return matches ? unsigned(__builtin_ctz(matches)) / 2 : -1;
+#else
+  // Finds the lowest zero among the four 16-bit fields of a word.
+  constexpr uint64_t kOnes = 0x0001000100010001ull;
+  uint64_t zeros[2];
+  for (int half = 0; half < 2; ++half) {
+    const uint64_t word = __atomic_load_n(&bucket.tag_words[half], __ATOMIC_ACQUIRE) ^ (tag * kOnes);
+    zeros[half] = (word - kOnes) & ~word & (kOnes << 15);
+  }
+  if (!(zeros[0] | zeros[1])) return -1;
+  return (zeros[0] ? 0 : 4) + __builtin_ctzll(zeros[0] ? zeros[0] : zeros[1]) / 16;
+#endif
+}
+
+size_t RowCache::find(const uint64_t* keys, size_t count, const uint8_t** rows) const {
+  // Copies, or the compiler would load the members again after every store.
+  Bucket* const buckets = buckets_;
+  const uint64_t bucket_count = bucket_count_, unit_bytes = uint64_t{1} << unit_shift_;
+  const uint8_t* const first_row = entries_ + kEntryHeaderBytes;
+  const auto bucket_for = [=](uint64_t key) { return buckets + index_of(hash(key), bucket_count); };
+
+  for (size_t index = 0; index < std::min(count, kBucketsAhead); ++index) __builtin_prefetch(bucket_for(keys[index]));
+  size_t misses = 0;
+  uint8_t spare;
+  for (size_t index = 0; index < count; ++index) {
+    if (index + kBucketsAhead < count) __builtin_prefetch(bucket_for(keys[index + kBucketsAhead]));
+    if (!keys[index]) continue;
+    Bucket& bucket = *bucket_for(keys[index]);
+    const int way = way_of(bucket, tag_of(hash(keys[index])));
+    if (way < 0) {
+      rows[index] = nullptr;
+      misses += 1;
+      continue;
+    }
+    // A full counter is left alone, so the lines of hot rows stay shared between cores. Its store
+    // is diverted rather than skipped, as that branch cannot be predicted. A race loses one count.
+    const uint8_t uses = uses_of(bucket.uses[way]);
+    uint8_t* const counters[] = {&spare, &bucket.uses[way]};
+    __atomic_store_n(counters[uses < kMaxUses], uses + 1, __ATOMIC_RELAXED);
+    rows[index] = first_row + __atomic_load_n(&bucket.places[way], __ATOMIC_ACQUIRE) * unit_bytes;
+  }
+  return misses;
 }
 
 uint64_t RowCache::keys_for(const FileId& file, uint64_t rows) {

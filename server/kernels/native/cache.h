@@ -19,11 +19,6 @@
 #include <cstring>
 #include <vector>
 
-#if defined(__SSE2__) && !defined(__SANITIZE_THREAD__)
-#include <emmintrin.h>
-#define COLDROW_SSE_TAGS
-#endif
-
 namespace coldrow {
 
 using FileId = std::array<uint8_t, 16>;
@@ -65,8 +60,8 @@ class RowCache {
   // Reading. Take a `mark`, `find` rows and use them, then check each with `holds` and all with
   // `intact_since`. If a check fails, do it again under a `Lock`, where only `holds` can fail.
   uint64_t mark() const { return header_->written_bytes.load(std::memory_order_acquire); }
-  void prefetch(uint64_t key) const { __builtin_prefetch(&bucket_of(hash(key))); }
-  const uint8_t* find(uint64_t key) const;
+  // Sets rows[i] for each keys[i] that is not zero, to null if it is not cached. Returns the misses.
+  size_t find(const uint64_t* keys, size_t count, const uint8_t** rows) const;
   static bool holds(const uint8_t* row, uint64_t key) { return key_at(row - kEntryHeaderBytes) == key; }
   bool intact_since(uint64_t mark) const;
 
@@ -133,9 +128,11 @@ class RowCache {
     return key;
   }
   static int way_of(const Bucket& bucket, uint16_t tag);
-  Bucket& bucket_of(uint64_t hashed) const {
-    return buckets_[(static_cast<unsigned __int128>(hashed) * bucket_count_) >> 64];
+  static uint64_t index_of(uint64_t hashed, uint64_t buckets) {
+    return (static_cast<unsigned __int128>(hashed) * buckets) >> 64;
   }
+  Bucket& bucket_of(uint64_t hashed) const { return buckets_[index_of(hashed, bucket_count_)]; }
+  void prefetch(uint64_t key) const { __builtin_prefetch(&bucket_of(hash(key))); }
 
   void format(uint64_t size_bytes, uint32_t row_bytes);
   void clear();
@@ -157,37 +154,6 @@ class RowCache {
   uint64_t bucket_count_;
   uint32_t unit_shift_;
 };
-
-inline int RowCache::way_of(const Bucket& bucket, uint16_t tag) {
-#ifdef COLDROW_SSE_TAGS
-  const __m128i tags = _mm_load_si128(reinterpret_cast<const __m128i*>(bucket.tags));
-  const unsigned matches = _mm_movemask_epi8(_mm_cmpeq_epi16(tags, _mm_set1_epi16(tag)));
-  std::atomic_signal_fence(std::memory_order_acquire);  // x86 keeps loads in order by itself.
-  return matches ? __builtin_ctz(matches) / 2 : -1;
-#else
-  // Finds the lowest zero among the four 16-bit fields of a word.
-  constexpr uint64_t kOnes = 0x0001000100010001ull;
-  uint64_t zeros[2];
-  for (int half = 0; half < 2; ++half) {
-    const uint64_t word = __atomic_load_n(&bucket.tag_words[half], __ATOMIC_ACQUIRE) ^ (tag * kOnes);
-    zeros[half] = (word - kOnes) & ~word & (kOnes << 15);
-  }
-  if (!(zeros[0] | zeros[1])) return -1;
-  return (zeros[0] ? 0 : 4) + __builtin_ctzll(zeros[0] ? zeros[0] : zeros[1]) / 16;
-#endif
-}
-
-inline const uint8_t* RowCache::find(uint64_t key) const {
-  const uint64_t hashed = hash(key);
-  Bucket& bucket = bucket_of(hashed);
-  const int way = way_of(bucket, tag_of(hashed));
-  if (way < 0) return nullptr;
-  // A lost update costs one count. Hot rows saturate, so their lines stay shared between cores.
-  const uint8_t uses = __atomic_load_n(&bucket.uses[way], __ATOMIC_RELAXED);
-  if (uses < kMaxUses) __atomic_store_n(&bucket.uses[way], uses + 1, __ATOMIC_RELAXED);
-  const uint64_t place = __atomic_load_n(&bucket.places[way], __ATOMIC_ACQUIRE);
-  return entries_ + (place << unit_shift_) + kEntryHeaderBytes;
-}
 
 inline bool RowCache::intact_since(uint64_t mark) const {
   std::atomic_thread_fence(std::memory_order_acquire);

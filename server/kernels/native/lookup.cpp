@@ -8,8 +8,8 @@
 namespace coldrow {
 namespace {
 
-// Ids are handled this many at a time, in passes that each prefetch for the next.
-constexpr size_t kChunkIds = 128;
+// Ids are located, found, pooled and checked this many at a time.
+constexpr size_t kChunkIds = 2048;
 
 // An unpooled lookup is a pooled one over bags of one id.
 const std::array<int64_t, kChunkIds + 1> one_id_bags = [] {
@@ -22,6 +22,7 @@ const std::array<int64_t, kChunkIds + 1> one_id_bags = [] {
 struct Scratch {
   std::vector<const uint8_t*> rows;
   std::vector<uint64_t> keys;  // Zero unless the row belongs in the cache.
+  std::vector<uint64_t> lookups;  // This one is for each shard.
 };
 thread_local Scratch scratch;
 
@@ -39,21 +40,49 @@ RowCache* cache_of(const Slot& slot) {
   return nullptr;
 }
 
-inline void prefetch_bytes(const uint8_t* start, size_t bytes) {
-  for (size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(start + offset);
-  __builtin_prefetch(start + bytes - 1);
-}
+// All ones if row < rows, else zero. Unlike a comparison, baseline x86-64 can vectorize this.
+inline uint64_t mask_below(uint64_t row, uint64_t rows) { return 0 - ((~row & (row - rows)) >> 63); }
 
-void count_lookups(const Slot& slot, const Bags::Stream& stream) {
-  for (const Slot::Range& range : slot.ranges) {
-    const uint64_t rows = range.shard->rows;
-    uint64_t count = 0;
-    for (size_t index = 0; index < stream.id_count; ++index) {
-      const uint64_t row = stream.ids[index] - range.first_row;
-      count += (~row & (row - rows)) >> 63;  // row < rows, in a form that baseline x86-64 vectorizes
+// For each id, either the address of its row or its key in the cache, or neither if it has no row.
+void locate(const Slot& slot, const int64_t* ids, size_t count, const uint8_t** rows, uint64_t* keys) {
+  if (slot.ranges.size() > 1) {
+    std::vector<uint64_t>& lookups = scratch.lookups;
+    lookups.assign(slot.ranges.size(), 0);
+    for (size_t index = 0; index < count; ++index) {
+      const uint64_t id = ids[index];
+      const Slot::Range& range = range_of(slot, id);
+      const Shard& shard = *range.shard;
+      const uint64_t row = id - range.first_row;
+      rows[index] = row < shard.rows && shard.resident ? shard.resident + row * shard.row_bytes : nullptr;
+      keys[index] = row < shard.rows && !shard.resident ? shard.first_key + row : 0;
+      lookups[&range - slot.ranges.data()] += keys[index] != 0;
     }
-    range.shard->lookups.fetch_add(count, std::memory_order_relaxed);
+    for (size_t index = 0; index < lookups.size(); ++index) {
+      if (lookups[index]) slot.ranges[index].shard->lookups.fetch_add(lookups[index], std::memory_order_relaxed);
+    }
+    return;
   }
+
+  // The usual case, with everything about the shard in registers.
+  Shard& shard = *slot.ranges.front().shard;
+  const uint64_t first_row = slot.ranges.front().first_row, shard_rows = shard.rows;
+  if (const uint8_t* const resident = shard.resident) {
+    const size_t row_bytes = shard.row_bytes;
+    for (size_t index = 0; index < count; ++index) {
+      const uint64_t row = ids[index] - first_row;
+      rows[index] = row < shard_rows ? resident + row * row_bytes : nullptr;
+    }
+    return;
+  }
+  const uint64_t first_key = shard.first_key;
+  uint64_t lookups = 0;
+  for (size_t index = 0; index < count; ++index) {
+    const uint64_t row = ids[index] - first_row, mask = mask_below(row, shard_rows);
+    keys[index] = (first_key + row) & mask;
+    lookups -= mask;
+  }
+  std::fill_n(rows, count, nullptr);
+  shard.lookups.fetch_add(lookups, std::memory_order_relaxed);
 }
 
 PoolTask task_for(const Slot& slot) {
@@ -73,6 +102,8 @@ struct Lookup::Chunk {
   const int64_t* ids;
   size_t id_count;
   PoolTask task;
+  const uint8_t** rows = nullptr;
+  uint64_t* keys = nullptr;
 };
 
 Lookup::Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
@@ -100,6 +131,7 @@ void Lookup::run_stream(const Slot& slot, const Bags& bags, float* out, size_t o
   const size_t total = pooled ? stream.bags : stream.id_count;
   Chunk chunk{slot, cache_of(slot), nullptr, 0, task_for(slot)};
   chunk.task.out_stride = out_stride;
+  chunk.task.lead_bytes = chunk.cache ? RowCache::kEntryHeaderBytes : 0;
 
   for (size_t first = 0, end; first < total; first = end) {
     end = std::min(total, first + kChunkIds);
@@ -116,10 +148,19 @@ void Lookup::run_stream(const Slot& slot, const Bags& bags, float* out, size_t o
     chunk.task.out = out + first * out_stride;
     run_chunk(chunk);
   }
-  count_lookups(slot, stream);
 }
 
-void Lookup::run_chunk(const Chunk& chunk) {
+void Lookup::run_chunk(Chunk& chunk) {
+  Scratch& space = scratch;
+  if (space.rows.size() < chunk.id_count) {
+    space.rows.resize(chunk.id_count);
+    space.keys.resize(chunk.id_count);
+  }
+  chunk.task.rows = chunk.rows = space.rows.data();
+  chunk.keys = space.keys.data();
+  locate(chunk.slot, chunk.ids, chunk.id_count, chunk.rows, chunk.keys);
+  if (!chunk.cache) return pool(chunk.task);
+
   const size_t wants = fetch_.wants.size(), bags = waiting_.size();
   const size_t terms = term_offsets_.size(), held_bytes = held_rows_.size();
   if (attempt(chunk, false)) return;
@@ -135,63 +176,30 @@ void Lookup::run_chunk(const Chunk& chunk) {
 }
 
 bool Lookup::attempt(const Chunk& chunk, bool locked) {
-  Scratch& space = scratch;
   const size_t count = chunk.id_count;
-  if (space.rows.size() < count) {
-    space.rows.resize(count);
-    space.keys.resize(count);
-  }
-  const uint8_t** rows = space.rows.data();
-  uint64_t* keys = space.keys.data();
+  const uint8_t** rows = chunk.rows;
+  const uint64_t* keys = chunk.keys;
   const RowCache* cache = chunk.cache;
-  const size_t row_bytes = chunk.slot.ranges.front().shard->row_bytes;
 
-  for (size_t index = 0; index < count; ++index) {
-    const uint64_t id = chunk.ids[index];
-    const Slot::Range& range = range_of(chunk.slot, id);
-    const Shard& shard = *range.shard;
-    const uint64_t row = id - range.first_row;
+  const uint64_t mark = cache->mark();
+  size_t misses = cache->find(keys, count, rows);
+  for (size_t index = 0; locked && index < count; ++index) {
+    if (!keys[index] || !rows[index] || RowCache::holds(rows[index], keys[index])) continue;
     rows[index] = nullptr;
-    keys[index] = 0;
-    if (row >= shard.rows) continue;
-    if (shard.resident) {
-      rows[index] = shard.resident + row * row_bytes;
-      prefetch_bytes(rows[index], row_bytes);
-    } else {
-      keys[index] = shard.first_key + row;
-      cache->prefetch(keys[index]);
-    }
+    misses += 1;
   }
+  pool(chunk.task);
+  if (misses) set_aside(chunk);
 
-  const uint64_t mark = cache ? cache->mark() : 0;
-  bool missed = false;
-  for (size_t index = 0; cache && index < count; ++index) {
-    if (!keys[index]) continue;
-    const uint8_t* row = cache->find(keys[index]);
-    if (!row || (locked && !RowCache::holds(row, keys[index]))) {
-      missed = true;
-      continue;
-    }
-    rows[index] = row;
-    prefetch_bytes(row - RowCache::kEntryHeaderBytes, row_bytes + RowCache::kEntryHeaderBytes);
-  }
-
-  PoolTask task = chunk.task;
-  task.rows = rows;
-  pool(task);
-  if (!cache) return true;
-  if (missed) set_aside(chunk);
-
-  bool right_rows = true;
   for (size_t index = 0; index < count; ++index) {
-    if (keys[index] && rows[index]) right_rows &= RowCache::holds(rows[index], keys[index]);
+    if (keys[index] && rows[index] && !RowCache::holds(rows[index], keys[index])) return false;
   }
-  return right_rows && cache->intact_since(mark);
+  return cache->intact_since(mark);
 }
 
 void Lookup::set_aside(const Chunk& chunk) {
-  const uint8_t* const* rows = scratch.rows.data();
-  const uint64_t* keys = scratch.keys.data();
+  const uint8_t* const* rows = chunk.rows;
+  const uint64_t* keys = chunk.keys;
   const PoolTask& task = chunk.task;
   const size_t row_bytes = chunk.slot.ranges.front().shard->row_bytes;
 

@@ -67,7 +67,7 @@ class Lookup {
   static constexpr size_t kNotHeld = SIZE_MAX;
 
   void run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride);
-  void run_chunk(const Chunk& chunk);
+  void run_chunk(Chunk& chunk);
   bool attempt(const Chunk& chunk, bool locked);
   void set_aside(const Chunk& chunk);
 

@@ -32,6 +32,16 @@ T unaligned(const uint8_t* bytes) {
   return value;
 }
 
+// Most rows are hot and pooled in a few nanoseconds, so a cold one has to be asked for this early.
+constexpr size_t kRowsAhead = 64;
+
+// Prefetching past a null row is harmless, so the sums are done on integers.
+inline void prefetch_span(const void* start, size_t lead_bytes, size_t bytes) {
+  const uintptr_t first = reinterpret_cast<uintptr_t>(start) - lead_bytes;
+  for (size_t offset = 0; offset < bytes - 1; offset += 64) __builtin_prefetch(reinterpret_cast<void*>(first + offset));
+  __builtin_prefetch(reinterpret_cast<void*>(first + bytes - 1));
+}
+
 namespace portable {
 
 inline float half_to_float(const uint8_t* bytes) {

@@ -25,6 +25,7 @@ struct PoolTask {
   const float* weights;        // Likewise, or null.
   float* out;                  // Bag b goes to out[b * out_stride].
   size_t out_stride;
+  size_t lead_bytes;           // To prefetch before each row.
 };
 
 // Each term is added as fma(scale, code, sum + bias), in id order. That is FBGEMM's arithmetic,

@@ -28,6 +28,11 @@ void pool_tile(const PoolTask& task, size_t column) {
   const uint8_t* const* rows = task.rows;
   const int64_t base = task.offsets[0];
   size_t term = 0;
+  // The first tile brings in whole rows for the others.
+  const size_t lead_bytes = task.lead_bytes, span_bytes = lead_bytes + encoded_bytes(kType, task.dim);
+  const size_t prefetch_end = column == 0 ? task.offsets[task.bags] - base : 0;
+  for (size_t ahead = 0; ahead < kRowsAhead && ahead < prefetch_end; ++ahead)
+    prefetch_span(rows[ahead], lead_bytes, span_bytes);
 
   for (size_t bag = 0; bag < task.bags; ++bag) {
     const size_t end = task.offsets[bag + 1] - base, count = end - term;
@@ -35,6 +40,7 @@ void pool_tile(const PoolTask& task, size_t column) {
     UNROLLED for (size_t v = 0; v < kVectors; ++v) sums[v] = Lanes::splat(0);
 
     for (; term < end; ++term) {
+      if (term + kRowsAhead < prefetch_end) prefetch_span(rows[term + kRowsAhead], lead_bytes, span_bytes);
       const uint8_t* row = rows[term];
       if (!row) continue;
       const float weight = kWeighted ? task.weights[term] : 1.0f;
