@@ -195,7 +195,7 @@ class _YamlLoader(yaml.BaseLoader):
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    text = read_text(path, "The config file")
+    text = read_text(path, "The config file").replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
     is_toml = path.suffix.lower() == ".toml"
     if text.lstrip().startswith("{"):  # JSON is YAML, except that it may be indented with tabs.
         text = text.replace("\t", " ")

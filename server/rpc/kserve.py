@@ -104,7 +104,8 @@ def _inputs(request: pb.ModelInferRequest, model: LoadedModel) -> Inputs:
     raw = request.raw_input_contents
     if len(raw) not in (0, len(request.inputs)):
         raise InvalidArgumentError(f"There are {len(request.inputs)} inputs but {len(raw)} raw contents.")
-    dense_names = {spec.name for spec in model.manifest.dense.inputs} if model.manifest.dense else set()
+    spec = model.manifest.dense
+    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(own.name for own in spec.inputs)} if spec else set()
     dense: dict[str, np.ndarray] = {}
     features: dict[str, dict[str, np.ndarray]] = {}
     for index, tensor in enumerate(request.inputs):
@@ -115,8 +116,9 @@ def _inputs(request: pb.ModelInferRequest, model: LoadedModel) -> Inputs:
         if key in arrays:
             raise InvalidArgumentError(f"The input {quoted(tensor.name)} is given twice.")
         arrays[key] = array.ravel() if is_sparse else array
-    if dense and not model.manifest.dense:
-        raise InvalidArgumentError(f"The model has no input {listed(dense)}. Send F.values and F.lengths.")
+    if unknown := [name for name in dense if name not in dense_names]:
+        known = [tensor.name for tensor in _metadata(model).inputs]
+        raise InvalidArgumentError(f"The model has no input {listed(unknown)}. Its inputs are {listed(known)}.")
 
     sparse = {}
     for feature, parts in features.items():

@@ -53,6 +53,10 @@ def _groups(request: pb.PredictionRequest, manifest: Manifest) -> list[FeatureGr
                 f"{field} has {message.num_features} features, and the model takes {len(names)}: {listed(names)}."
             )
         lengths = from_bytes(message.lengths, _INT32, [len(message.lengths) // 4], f"{field}.lengths")
+        if len(lengths) % len(names):
+            raise InvalidArgumentError(
+                f"{field} has {len(lengths)} lengths. Send one a sample for each of the features {listed(names)}."
+            )
         values, count = message.values, int(lengths.sum())
         if len(values) not in (4 * count, 8 * count):
             raise InvalidArgumentError(

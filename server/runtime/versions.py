@@ -89,7 +89,7 @@ class ServedModel:
             on_disk = self.folder.versions()
             known = {*on_disk, self.wish.pinned}
             self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
-            stale = {m.version for m in self.loaded() if m.version not in on_disk or self._is_replaced(m)}
+            stale = {v for v, (side, _) in list(self._side.items()) if v not in on_disk or self._is_replaced(side)}
             with self._side_lock:
                 self._drop_side_versions(lambda version, _: version in stale)
             wanted = wish or self.wish
