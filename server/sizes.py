@@ -27,7 +27,7 @@ def parse_size(size: int | float | str) -> int:
 
 def format_size(size_bytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if abs(size_bytes) < 1024:
+        if round(abs(size_bytes), 1) < 1024:
             return f"{size_bytes:.0f} B" if unit == "B" else f"{size_bytes:.1f} {unit}"
         size_bytes /= 1024
     return f"{size_bytes:.1f} TiB"
