@@ -29,18 +29,21 @@ class Inputs(NamedTuple):
 
 
 def gather_inputs(dense: Any, sparse: Any, shared: Iterable[str] | None) -> Inputs:
-    names = frozenset([shared] if isinstance(shared, str) else shared or ())
+    try:
+        names = frozenset([shared] if isinstance(shared, str) else () if shared is None else shared)
+    except TypeError:
+        raise InvalidArgumentError(f"`shared` must be a list of names, not {quoted(shared)}.") from None
     return Inputs(_dense_arrays(dense), _feature_groups(sparse, names), names)
 
 
 def as_array(data: Any, what: str) -> np.ndarray:
     if type(data) is np.ndarray:
         return data
-    if hasattr(data, "detach"):  # A torch tensor, on any device.
-        return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
     try:
+        if hasattr(data, "detach"):  # A torch tensor, on any device.
+            return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
         return np.asarray(data)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         raise InvalidArgumentError(f"{what} must be a rectangular array of numbers: {error}") from None
 
 
@@ -49,15 +52,14 @@ def as_integers(data: Any, what: str) -> np.ndarray:
     array = as_array(data, what)
     kind = array.dtype.kind
     # numpy turns a list into floats when it holds both small and very large integers.
-    if kind in "fO" and isinstance(data, list | tuple) and all(isinstance(x, int | np.integer) for x in data):
+    listed = kind == "O" or (kind == "f" and isinstance(data, list | tuple))
+    if listed and array.ndim == 1 and all(isinstance(x, int | np.integer) for x in data):
         if not all(-(2**63) <= int(x) < 2**64 for x in data):
             raise InvalidArgumentError(f"{what} must fit in 64 bits.")
         return np.array([int(x) % 2**64 for x in data], np.uint64).view(np.int64)
     if kind not in "iu" and array.size:
-        raise InvalidArgumentError(
-            f"{what} must be integers, not {array.dtype}. Floats lose the low bits of large ids, "
-            "so keep them as integers from the start."
-        )
+        advice = " Floats lose the low bits of large ids, so keep them as integers from the start."
+        raise InvalidArgumentError(f"{what} must be integers, not {array.dtype}.{advice if kind == 'f' else ''}")
     if array.ndim != 1:
         raise InvalidArgumentError(f"{what} must be flat, but have the shape {list(array.shape)}.")
     return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
@@ -87,6 +89,11 @@ def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
         return []
     if hasattr(sparse, "length_per_key"):
         if shared or sparse.variable_stride_per_key():
+            if sparse.inverse_indices_or_none():
+                raise InvalidArgumentError(
+                    "A KeyedJaggedTensor with inverse_indices is not supported. Give each sample its own bags, "
+                    "and name the features that all samples have in common in `shared`."
+                )
             return _groups_of_mapping(sparse.to_dict(), shared)
         weights = sparse.weights_or_none()
         return [

@@ -37,7 +37,7 @@ class ModelFolder:
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
         folder = Path(os.path.abspath(os.path.expanduser(path)))
-        if not (folder / MANIFEST_NAME).exists():
+        if not os.path.exists(folder / MANIFEST_NAME):
             return cls(folder.name, folder)
         if _VERSION.fullmatch(folder.name):
             return cls(folder.parent.name, folder, int(folder.name))
@@ -61,9 +61,13 @@ class ModelFolder:
         return Bundle(self.name, path, version, Manifest.read(path / MANIFEST_NAME))
 
     def _why_empty(self) -> str:
-        if not self.path.is_dir():
+        try:
+            children = list(self.path.iterdir())
+        except PermissionError:
+            return f"{self.path} cannot be read by this user. Check its permissions."
+        except OSError:
             return f"{self.path} is not a folder. Give the folder that a model was exported to."
-        if models := sorted(child.name for child in self.path.iterdir() if versions_in(child)):
+        if models := sorted(child.name for child in children if versions_in(child)):
             return f"{self.path} is a folder of models. Give one of them: {listed(models)}."
         return f"{self.path} holds no model: it has neither numbered versions nor a {MANIFEST_NAME}."
 

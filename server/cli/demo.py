@@ -36,7 +36,8 @@ def demo(
         "Hit rate": f"{report.hit_rate:.1%}, with {report.reads_per_second:,.0f} SSD reads/s",
         "Memory": f"{memory} for {format_size(report.table_bytes)} of tables, "
         f"PyTorch and the {format_size(report.cache_bytes)} cache included",
-        "Answers": f"{report.checked:,} predictions match plain PyTorch (largest difference {report.largest_error:.1g})",
+        "Answers": f"{report.checked:,} predictions match plain PyTorch "
+        f"(largest difference {report.largest_error:.1g})",
     }
     show("")
     for name, line in lines.items():

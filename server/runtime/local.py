@@ -1,5 +1,6 @@
 """`coldrow.load`: a model in the caller's own process."""
 
+import numbers
 import os
 import threading
 from collections import Counter
@@ -54,7 +55,7 @@ class Model:
     """A loaded model, made by `coldrow.load`. Many threads may call it at once."""
 
     def __init__(self, folder: ModelFolder, version: int | None, host: Host) -> None:
-        loaded = LoadedModel(folder.open(version), host)
+        loaded = LoadedModel(folder.open(None if version is None else _as_version(version)), host)
         self.version = loaded.version
         self._folder = folder
         self._host: Host | None = host
@@ -102,7 +103,7 @@ class Model:
         self.close()
 
     def _answer(self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None) -> Result:
-        version = self.version if version is None else version
+        version = self.version if version is None else _as_version(version)
         loaded = self._versions.get(version) or self._load(version)
         (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
         return Result(answer, loaded.version)
@@ -118,3 +119,9 @@ class Model:
         if self._host is None:
             raise InvalidArgumentError("This model is closed. Load it again with coldrow.load.")
         return self._host
+
+
+def _as_version(version: object) -> int:
+    if not isinstance(version, numbers.Integral):
+        raise InvalidArgumentError(f"A version is a whole number, not {quoted(version)}.")
+    return int(version)
