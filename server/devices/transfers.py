@@ -24,8 +24,10 @@ def resolve_device(name: str) -> torch.device:
     if match[0] == "cpu" or (match[0] == "auto" and not (gpus and torch.cuda.is_available())):
         return torch.device("cpu")
     index = int(match[1] or 0)
-    if index >= gpus:
+    if index >= gpus or not torch.cuda.is_available():
         cause = f"this host shows {gpus} GPU(s)" if torch.version.cuda else "this build of PyTorch has no CUDA"
+        if index < gpus:
+            cause = "CUDA does not start, most often because the NVIDIA driver is too old"
         raise InvalidArgumentError(
             f"The device {quoted(name)} was asked for, but {cause}. Use the device 'cpu' or 'auto', "
             "or install coldrow[cuda] on a host with an NVIDIA GPU."

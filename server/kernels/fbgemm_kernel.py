@@ -9,8 +9,15 @@ import torch
 
 from .. import _native
 from ..bundle.encoding import header_bytes
-from ..errors import BundleError
+from ..errors import BundleError, ResourceExhaustedError
+from ..sizes import format_size
 from .slot import Slot
+
+# The CUDA kernel keeps rows in a block's shared memory, which bounds their width.
+_WIDEST_ON_GPU = {"fp32": 2048, "fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}
+# A copy into padded rows is staged on the device, so a whole table at once would need its size twice.
+_COPY_BYTES = 64 << 20
+_LOOKUP_OPERATOR = "fbgemm::int_nbit_split_embedding_codegen_lookup_function"
 
 
 def import_fbgemm(needed_for: str) -> Any:
@@ -24,10 +31,31 @@ def import_fbgemm(needed_for: str) -> Any:
     return inference
 
 
+def check_fits_gpu(slot: Slot) -> None:
+    if slot.dim > _WIDEST_ON_GPU[slot.dtype]:
+        raise BundleError(
+            f"On a GPU, FBGEMM takes {slot.dtype} rows of up to {_WIDEST_ON_GPU[slot.dtype]} values, and a `cuda` "
+            f"table has {slot.dim}. Export it with column-wise shards, or with another storage."
+        )
+
+
+def _check_cuda_build() -> None:
+    import_fbgemm("Serving `cuda` tables")
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(_LOOKUP_OPERATOR, "CUDA"):
+        raise BundleError(
+            "The model has `cuda` tables, but this FBGEMM is built for the CPU only. "
+            "Uninstall fbgemm-gpu-cpu and install coldrow[cuda], or use the device 'cpu'."
+        )
+
+
 class FbgemmKernel:
     """Copies the slots' rows to `device`. The caller may then let the shards go."""
 
     def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
+        if device.type == "cuda":
+            for slot in slots:
+                check_fits_gpu(slot)
+            _check_cuda_build()
         # One of FBGEMM's modules has one pooling mode, weights for all or none, and unpooled one width.
         alike: dict[tuple[object, ...], list[Slot]] = {}
         for slot in slots:
@@ -124,11 +152,16 @@ def _make_module(tables: list[list[Slot]], device: torch.device) -> Any:
         output_dtype=inference.SparseType.FP32,
         bounds_check_mode=inference.BoundsCheckMode.NONE,
     )
-    module.initialize_weights()
+    try:
+        module.initialize_weights()
+    except torch.OutOfMemoryError:
+        size = format_size(sum(part.nbytes for parts in sources for part in parts))
+        raise ResourceExhaustedError(f"{device} has no room for {size} of `cuda` tables. Put some on SSD.") from None
     targets = module.split_embedding_weights(split_scale_shifts=True)
     for (codes, scale_bias), slots, parts in zip(targets, tables, sources, strict=True):
         header, first = header_bytes(slots[0].dtype), 0
-        for part in map(torch.from_numpy, parts):
+        step = max(1, _COPY_BYTES // parts[0].shape[1])
+        for part in (piece for rows in parts for piece in torch.from_numpy(rows).split(step)):
             codes[first : first + len(part), : part.shape[1] - header] = part[:, header:]
             if header:
                 scale_bias[first : first + len(part)] = part[:, :header]
