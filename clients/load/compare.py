@@ -72,7 +72,7 @@ class Pairs:
         self._count += len(differences)
 
     def movement(self) -> Movement:
-        not_finite = tuple(self._not_finite.tolist())
+        not_finite = (int(self._not_finite[0]), int(self._not_finite[1]))
         if not self._count:
             return Movement(values=0, not_finite=not_finite)
         old, new = np.concatenate(self._kept, 1)

@@ -14,7 +14,7 @@ from .summary import figure
 def render(report: Report) -> str:
     facts = (
         f"{report.method} on {report.target} · {summary.describe(report.traffic)} · "
-        f"{report.processes} × {report.connections} processes × connections · {report.created}"
+        f"{report.processes} process(es) with {report.connections} connection(s) each · {report.created}"
     )
     notes = "".join(f"<li>{escape(line)}</li>" for line in summary.warnings(report))
     return Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
@@ -37,7 +37,7 @@ def _tiles(step: Step | None) -> str:
         "p99, ms": figure(step.latency_ms["p99"]),
         "cache hit rate": figure(step.server.hit_rate, ".1%"),
         "reads a request": figure(step.server.reads_per_request),
-        "server CPU ms a request": figure(step.server.cpu_ms_per_request),
+        "CPU ms a request": figure(step.server.cpu_ms_per_request),
     }
     return "".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items())
 

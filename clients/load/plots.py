@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 _WIDTH, _HEIGHT = 520, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 500, 14, 254
+_LEFT, _RIGHT, _TOP, _BOTTOM = 68, 496, 14, 254
 
 
 class Point(NamedTuple):

@@ -154,7 +154,7 @@ class LoadRunner:
             ready: list[Any] = wait(waiting, min(1, max(0, due - time.monotonic())))
             for pipe in ready:
                 message = _receive(pipe, 0)
-                (tallies if isinstance(message, Tally) else counts)[pipe] = message  # type: ignore[index]
+                (tallies if isinstance(message, Tally) else counts)[pipe] = message
             now = time.monotonic()
             if now > schedule.end + self._timeout + _GRACE_SECONDS:
                 raise ColdrowError("A process of the load test stopped answering. Is this machine out of memory?")

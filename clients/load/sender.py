@@ -1,13 +1,14 @@
 """One process's share of the load: sends requests on a schedule, and times the answers."""
 
-import functools
+import itertools
 import math
 import queue
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import numpy as np
@@ -17,6 +18,7 @@ from ..connection import typed_error
 from .traffic import Requests
 
 NOT_SENT = "NOT_SENT"  # The status of a request that fell due while too many were unanswered.
+_THREADS = 32
 _MAX_PENDING = 4096
 _MAX_PENDING_BYTES = 256 << 20
 _PROGRESS_SECONDS = 0.25
@@ -69,20 +71,32 @@ class Tally:
     trace_counts: tuple[int, int, int] = (0, 0, 0)  # The arguments of `trace_notes`, since the sender began.
 
 
+class _Answer(NamedTuple):
+    due: float
+    sent: float
+    answered: float
+    error: Any  # A failed call, or None.
+
+
 class Sender(Client):
     """Sends bytes and never parses an answer. The keywords are those of `Client`."""
 
     def __init__(self, requests: Requests, rng: np.random.Generator, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._requests, self._payloads, self._rng = requests, iter(requests), rng
-        self._methods = [c.unary_unary(f"/coldrow.v1.Inference/{requests.method}") for c in self._channels]
-        self._answers: queue.SimpleQueue[tuple[float, float, Any]] = queue.SimpleQueue()
+        self._payload = next(self._payloads, None)  # Made ahead of its time. None when a trace has ended.
+        path = f"/coldrow.v1.Inference/{requests.method}"
+        self._methods = itertools.cycle([channel.unary_unary(path) for channel in self._channels])
+        self._answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Any, bytes, float] | None] = queue.SimpleQueue()
+        for _ in range(_THREADS):
+            threading.Thread(target=self._call_in_turn, daemon=True).start()
 
     def connect(self) -> None:
         """Tries each connection, so that a request which can never work fails with the server's reason."""
-        for method, payload in zip(self._methods, self._requests.without_trace(), strict=False):
+        for payload in itertools.islice(self._requests.without_trace(), len(self._channels)):
             try:
-                method(payload, metadata=self._metadata, timeout=max(self._timeout or 0, 60))
+                next(self._methods)(payload, metadata=self._metadata, timeout=max(self._timeout or 0, 60))
             except grpc.RpcError as error:
                 raise typed_error(error, self._target) from None
 
@@ -91,37 +105,28 @@ class Sender(Client):
         self._schedule, self._tally = schedule, Tally()
         self._pending = self._succeeded = self._failed = 0
         tally, rate, end = self._tally, schedule.rate, schedule.end
-        payload = next(self._payloads, None)
-        time.sleep(max(0, schedule.start - time.monotonic()))
-        due, report_at, cpu_before, sent = schedule.start + self._gap(), schedule.start, None, 0
+        # When the next requests are due: the next arrival, or the times at which a closed loop's places fell free.
+        self._due = deque([schedule.start + self._gap()] if rate else [schedule.start] * schedule.concurrency)
+        report_at, cpu_before = schedule.start, None
 
-        while (now := time.monotonic()) < end + (
-            _CATCH_UP_SECONDS if rate and due < end else 0
-        ) and payload is not None:
+        while self._payload is not None:
+            now, due = time.monotonic(), self._due[0] if self._due else math.inf
+            if now >= end + (_CATCH_UP_SECONDS if rate and due < end else 0):
+                break
             if cpu_before is None and now >= schedule.measure_from:
                 cpu_before = time.process_time()
             if now >= report_at:
                 progress(self._succeeded, self._failed)
                 report_at = now + _PROGRESS_SECONDS
-            if not (due <= now if rate else self._pending < schedule.concurrency):
-                self._collect(min(due if rate else end, end, report_at) - now)
-                continue
-            due = due if rate else now
-            if rate and (self._pending >= _MAX_PENDING or self._pending * len(payload) > _MAX_PENDING_BYTES):
-                self._count(due, now, NOT_SENT, "Too many requests were unanswered for the client to send more.")
-            else:
-                method = self._methods[sent % len(self._methods)]
-                call = method.future(payload, metadata=self._metadata, timeout=self._timeout)
-                call.add_done_callback(functools.partial(self._on_answer, due))
-                if due >= schedule.measure_from:
-                    tally.lag.add(now - due)
-                self._pending, sent, payload = self._pending + 1, sent + 1, next(self._payloads, None)
-            due += self._gap()
-            self._collect(0)
+            if due <= now:
+                self._send(self._payload, self._due.popleft())
+                if rate:
+                    self._due.append(due + self._gap())
+            self._collect(min(due, end, report_at) - now)
 
-        tally.trace_ended = payload is None
+        tally.trace_ended = self._payload is None
         if rate and not tally.trace_ended:
-            tally.behind = max(0, math.ceil((end - max(due, schedule.measure_from)) * rate))
+            tally.behind = max(0, math.ceil((end - max(self._due[0], schedule.measure_from)) * rate))
         tally.cpu_seconds = 0 if cpu_before is None else time.process_time() - cpu_before
         while self._pending:  # Each has a deadline.
             self._collect(_PROGRESS_SECONDS)
@@ -130,30 +135,62 @@ class Sender(Client):
         progress(self._succeeded, self._failed)
         return tally
 
-    def _gap(self) -> float:
-        return self._rng.exponential(1 / self._schedule.rate) if self._schedule.rate else 0
+    def close(self) -> None:
+        for _ in range(_THREADS):
+            self._jobs.put(None)
+        super().close()
 
-    def _on_answer(self, due: float, call: Any) -> None:
-        self._answers.put((due, time.monotonic(), call))
+    def _gap(self) -> float:
+        return self._rng.exponential(1 / self._schedule.rate)
+
+    def _send(self, payload: bytes, due: float) -> None:
+        if self._schedule.rate and (self._pending >= _MAX_PENDING or self._pending * len(payload) > _MAX_PENDING_BYTES):
+            self._count_error(due, NOT_SENT, "Too many requests were unanswered for the client to send more.")
+            return
+        # A blocking call takes less CPU than a future, for which gRPC starts a thread whenever its channel was idle.
+        if self._pending < _THREADS:
+            self._jobs.put((next(self._methods), payload, due))
+        else:
+            sent = time.monotonic()
+            call = next(self._methods).future(payload, metadata=self._metadata, timeout=self._timeout)
+            call.add_done_callback(lambda own: self._answers.put(_Answer(due, sent, time.monotonic(), own.exception())))
+        self._pending += 1
+        self._payload = next(self._payloads, None)
+
+    def _call_in_turn(self) -> None:
+        while job := self._jobs.get():
+            (method, payload, due), sent = job, time.monotonic()
+            try:
+                method(payload, metadata=self._metadata, timeout=self._timeout)
+            except grpc.RpcError as error:
+                self._answers.put(_Answer(due, sent, time.monotonic(), error))
+            else:
+                self._answers.put(_Answer(due, sent, time.monotonic(), None))
 
     def _collect(self, wait: float) -> None:
         """Counts the answers that have come, waiting this long for the first."""
+        tally, schedule = self._tally, self._schedule
         while wait > 0 or not self._answers.empty():
             try:
-                due, answered, call = self._answers.get(timeout=max(wait, 0))
+                due, sent, answered, error = self._answers.get(timeout=max(wait, 0))
             except queue.Empty:
                 return
             self._pending, wait = self._pending - 1, 0
-            status = call.code().name
-            self._count(due, answered, status, "" if status == "OK" else call.details())
-
-    def _count(self, due: float, answered: float, status: str, message: str) -> None:
-        tally, schedule, ok = self._tally, self._schedule, status == "OK"
-        self._succeeded, self._failed = self._succeeded + ok, self._failed + (not ok)
-        tally.completed += ok and schedule.measure_from <= answered < schedule.end
-        if due >= schedule.measure_from:
-            tally.statuses[status] += 1
-            if ok:
+            if not schedule.rate:
+                self._due.append(answered)
+            if due >= schedule.measure_from:
+                tally.lag.add(sent - due)
+            if error is not None:
+                self._count_error(due, error.code().name, error.details())
+                continue
+            self._succeeded += 1
+            tally.completed += schedule.measure_from <= answered < schedule.end
+            if due >= schedule.measure_from:
+                tally.statuses["OK"] += 1
                 tally.latency.add(answered - due)
-            else:
-                tally.examples.setdefault(status, message or status)
+
+    def _count_error(self, due: float, status: str, message: str) -> None:
+        self._failed += 1
+        if due >= self._schedule.measure_from:
+            self._tally.statuses[status] += 1
+            self._tally.examples.setdefault(status, message or status)

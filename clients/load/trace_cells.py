@@ -1,7 +1,8 @@
 """The ids in a trace's cells of text. None of them passes through a float."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ _NOTHING = frozenset(["", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none
 _INTEGER = re.compile(r"[+-]?[0-9]{1,40}|0x[0-9a-f]+")
 _HEX = re.compile(r"[0-9a-f]+")
 _HASH = re.compile(r"[0-9a-f]{8,16}")
-_WHOLE_FLOAT = re.compile(r"([+-]?[0-9]{1,15})\.00?")  # As pandas writes a column that has gaps.
+# As pandas writes a column that has gaps, and as numpy.savetxt writes any.
+_WHOLE_FLOAT = re.compile(r"[+-]?([0-9]+\.00?|[0-9](\.[0-9]+)?e\+[0-9]{1,2})")
 _FLOAT = re.compile(r"[+-]?[0-9]*\.?[0-9]*(e[+-]?[0-9]+)?")
 _PLAIN = {10: re.compile(r"[0-9-]*"), 16: re.compile(r"[0-9a-fA-F]*")}
 _ONE_NUMBER = re.compile(r"-?[1-9][0-9]{0,2}([,'\s][0-9]{3})+|-?[0-9]+,00?|[0-9],[0-9]+[eE]\+?[0-9]{1,2}")
@@ -75,7 +77,7 @@ def parse_cells(cells: Sequence[str], base: int, where: Callable[[int], str]) ->
     return _bags_of(bags)
 
 
-def _bags_of(bags: Iterable[list[int]]) -> Bags:
+def _bags_of(bags: list[list[int]]) -> Bags:
     values = np.array([value % 2**64 for bag in bags for value in bag], np.uint64)
     return Bags(values.view(np.int64), np.array([len(bag) for bag in bags], np.int32))
 
@@ -86,8 +88,11 @@ def _parse_id(word: str, base: int) -> int:
         if not -(2**63) <= value < 2**64:
             raise ValueError("does not fit in 64 bits. Hash such keys to 64 bits first.")
         return value
-    if base == 10 and (whole := _WHOLE_FLOAT.fullmatch(word)):
-        return int(whole[1])
+    if base == 10 and _WHOLE_FLOAT.fullmatch(word):
+        number = Decimal(word)
+        every_digit_is_given = len(number.as_tuple().digits) > number.adjusted()
+        if number == int(number) and abs(number) < 2**53 and every_digit_is_given:
+            return int(number)
     if _HEX.fullmatch(word):
         raise ValueError("is not a decimal id. If the ids are hexadecimal, pass --trace-format hex.")
     if _FLOAT.fullmatch(word):

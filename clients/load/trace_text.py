@@ -15,6 +15,8 @@ _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 20
 _MAX_LINE = 1 << 24
 _BLANK = ' \t\r\n,;|"\ufeff\x1a\xa0'
+_CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # A spreadsheet's, as in #DIV/0!, which starts no comment.
+_UNITS = re.compile(r'(?:[\s,;|"%$€£-]|[(\[][^\W\d][^\d()\[\]]{0,20}[)\]])+')  # A row such as ",,$,(ms)".
 Line = tuple[int, str]
 
 
@@ -45,9 +47,12 @@ def find_layout(file: TextIO, label: str, names: Collection[str], hexadecimal: b
     choices = [(line, s) for line, s in choices if not any(holds_ids(c, False) for c in _split(line[1], s))]
     best = max(choices, key=lambda choice: (fit(*choice)[0], choice[1] != " ", fit(*choice)[1]), default=None)
     if best and fit(*best)[0] and (best[1] != " " or _is_table(lines[lines.index(best[0]) + 1 :], *best)):
-        (number, text), separator = best
+        (_, text), separator = best
         header = _split(text, separator)
-        return Layout(separator, len(header), header, number + 1)
+        below = lines[[own for _, own in lines].index(text) + 1 :]
+        if below and _UNITS.fullmatch(below[0][1]):
+            del below[0]
+        return Layout(separator, len(header), header, below[0][0] if below else lines[-1][0] + 1)
 
     if start == len(lines):
         hint = f" Line {lines[-1][0]} is {quoted(lines[-1][1])}." if lines else ""
@@ -58,7 +63,11 @@ def find_layout(file: TextIO, label: str, names: Collection[str], hexadecimal: b
     above = lines[start - 1][1] if start else ""
     separator, width = _find_separator(rows, above, label)
     header = _split(above, separator)
-    return Layout(separator, width, header if above and len(header) == width else None, lines[start][0])
+    # A spreadsheet pads a title to the width of its table.
+    is_header = len(header) == width and sum(bool(name.strip()) for name in header) >= min(2, width)
+    if not is_header and width > 1 and not any("".join(_split(text, separator)[width - 1 :]) for _, text in rows):
+        width -= 1  # Every line ends in a separator.
+    return Layout(separator, width, header if is_header else None, lines[start][0])
 
 
 def read_rows(file: TextIO, label: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -116,7 +125,7 @@ def _split(text: str, separator: str) -> list[str]:
 
 
 def _is_comment(text: str) -> bool:
-    return text.startswith("#") and text[:4].lower() != "#n/a"
+    return text.startswith("#") and not _CELL_ERROR.match(text)
 
 
 def _is_data(text: str, hexadecimal: bool) -> bool:

@@ -1,0 +1,163 @@
+import gzip
+import lzma
+import random
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from coldrow.clients.load.trace import BINARY_FORMATS, Trace
+from coldrow.errors import InvalidArgumentError
+
+FEATURES = ["user", "item_id"]
+
+
+def read(path, features=FEATURES, rows=7, part=0, parts=1, **options):
+    """Each feature's bags, with the ids unsigned."""
+    bags = {}
+    for block in Trace(path, features, **options).blocks(rows, part, parts):
+        for feature, (values, lengths) in block.items():
+            assert values.dtype == np.int64
+            bags.setdefault(feature, []).extend(b.tolist() for b in np.split(values.view("u8"), lengths.cumsum()[:-1]))
+    return bags
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        (tmp_path / "trace").write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / "trace"
+
+    return save
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mix_of_habits_gives_the_same_ids(saved, seed):
+    pick = random.Random(seed)
+    users = [[pick.getrandbits(pick.choice([4, 32, 64]))] for _ in range(30)]
+    items = [[pick.getrandbits(64) for _ in range(pick.randrange(4))] for _ in users]
+    separator, inner = pick.sample(",;\t|", 2)
+    spell = pick.choice([str, hex, "{:016x}".format, "{:016X}".format, lambda n: str(n - 2**64 * (n >> 63))])
+    join = pick.choice([" ".join, inner.join, lambda words: f'"[{", ".join(words)}]"'])
+    lines = [
+        separator.join([spell(user), join(map(spell, bag)) or pick.choice(["", "NULL", "NaN", " "])])
+        for (user,), bag in zip(users, items, strict=True)
+    ]
+    for _ in range(pick.randrange(3)):
+        lines.insert(pick.randrange(len(lines)), pick.choice(["", separator, "# a comment"]))
+    if pick.random() < 0.7:
+        header = separator.join(pick.choice([FEATURES, ["USER", " Item ID "], ['"user"', '"item_id"']]))
+        lines = [*pick.choice([[], ["Clicks by user, week 12", ""], [f"sep={separator}"]]), header, *lines]
+    text = pick.choice(["\n", "\r\n", "\r"]).join(lines) + pick.choice(["", "\n"])
+    data = text.encode(pick.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
+    path = saved(pick.choice([bytes, gzip.compress, lzma.compress])(data))
+    assert read(path) == {"user": users, "item_id": items}
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("5\n6\n", {"features": ["f"]}, {"f": [[5], [6]]}),
+        ("key\n5\n6\n", {"features": ["f"]}, {"f": [[5], [6]]}),
+        ("1 2 3\n4\n", {"features": ["f"]}, {"f": [[1, 2, 3], [4]]}),
+        ("user\n1 2\n3 4\n", {}, {"user": [[1, 2], [3, 4]]}),
+        ("# user item_id\n 1   2\n30  40\n", {}, {"user": [[1], [30]], "item_id": [[2], [40]]}),
+        ("item_id,when,user\n7.0,2024-01-02,1\n,x,2\n", {}, {"user": [[1], [2]], "item_id": [[7], []]}),
+        ("user,item_id\n1\nuser,item_id\n2,3,\n", {}, {"user": [[1], [2]], "item_id": [[], [3]]}),
+        ('user,note\n1,"a\nb"\n2,c\n', {}, {"user": [[1], [2]]}),
+        ("Clicks,,\n1,2,\n", {}, {"user": [[1]], "item_id": [[2]]}),
+        ("user,price\n,(EUR)\n1,2.5\n", {}, {"user": [[1]]}),
+        ("1.001000000000000000e+03 0.000000000000000000e+00\n", {}, {"user": [[1001]], "item_id": [[0]]}),
+        ("a,b\n1,2\n", {"columns": "user=B,item_id=1"}, {"user": [[2]], "item_id": [[1]]}),
+        ("C1,C2\nff,10\n", {"features": ["C1", "C2"], "format": "hex"}, {"C1": [[255]], "C2": [[16]]}),
+        ('user\n"1,234"\n', {"format": "decimal"}, {"user": [[1, 234]]}),
+        (
+            "0\t5\t68fd1e64\t00000010\n1\t\t\t12345678\n",  # Criteo's layout.
+            {"columns": "3-4"},
+            {"user": [[0x68FD1E64], []], "item_id": [[0x10], [0x12345678]]},
+        ),
+    ],
+)
+def test_layouts(saved, text, options, expected):
+    assert read(saved(text), **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("user\n1\n1.23457E+18\n", {}, "line 3, column 'user'.*float.*plain integers"),
+        ("user\n9007199254740993.0\n", {}, "line 2.*float"),
+        ("user\n1\n1.23457E+11\n", {}, "line 3.*float"),
+        ("user\n1\n#REF!\n", {}, "line 3.*not an integer"),
+        ("user\n1.000\n", {}, "line 2.*float"),
+        ('user,item_id\n1,"12,345"\n', {}, "line 2, column 'item_id'.*one number or several"),
+        ("user\n1\n2\nff\n", {}, "line 4.*--trace-format hex"),
+        (f"user\n{2**64}\n", {}, "line 2.*64 bits"),
+        ("user\n1\nalice\n", {}, "line 3.*'alice' is not an integer"),
+        ("user,item_id\n1,2\n1,2,3\n", {}, "line 3 has 3 cells.*quotes"),
+        ('user,item_id\n1,"2\n3,4\n', {}, "line 2 opens a quote"),
+        ("1,2;3,4\n5,6;7,8\n", {}, "line 1: either ',' or ';'.*header"),
+        ("1,2,3\n", {}, "3 column.*--trace-columns user=1"),
+        ("a,b\n1,2\n", {}, "columns 'a', 'b'.*--trace-columns"),
+        ("user,user\n1,2\n", {}, "2 columns named"),
+        ("1,2\n", {"columns": "usr=1"}, "Did you mean 'user'"),
+        ("1,2\n", {"columns": "user=3"}, "no column '3'"),
+        ("1,2\n", {"columns": "1-3"}, "3 columns, but the model has 2"),
+        ("1,2\n", {"format": "csv"}, "none of 'auto'"),
+        ("", {}, "no rows"),
+        ("user,item_id\n", {}, "no rows"),
+        (np.arange(1, 9, dtype=">i4").tobytes(), {}, "--trace-format.*int32be: 1, 2, 3"),
+        (bytes(9), {"format": "int64le", "columns": "user=1"}, "middle of an int64"),
+        (gzip.compress(b"1,2\n" * 9999, mtime=0)[:-20], {}, "cut short"),
+        (b"PAR1 and no more", {}, "Parquet"),
+        (b"PK\3\4", {}, "workbook"),
+    ],
+)
+def test_unclear_input_is_refused_with_its_place_and_a_fix(saved, content, options, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        read(saved(content), **options)
+
+
+@pytest.mark.parametrize("format", BINARY_FORMATS)
+def test_binary_ids_are_shared_between_readers(saved, format):
+    limits = np.iinfo(BINARY_FORMATS[format])
+    ids = np.random.default_rng(0).integers(limits.min, limits.max, 40)
+    path = saved(lzma.compress(ids.astype(BINARY_FORMATS[format]).tobytes()))
+    for part in range(2):
+        expected = ids.view("u8").reshape(4, 10)[part::2].reshape(-1, 1).tolist()
+        assert read(path, ["f"], 10, part, 2, format=format) == {"f": expected}
+
+
+@pytest.mark.parametrize(
+    ("column", "expected"),
+    [
+        (pa.array([2**64 - 1, None, 2**53 + 1], pa.uint64()), [[2**64 - 1], [], [2**53 + 1]]),
+        (pa.array([[2**53 + 1, None, 2], None, [3]]), [[2**53 + 1, 2], [], [3]]),
+        (pa.array([1.0, float("nan"), 3.0]), [[1], [], [3]]),
+        (pa.array(["68fd1e64", None, "00000010"]).dictionary_encode(), [[0x68FD1E64], [], [16]]),
+        (pa.array([["1", "234"], [], None]), [[1, 234], [], []]),
+    ],
+)
+def test_parquet_types(tmp_path, column, expected):
+    pq.write_table(pa.table({"label": [0.5] * 3, "User": column}), tmp_path / "t", row_group_size=2)
+    assert read(tmp_path / "t", rows=2) == {"user": expected}
+    assert read(tmp_path / "t", rows=2, part=1, parts=2) == {"user": expected[2:]}
+
+
+@pytest.mark.parametrize(("column", "message"), [([1.0, 2.0**60], "row 2.*lost digits"), ([True], "holds bool")])
+def test_parquet_that_holds_no_ids_is_refused(tmp_path, column, message):
+    pq.write_table(pa.table({"user": column}), tmp_path / "t")
+    with pytest.raises(InvalidArgumentError, match=message):
+        read(tmp_path / "t")
+
+
+def test_memory_does_not_follow_the_size_of_the_file(saved):
+    trace = Trace(saved("user,note\n" + f"1,{'x' * 500}\n" * 30_000), FEATURES)
+    tracemalloc.start()
+    rows = sum(len(block["user"].lengths) for block in trace.blocks(100))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == 30_000
+    assert peak < trace.path.stat().st_size / 5
