@@ -19,7 +19,7 @@ from coldrow.protos import predictor_pb2, predictor_pb2_grpc
 from coldrow.rpc.access import Access, server_credentials
 from coldrow.settings import Settings
 
-from .support import command, export_rows, singles
+from .support import command, eventually, export_rows, singles
 
 SPARSE = {"item": singles([1])}
 
@@ -126,8 +126,9 @@ def test_the_other_protocols_need_the_token_too_but_probes_do_not(with_tokens, f
         assert client.get_model_metadata("items", headers={"authorization": "Bearer read-secret"}).name == "items"
     credentials = grpc.ssl_channel_credentials((files / "ca.pem").read_bytes())
     with grpc.secure_channel(with_tokens.target, credentials) as channel:
-        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-        assert health.status == health.SERVING
+        # Other tests unload the model for a moment, and health follows a little later.
+        check, serving = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckResponse.SERVING
+        assert eventually(lambda: check(health_pb2.HealthCheckRequest()).status == serving)
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             predictor_pb2_grpc.PredictorStub(channel).Predict(predictor_pb2.PredictionRequest())
 

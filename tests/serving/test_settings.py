@@ -92,6 +92,7 @@ def test_token_files(tmp_path):
 @pytest.mark.parametrize("name", Settings.model_fields)
 def test_every_setting_is_documented_with_its_default(name):
     page, field = (ROOT / "docs" / "serving.md").read_text(), Settings.model_fields[name]
-    (row,) = [line for line in page.splitlines() if line.startswith(f"| `{name}` |")]
+    table = page.partition("## Settings")[2].partition("\n## ")[0]
+    (row,) = [line for line in table.splitlines() if line.startswith(f"| `{name}` |")]
     default = "" if field.is_required() or field.default is None else str(field.default)
     assert row.split("|")[2].strip(" `") == default
