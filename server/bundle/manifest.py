@@ -85,11 +85,16 @@ class RemapSpec(Record):
 
     - `direct`: id i is row `rows[i]`, or nothing if that is -1. For pruned tables.
     - `sorted`: id `ids[i]` is row `rows[i]`, and any other id is row `default_row`.
+    - `hashed`: as `sorted`, but any other id is row `starts[b] + murmur3(x) % sizes[b]`, as in TorchRec's
+      hash ZCH. Its bucket b is `id // bucket_ids`, or `id % len(sizes)` if `bucket_ids` is 0. x is the
+      id, or with `divides` the other result of that division.
     """
 
-    kind: Literal["direct", "sorted"]
+    kind: Literal["direct", "sorted", "hashed"]
     key: Name
     default_row: int = -1
+    bucket_ids: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    divides: bool = False
 
 
 class EmbeddingSpec(Record):

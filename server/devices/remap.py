@@ -35,8 +35,54 @@ class SortedRemap:
         return np.where(known, self._rows.take(places, mode="clip"), self._default_row)
 
 
+class HashedRemap:
+    """TorchRec's hash ZCH: an id that training gave no slot shares one, chosen by its hash."""
+
+    def __init__(self, spec: RemapSpec, known: SortedRemap, starts: np.ndarray, sizes: np.ndarray) -> None:
+        self._spec, self._known = spec, known
+        self._starts, self._sizes = starts, sizes.astype(np.uint64)
+        self.id_limit: int | None = min(spec.bucket_ids * len(sizes), 2**63 - 1) or None
+
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        rows = self._known.rows_of(ids)
+        unknown = rows < 0
+        if self.id_limit:
+            unknown &= (ids >= 0) & (ids < self.id_limit)
+        if not unknown.any():
+            return rows
+        others = ids[unknown].astype(np.int64)
+        if self._spec.bucket_ids:
+            buckets, within = np.divmod(others, self._spec.bucket_ids)
+        else:
+            within, buckets = np.divmod(others, len(self._sizes))
+        hashes = _murmur3((within if self._spec.divides else others).view(np.uint64))
+        rows[unknown] = self._starts[buckets] + (hashes % self._sizes[buckets]).astype(np.int64)
+        return rows
+
+
+def _murmur3(words: np.ndarray) -> np.ndarray:
+    """MurmurHash3 (x64, 128 bits, seed 0) of each word followed by a zero word, with its two halves xored."""
+
+    def rotated(bits: np.ndarray, by: int) -> np.ndarray:
+        return bits << by | bits >> (64 - by)
+
+    def avalanche(bits: np.ndarray) -> np.ndarray:
+        for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+            bits = (bits ^ bits >> 33) * factor
+        return bits ^ bits >> 33
+
+    low = rotated(rotated(words * 0x87C37B91114253D5, 31) * 0x4CF5AD432745937F, 27) * 5 + 0x52DCE729
+    high = (low * 5 + 0x38495AB5) ^ 16
+    low = (low ^ 16) + high
+    low, high = avalanche(low), avalanche(low + high)
+    return (low + high) ^ (low + 2 * high)
+
+
 def make_remap(spec: RemapSpec, tensors: dict[str, np.ndarray]) -> Remap:
-    rows = tensors[f"{spec.key}.rows"]
+    def part(name: str) -> np.ndarray:
+        return tensors[f"{spec.key}.{name}"]
+
     if spec.kind == "direct":
-        return DirectRemap(rows)
-    return SortedRemap(tensors[f"{spec.key}.ids"], rows, spec.default_row)
+        return DirectRemap(part("rows"))
+    known = SortedRemap(part("ids"), part("rows"), spec.default_row)
+    return known if spec.kind == "sorted" else HashedRemap(spec, known, part("starts"), part("sizes"))

@@ -12,12 +12,14 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec
+from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from .check import BundleCheck, Reference
 from .layout import TablePlan
 from .samples import Samples
+from .spread import SpreadRows
 from .staging import Staging, staged
 from .tables import write_tables
+from .team import Team
 from .trace import TracedDense
 
 log = logging.getLogger(__name__)
@@ -40,27 +42,48 @@ def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
     return [feature if uses[feature] == 1 else f"{feature}@{table}" for feature, table in pairs]
 
 
-def assemble(path: str | os.PathLike[str], contents: Contents, shard_dirs: Sequence[str | os.PathLike[str]]) -> Path:
-    with staged(path, shard_dirs) as staging:
+def assemble(
+    path: str | os.PathLike[str],
+    contents: Contents,
+    shard_dirs: Sequence[str | os.PathLike[str]],
+    team: Team | None = None,
+) -> Path:
+    """Every rank writes the shards that it holds. The leader does the rest."""
+    team = team or Team()
+    team.agree("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
+    spread = [plan.source for plan in contents.plans if isinstance(plan.source, SpreadRows)]
+    with staged(path, shard_dirs, team) as staging:
+        tables = write_tables(staging, contents.plans, team)
+        if not team.leads:
+            for source in spread:
+                source.fetch_asked_rows()
+            return team.share(Path())[0]
+
         tensors = contents.tensors
         draft = staging.draft(
-            tables=write_tables(staging, contents.plans),
+            tables=tables,
             features=_features(contents),
             embeddings=contents.embeddings,
             tensors=staging.add("tensors.safetensors", safetensors.numpy.save(tensors)) if tensors else None,
             dense=_write_dense(staging, contents.dense, contents.example) if contents.dense else None,
         )
-        check, manifest = BundleCheck(draft, contents.example), draft.manifest
-        weights = contents.dense.weights.values() if contents.dense else ()
-        check.compare(contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights))
+        check = BundleCheck(draft, contents.example)
+        if spread:
+            check.rehearse(contents.reference)
+        for source in spread:
+            source.fetch_asked_rows()
+        return team.share(staging.publish(_checked(draft.manifest, contents, check)))[0]
 
-        if contents.dense and manifest.dense:
-            if contents.dense.has_row_for_each_sample and check.samples_are_independent():
-                dense = manifest.dense.model_copy(update={"batchable": True})
-                manifest = manifest.model_copy(update={"dense": dense})
-            else:
-                log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
-        return staging.publish(manifest)
+
+def _checked(manifest: Manifest, contents: Contents, check: BundleCheck) -> Manifest:
+    weights = contents.dense.weights.values() if contents.dense else ()
+    check.compare(contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights))
+    if not (contents.dense and manifest.dense):
+        return manifest
+    if contents.dense.has_row_for_each_sample and check.samples_are_independent():
+        return manifest.model_copy(update={"dense": manifest.dense.model_copy(update={"batchable": True})})
+    log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
+    return manifest
 
 
 def _features(contents: Contents) -> list[FeatureSpec]:

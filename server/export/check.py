@@ -1,5 +1,7 @@
 """The last step of an export: does the bundle answer as the model does?"""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +26,24 @@ _HALF_TOLERANCE = 5e-2
 
 class BundleCheck:
     def __init__(self, bundle: Bundle, example: Samples) -> None:
-        self._model = LoadedModel(bundle, Host(RowStore(cache_bytes=1 << 20)))
+        self._model = LoadedModel(_read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
         self._call: Call = "predict" if bundle.manifest.dense else "lookup"
-        self._example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
+        self._example = example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
         self._random = np.random.default_rng(0)
         limits = {name: self._model.engine.streams.id_limit(name) for name in example.sparse}
         self._id_limits = {name: limit for name, limit in limits.items() if limit}
+        self._batches = {
+            "the example batch": example,
+            "a single sample": example.select([0]),
+            "empty bags": example.tiled(2).with_lengths({name: np.zeros(2, np.int64) for name in example.sparse}),
+            "random ids": self._varied(),
+        }
+
+    def rehearse(self, reference: Reference) -> None:
+        """Makes `reference` ask for the rows that `compare` will need."""
+        for samples in self._batches.values():
+            with torch.no_grad(), contextlib.suppress(Exception):
+                reference(samples)
 
     def compare(self, reference: Reference, half_precision: bool = False) -> None:
         example = self._example
@@ -37,13 +51,7 @@ class BundleCheck:
             self._model.check(self._call, example.inputs())
         except InvalidArgumentError as error:
             raise ExportError(f"The example batch is not a valid request. {error}") from None
-        empty = {name: np.zeros(2, np.int64) for name in example.sparse}
-        for title, samples in (
-            ("the example batch", example),
-            ("a single sample", example.select([0])),
-            ("empty bags", example.tiled(2).with_lengths(empty)),
-            ("random ids", self._varied()),
-        ):
+        for title, samples in self._batches.items():
             try:
                 with torch.no_grad():
                     expected = named_outputs(reference(samples))
@@ -85,6 +93,15 @@ class BundleCheck:
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])
         return answer
+
+
+def _read_from_disk(bundle: Bundle) -> Bundle:
+    """The bundle with every table on SSD, so that checking it loads none into memory."""
+    tables = [
+        table.model_copy(update={"shards": [shard.model_copy(update={"storage": "ssd"}) for shard in table.shards]})
+        for table in bundle.manifest.tables
+    ]
+    return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update={"tables": tables}))
 
 
 def _close(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:

@@ -24,6 +24,12 @@ class Rectangle(NamedTuple):
     first_column: int
     columns: int
 
+    def overlaps(self, other: "Rectangle") -> bool:
+        def meet(first: int, size: int, other_first: int, other_size: int) -> bool:
+            return max(first, other_first) < min(first + size, other_first + other_size)
+
+        return meet(*self[:2], *other[:2]) and meet(*self[2:], *other[2:])
+
 
 @dataclass(frozen=True)
 class TablePlan:
@@ -83,6 +89,8 @@ def check_table_names(option: str, names: Collection[Any], known: Collection[str
 
 def ssd_table_names(fused_params: Mapping[str, Any] | None) -> list[str]:
     """Other fused params tune TorchRec's own kernels and mean nothing here, but a slip in ours would."""
+    if not isinstance(fused_params, Mapping | None):
+        raise ExportError(f"fused_params must be a dict, as in {{{SSD_TABLES_KEY!r}: [table, ...]}}.")
     for key in fused_params or {}:
         if key != SSD_TABLES_KEY and "ssd_table" in str(key).lower() and key != "__register_is_ssd_table":
             raise ExportError(f"fused_params has the key {quoted(key)}. Did you mean {SSD_TABLES_KEY!r}?")
@@ -92,6 +100,8 @@ def ssd_table_names(fused_params: Mapping[str, Any] | None) -> list[str]:
 
 def _cut(what: str, source: RowSource, column_step: int, sharding: Any) -> list[Rectangle]:
     parts = (sharding,) if not isinstance(sharding, list | tuple) else tuple(sharding)
+    if parts and all(isinstance(part, Rectangle) for part in parts):
+        return _checked(what, source, column_step, list(parts))
     kind = "table_wise"
     if sharding is not None and parts:
         kind = choose(parts[0], ("table_wise", "row_wise", "column_wise"), f"The sharding of {what}")
@@ -111,6 +121,23 @@ def _cut(what: str, source: RowSource, column_step: int, sharding: Any) -> list[
             f"and {quoted(sharding)} gives {listed(size for _, size in spans)}. Use fewer or wider shards."
         )
     return [Rectangle(0, source.rows, *span) for span in spans]
+
+
+def _checked(what: str, source: RowSource, column_step: int, areas: list[Rectangle]) -> list[Rectangle]:
+    """The shards of a TorchRec plan. They must form bands of columns, each of them cut into rows."""
+    column, sound = 0, len(areas) <= MAX_SHARDS
+    for span in sorted({area[2:] for area in areas}):
+        band = sorted(area[:2] for area in areas if area[2:] == span)
+        edges = list(itertools.accumulate((rows for _, rows in band), initial=0))
+        sound &= [first for first, _ in band] == edges[:-1] and edges[-1] == source.rows
+        sound &= span[0] == column and span[1] > 0 and span[1] % column_step == 0
+        column += span[1]
+    if not sound or column != source.dim:
+        raise ExportError(
+            f"The sharding plan does not fit {what}: its shards must cover [{source.rows}, {source.dim}] exactly, "
+            f"in widths that are multiples of {column_step}. Make the plan for the model that is exported."
+        )
+    return areas
 
 
 def _spans(what: str, unit: str, total: int, step: int, cut: Any) -> list[tuple[int, int]]:

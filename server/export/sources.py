@@ -1,12 +1,21 @@
 """Where a table's rows come from. They are read a range at a time, so no table has to fit in memory."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from ..bundle.encoding import RowType, UnencodableRowError, encode, header_bytes, row_bytes
+from ..bundle.encoding import RowType, UnencodableRowError, encode, row_bytes
 from ..errors import ExportError, quoted
+
+_CHUNK_VALUES = 1 << 19
+
+
+def row_ranges(first: int, count: int, dim: int) -> Iterator[tuple[int, int]]:
+    """Cuts rows into (first, count) pieces that are small enough for the CPU's cache."""
+    step = max(1, _CHUNK_VALUES // dim)
+    return ((start, min(step, first + count - start)) for start in range(first, first + count, step))
 
 
 class RowSource(Protocol):
@@ -37,6 +46,8 @@ class FloatRows:
                 f"Table {quoted(table)} is on the meta device and has no values. Load its weights, "
                 "or pass checkpoint= to coldrow.export."
             )
+        if rows is not None and rows > shape[0]:
+            raise ExportError(f"Table {quoted(table)} is to keep {rows} rows after pruning, but has only {shape[0]}.")
         self.rows, self.dim = int(shape[0] if rows is None else rows), int(shape[1])
 
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
@@ -54,18 +65,14 @@ class FloatRows:
 
 
 class QuantizedRows:
-    """Rows as FBGEMM's inference kernel hands them out: codes, and their scales and biases apart."""
+    """Tensors or handles whose bytes, side by side, are encoded rows. Padding may follow them."""
 
-    def __init__(self, codes: torch.Tensor, scale_bias: torch.Tensor | None, dtype: RowType, dim: int) -> None:
-        self._codes, self._scale_bias = codes, scale_bias
-        self.rows, self.dim = len(codes), dim
+    def __init__(self, parts: Sequence[Any], dtype: RowType, dim: int) -> None:
+        self._parts = parts
+        self.rows, self.dim = int(parts[0].shape[0]), dim
         self.fixed_dtype: RowType | None = dtype
 
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
         assert dtype == self.fixed_dtype
-        code_bytes = row_bytes(dtype, self.dim) - header_bytes(dtype)
-        parts = [self._codes[first : first + count].view(torch.uint8)[:, :code_bytes]]
-        if header_bytes(dtype):
-            assert self._scale_bias is not None
-            parts.insert(0, self._scale_bias[first : first + count].view(torch.uint8))
-        return torch.cat(parts, dim=1).cpu().numpy()
+        parts = [part.narrow(0, first, count).cpu().contiguous().view(torch.uint8) for part in self._parts]
+        return torch.cat(parts, dim=1)[:, : row_bytes(dtype, self.dim)].contiguous().numpy()

@@ -15,6 +15,7 @@ from ..bundle.documents import crc32c, sync_folder, write_file
 from ..bundle.folder import Bundle, ModelFolder, versions_in
 from ..bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
 from ..errors import ColdrowError, ExportError
+from .team import Team
 
 _PREFIX = ".export-"
 
@@ -53,8 +54,7 @@ class Staging:
 
     def publish(self, manifest: Manifest) -> Path:
         write_file(self.path / MANIFEST_NAME, manifest.to_bytes())
-        for folder in (*self.disks, self.path):
-            sync_folder(folder)
+        sync_folder(self.path)
         model = self.path.parent
         version = max(versions_in(model), default=0)
         while True:
@@ -71,7 +71,7 @@ class Staging:
 
 
 @contextlib.contextmanager
-def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]] = ()) -> Iterator[Staging]:
+def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], team: Team) -> Iterator[Staging]:
     """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
     model = Path(path).expanduser()
     if (model / MANIFEST_NAME).exists():
@@ -79,17 +79,23 @@ def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[
     if isinstance(shard_dirs, str | os.PathLike):
         shard_dirs = [shard_dirs]
     disks = [Path(disk).expanduser().absolute() for disk in shard_dirs]
-    folder = model / f"{_PREFIX}{secrets.token_hex(6)}"
+    folder = model / team.share(f"{_PREFIX}{secrets.token_hex(6)}")[0]
     try:
         with contextlib.ExitStack() as stack:
-            for needed in (model, *disks):
-                needed.mkdir(parents=True, exist_ok=True)
-            with _locked(model, wait=True):
-                _discard_abandoned(model)
-                folder.mkdir()
-                stack.enter_context(_locked(folder, wait=True))
-            stack.callback(_discard, folder)
-            yield Staging(folder, disks)
+            if team.leads:
+                for needed in (model, *disks):
+                    needed.mkdir(parents=True, exist_ok=True)
+                with _locked(model, wait=True):
+                    _discard_abandoned(model)
+                    folder.mkdir()
+                    stack.enter_context(_locked(folder, wait=True))
+                stack.callback(_discard, folder)
+            # After a failure, the folder is removed only once every rank has stopped writing to it.
+            with team.guard():
+                team.agree("shard_dirs", disks)
+                if not folder.is_dir():
+                    raise ExportError(f"Rank {team.rank} does not see rank 0's {model}. Export to shared storage.")
+                yield Staging(folder, disks)
     except OSError as error:
         fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
         raise ExportError(f"The export to {model} failed: {error}. {fix} and run it again.") from error

@@ -9,7 +9,7 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..errors import ExportError, listed, quoted
-from .collection import Collection, Use
+from .collection import Collection, Use, unwrapped, walk
 from .samples import Jagged, Samples
 from .signature import Signature, bags_of
 
@@ -23,7 +23,7 @@ class _StandIn(torch.nn.Module):
         self._look_up = lambda features: lookup(collection, features)
         self._collection = lambda: collection
 
-    def forward(self, features: KeyedJaggedTensor) -> Any:
+    def forward(self, features: KeyedJaggedTensor, *_: Any, **__: Any) -> Any:
         return self._look_up(features)
 
     def __getattr__(self, name: str) -> Any:
@@ -51,6 +51,9 @@ class DenseCopy:
             memo.update({id(tensor): tensor for tensor in collection.module.parameters()})
             memo[id(collection.module)] = _StandIn(collection, lambda own, features: self.lookup(own, features))
         try:
+            for _, module in reversed(list(walk(model))):
+                if (inner := unwrapped(module)) is not module:
+                    memo[id(module)] = copy.deepcopy(inner, memo)
             self.module = copy.deepcopy(model, memo).eval()
         except (TypeError, RuntimeError) as error:
             raise ExportError(
@@ -87,6 +90,12 @@ def collections_in_use(copied: DenseCopy, signature: Signature) -> list[Collecti
     except ExportError:
         raise
     except Exception as error:
+        tensors = [*copied.module.named_parameters(), *copied.module.named_buffers()]
+        if empty := [name for name, tensor in tensors if tensor.is_meta]:
+            raise ExportError(
+                f"{listed(empty, 5)} are on the meta device and have no values. Load them, or pass checkpoint=. "
+                "Build buffers that a checkpoint does not hold on the CPU."
+            ) from error
         raise ExportError(f"The model fails on example_inputs. {type(error).__name__}: {error}") from error
 
     # Large ids and a long bag bring out a modulo, a clamp or a cut that the example happens to pass.
@@ -113,7 +122,8 @@ def _check_features(collection: Collection, features: KeyedJaggedTensor, samples
             raise ExportError(
                 f"{collection.title} does not get feature {quoted(name)} as the request sends it: the model "
                 "computes ids, lengths or weights before the lookup. The server looks rows up first, so "
-                "do that step in the client and export the model without it."
+                "do that step in the client and export the model without it. Position weights and managed "
+                "collisions are served when they are in TorchRec's collections for them."
             )
         if collection.weighted and sent.weights is None:
             raise ExportError(f"{collection.title} is weighted, but {quoted(name)} in example_inputs has no weights.")

@@ -5,29 +5,60 @@ import itertools
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ..bundle.documents import sync_folder
 from ..bundle.encoding import row_bytes, select_columns
 from ..bundle.folder import Bundle, geometry_of
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..bundle.table_file import TableWriter
 from ..errors import BundleError
 from ..progress import byte_progress
-from .layout import TablePlan
+from .layout import Rectangle, TablePlan
+from .sources import row_ranges
+from .spread import SpreadRows
 from .staging import Staging
+from .team import Team
 
-_CHUNK_VALUES = 1 << 19
 Advance = Callable[[int], None]
+_SCRATCH = ".extremes"
 
 
-def write_tables(staging: Staging, plans: list[TablePlan]) -> list[TableSpec]:
+def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[TableSpec]:
+    """Each rank writes its own shards. All return when all are written."""
     drafts = [_draft(index, plan) for index, plan in enumerate(plans)]
-    writer = _Writer(staging)
-    with byte_progress("Writing tables", sum(draft.size_bytes for draft in drafts)) as advance:
-        return [writer.write(plan, draft, advance) for plan, draft in zip(plans, drafts, strict=True)]
+    own = {
+        shard.file: table.shard_bytes(shard)
+        for plan, table in zip(plans, drafts, strict=True)
+        for (area, _), shard in zip(plan.shards, table.shards, strict=True)
+        if _writer_of(plan, area) == team.rank
+    }
+    spread = [plan.source for plan in plans if isinstance(plan.source, SpreadRows)]
+    for index, source in enumerate(spread):
+        source.share_extremes(staging.path / f"{_SCRATCH}-{index}")
+
+    writer, written = _Writer(staging, own), {}
+    quiet: Any = contextlib.nullcontext(lambda _: None)
+    with byte_progress("Writing tables", sum(own.values())) if team.leads else quiet as advance:
+        for plan, draft in zip(plans, drafts, strict=True):
+            written |= writer.write(plan, draft, advance)
+    for folder in (*staging.disks, staging.path):
+        sync_folder(folder)
+    shards = {file: shard for share in team.share(written) for file, shard in share.items()}
+
+    for source in spread:
+        source.end_writing()
+    for scratch in staging.path.glob(f"{_SCRATCH}-*") if team.leads else ():
+        scratch.unlink()
+    return [draft.model_copy(update={"shards": [shards[s.file] for s in draft.shards]}) for draft in drafts]
+
+
+def _writer_of(plan: TablePlan, area: Rectangle) -> int:
+    return plan.source.writer_of(area) if isinstance(plan.source, SpreadRows) else 0
 
 
 def _draft(index: int, plan: TablePlan) -> TableSpec:
@@ -45,29 +76,31 @@ def _draft(index: int, plan: TablePlan) -> TableSpec:
 
 
 def _chunks(plan: TablePlan, first: int, count: int) -> Iterator[np.ndarray]:
-    step = max(1, _CHUNK_VALUES // plan.source.dim)
-    for start in range(first, first + count, step):
-        yield plan.source.read(start, min(step, first + count - start), plan.dtype)
+    return (plan.source.read(*rows, plan.dtype) for rows in row_ranges(first, count, plan.source.dim))
 
 
 class _Writer:
-    def __init__(self, staging: Staging) -> None:
-        self._staging = staging
+    def __init__(self, staging: Staging, own_files: Container[str]) -> None:
+        self._staging, self._own_files = staging, own_files
         self._previous = staging.previous()
         self._disks: Iterator[Path | None] = itertools.cycle(staging.disks or [None])
 
-    def write(self, plan: TablePlan, table: TableSpec, advance: Advance) -> TableSpec:
-        shards = []
+    def write(self, plan: TablePlan, table: TableSpec, advance: Advance) -> dict[str, ShardSpec]:
+        """This rank's shards of the table, by file."""
+        shards = {}
         # Column shards of the same rows are written together, so each row is read and quantized once.
         unwritten: dict[tuple[int, int], list[tuple[ShardSpec, Path]]] = {}
         for shard in table.shards:
-            path = self._staging.place(shard.file, next(self._disks) if shard.storage == "ssd" else None)
+            disk = next(self._disks) if shard.storage == "ssd" else None
+            if shard.file not in self._own_files:
+                continue
+            path = self._staging.place(shard.file, disk)
             if self._previous and (file_id := _link_unchanged(self._previous, plan, shard, path)):
                 shard = shard.model_copy(update={"file_id": file_id})
                 advance(table.shard_bytes(shard))
             else:
                 unwritten.setdefault((shard.first_row, shard.rows), []).append((shard, path))
-            shards.append(shard)
+            shards[shard.file] = shard
 
         for (first, count), targets in unwritten.items():
             with contextlib.ExitStack() as stack:
@@ -78,7 +111,7 @@ class _Writer:
                         advance(len(rows) * row_bytes(plan.dtype, shard.columns))
                 for writer in writers:
                     writer.finish()
-        return table.model_copy(update={"shards": shards})
+        return shards
 
 
 def _link_unchanged(previous: Bundle, plan: TablePlan, shard: ShardSpec, path: Path) -> str | None:

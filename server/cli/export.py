@@ -1,0 +1,111 @@
+"""`coldrow export`."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import ExportError, quoted
+from .display import show
+
+
+def export(
+    builder: Annotated[
+        str, typer.Argument(help="FILE.py:FUNCTION or MODULE:FUNCTION. It returns (model, example_inputs).")
+    ],
+    path: Annotated[Path, typer.Argument(help="The model's folder, which gets a new version.")],
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="A torch.distributed.checkpoint folder, a torch.save file or safetensors.")
+    ] = None,
+    checkpoint_prefix: Annotated[
+        str | None, typer.Option(help="Which keys to take, when the checkpoint holds several models.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="fp32, fp16, int8, int4 or int2, or TABLE=TYPE for each table.")
+    ] = None,
+    ssd: Annotated[list[str] | None, typer.Option(help="Tables that stay on SSD: TABLE[,TABLE...].")] = None,
+    sharding: Annotated[
+        list[str] | None, typer.Option(help="TABLE=row_wise:N or TABLE=column_wise:N. N may list sizes: 10,30.")
+    ] = None,
+    storage: Annotated[
+        list[str] | None, typer.Option(help="TABLE=ssd, cpu or cuda, or one for each shard: TABLE=cpu,ssd.")
+    ] = None,
+    shard_dir: Annotated[
+        list[Path] | None, typer.Option(help="A folder on another disk, to spread SSD shards over.")
+    ] = None,
+) -> None:
+    """Export a TorchRec model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
+    options: dict[str, Any] = {
+        "dtype": dtype[0] if dtype and len(dtype) == 1 and "=" not in dtype[0] else _by_table("--dtype", dtype),
+        "sharding": {table: _sharding(text) for table, text in _by_table("--sharding", sharding).items()},
+        "storage": {
+            table: text.split(",") if "," in text else text for table, text in _by_table("--storage", storage).items()
+        },
+    }
+    model, example_inputs = _build(builder)
+
+    from ..export.layout import SSD_TABLES_KEY
+    from ..export.model import export as export_model
+
+    version = export_model(
+        model,
+        path,
+        example_inputs,
+        fused_params={SSD_TABLES_KEY: ",".join(ssd).split(",")} if ssd else None,
+        shard_dirs=shard_dir or (),
+        checkpoint=checkpoint,
+        checkpoint_prefix=checkpoint_prefix,
+        **options,
+    )
+    show(version)
+
+
+def _by_table(flag: str, values: list[str] | None) -> dict[str, str]:
+    for value in values or ():
+        if "=" not in value:
+            raise ExportError(f"{flag} takes TABLE=VALUE here, not {quoted(value)}.")
+    return {table: text for table, _, text in (value.rpartition("=") for value in values or ())}
+
+
+def _sharding(text: str) -> Any:
+    kind, _, cut = text.partition(":")
+    if not cut:
+        return kind
+    try:
+        sizes = [int(size) for size in cut.split(",")]
+    except ValueError:
+        raise ExportError(f"--sharding takes TABLE=row_wise:N or TABLE=column_wise:N, not {quoted(text)}.") from None
+    return kind, sizes if len(sizes) > 1 else sizes[0]
+
+
+def _build(builder: str) -> tuple[Any, Any]:
+    """Errors in the user's own code keep their traceback."""
+    name, _, function = builder.rpartition(":")
+    if not (name and function):
+        raise ExportError(f"Name the model's builder as FILE.py:FUNCTION or MODULE:FUNCTION, not {quoted(builder)}.")
+    folder = os.getcwd()
+    if name.endswith(".py"):
+        file = Path(name).expanduser().absolute()
+        if not file.is_file():
+            raise ExportError(f"There is no file {file}.")
+        folder, name = str(file.parent), file.stem
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ExportError(f"There is no module {quoted(name)} in {folder} or among the installed ones.") from None
+    if not callable(build := getattr(module, function, None)):
+        raise ExportError(f"{module.__file__ or name} has no function {quoted(function)}.")
+    built = build()
+    if not (isinstance(built, tuple) and len(built) == 2):
+        raise ExportError(f"{builder} must return (model, example_inputs), not a {type(built).__name__}.")
+    return built
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(export)
