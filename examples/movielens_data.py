@@ -101,8 +101,10 @@ def _records(file: File, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
             picked, width = [names.index(column) for column in columns], len(names)
         elif picked and len(fields) != width:
             raise DataError(f"{place} has {len(fields)} field(s), and the header has {width}. {_DOWNLOAD}")
+        elif picked:
+            yield place, [fields[index] for index in picked]
         else:
-            yield place, [fields[index] for index in picked] if picked else fields
+            yield place, fields if fields[-1] else fields[:-1]  # A spreadsheet may end lines with a separator.
 
 
 def _number(field: str, most: int, place: str) -> int:

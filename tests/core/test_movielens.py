@@ -73,6 +73,12 @@ def test_a_wrong_line_is_named(tmp_path, name, line, message):
         read_movielens(write(tmp_path, files))
 
 
+def test_lines_that_a_spreadsheet_saved(tmp_path):
+    files = grouplens()
+    files["u.data"] = [line.replace("\t", ";") + ";" for line in files["u.data"]] + [";;;;"]
+    assert read_movielens(write(tmp_path, files)) == (RATINGS, GENRES_OF)
+
+
 def test_a_wrong_path_says_what_to_download(tmp_path):
     for path in (tmp_path, tmp_path / "missing.zip", Path(__file__)):
         with pytest.raises(DataError, match=r"Download ml-100k\.zip"):
