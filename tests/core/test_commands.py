@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -104,6 +106,15 @@ def test_the_demos_traffic_is_skewed_and_never_replayed():
     ids, counts = np.unique(requests, return_counts=True)
     assert 0.05 < counts.max() / counts.sum() < 0.12 and (counts == 1).mean() > 0.5
     assert np.diff(ids[counts > 100]).min() > 31  # No two hot rows lie on one page.
+
+
+def test_the_demo_prefers_a_disk_to_memory(monkeypatch):
+    if not os.access("/dev/shm", os.W_OK) or demo._is_in_memory(Path("/var/tmp")):
+        pytest.skip("needs one folder in memory and one on disk")
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/shm")
+    with demo._scratch_folder(None, 10**6, False, print) as folder:
+        assert folder.parent == Path("/var/tmp")
+    assert not folder.exists()
 
 
 def test_the_demo_checks_its_folder_first(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """The forms that a request may take, and the errors for those that it may not."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -242,6 +244,18 @@ def test_wrong_paths_and_options(shop, tmp_path):
             coldrow.load(shop.path, **{option: "other"})
     with pytest.raises(coldrow.ResourceExhaustedError, match="smaller cache"):
         coldrow.load(shop.path, 2**62)
+
+
+def test_the_first_example_of_the_python_page(tmp_path, monkeypatch, capsys):
+    code = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8").split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    assert capsys.readouterr().out == code.rpartition("# ")[2]
+
+
+def test_the_python_page_lists_every_statistic(model):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
+    assert [key for key in model.stats() if f"`{key}`" not in page] == []
 
 
 def test_sizes():
