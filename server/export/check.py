@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..bundle.folder import Bundle
+from ..bundle.manifest import ShardSpec, TableSpec
 from ..errors import ExportError, InvalidArgumentError, quoted
 from ..kernels.store import RowStore
 from ..runtime.model import Answer, Host, LoadedModel
@@ -19,6 +20,7 @@ from .samples import Samples
 Reference = Callable[[Samples], Any]
 _MOST_EXAMPLE_SAMPLES = 32
 _MIXED_SAMPLES = 7
+_LOADED_BYTES = 1 << 20
 # Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 5e-2
@@ -96,11 +98,12 @@ class BundleCheck:
 
 
 def _read_from_disk(bundle: Bundle) -> Bundle:
-    """The bundle with every table on SSD, so that checking it loads none into memory."""
-    tables = [
-        table.model_copy(update={"shards": [shard.model_copy(update={"storage": "ssd"}) for shard in table.shards]})
-        for table in bundle.manifest.tables
-    ]
+    """The bundle with every large shard on SSD, so that checking it loads none of those into memory."""
+
+    def placed(table: TableSpec, shard: ShardSpec) -> ShardSpec:
+        return shard.model_copy(update={"storage": "ssd"}) if table.shard_bytes(shard) > _LOADED_BYTES else shard
+
+    tables = [t.model_copy(update={"shards": [placed(t, s) for s in t.shards]}) for t in bundle.manifest.tables]
     return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update={"tables": tables}))
 
 

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, under the keys that the model has for them."""
 
+import itertools
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -71,7 +72,7 @@ class Checkpoint:
         by_last: dict[str, list[Key]] = defaultdict(list)
         for key in self._tensors:
             by_last[key[-1]].append(key)
-        shared = len(os.path.commonprefix([key[:-1] for key in wanted]))
+        shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*wanted, strict=False))))
         found: dict[tuple[int, Key], set[Key]] = defaultdict(set)
         for dropped in range(shared + 1):
             for key in wanted:

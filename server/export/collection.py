@@ -13,6 +13,7 @@ from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagColl
 from torchrec.distributed.types import ShardedModule
 from torchrec.modules import embedding_modules as plain
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
 from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.quant import embedding_modules as quantized
@@ -38,6 +39,8 @@ _HOLDERS = (
 _COLLECTIONS = (
     plain.EmbeddingBagCollection,
     plain.EmbeddingCollection,
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
     embeddingbag.ShardedEmbeddingBagCollection,
     embedding.ShardedEmbeddingCollection,
     *_QUANTIZED,

@@ -34,13 +34,11 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
     if given is not None:
         raise ExportError(f"Table {quoted(table)} has both managed collisions and an index remapping. Drop one.")
 
-    found = collection.collisions._managed_collision_modules[table]
-    shards = list(found) if isinstance(found, torch.nn.ModuleList) else [found]
-    module = shards[0]
+    module = collection.collisions._managed_collision_modules[table]
 
     def state(name: str) -> torch.Tensor | None:
-        parts: list[Any] = [weights.tensor(collection, shard, name) for shard in shards]
-        return None if parts[0] is None else torch.cat(parts).flatten()
+        tensor = weights.tensor(collection, module, name)
+        return None if tensor is None else tensor.flatten()
 
     what = f"{collection.title} remaps table {quoted(table)}"
     if not (is_stock(module) and isinstance(module, MCHManagedCollisionModule | HashZchManagedCollisionModule)):
@@ -68,7 +66,7 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
 
 def _kernel_remapping(collection: Collection, table: str) -> torch.Tensor | None:
     """The remapping that was set on a quantized collection's FBGEMM kernel."""
-    for kernel in getattr(collection.module, "_emb_modules", ()):
+    for kernel in collection.module._emb_modules if collection.quantized and not collection.sharded else ():
         names = [spec[0] for spec in kernel.embedding_specs]
         if table not in names:
             continue

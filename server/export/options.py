@@ -89,10 +89,13 @@ def _shards(sharding: Any, source: RowSource, unpruned_rows: int) -> tuple[Any, 
     if sharding.sharding_spec is None:  # Data-parallel.
         return None, "cpu"
     areas, storages = [], []
+    by_rows_only = not any(shard.shard_offsets[1] for shard in sharding.sharding_spec.shards)
     for shard in sharding.sharding_spec.shards:
         (top, left), (rows, columns) = shard.shard_offsets, shard.shard_sizes
         if source.rows < top + rows <= unpruned_rows:
             top, rows = min(top, source.rows), max(0, source.rows - top)
+        if by_rows_only and source.fixed_dtype:  # A plan for a quantized module counts padded bytes as columns.
+            columns = source.dim
         areas.append(Rectangle(top, rows, left, columns))
         on_gpu = sharding.compute_kernel == "quant" and shard.placement.device().type == "cuda"
         storages.append("ssd" if sharding.compute_kernel == "key_value" else "cuda" if on_gpu else "cpu")

@@ -1,0 +1,180 @@
+"""Models on the meta device, with their weights in a file."""
+
+import argparse
+import os
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torchrec import EmbeddingBagCollection, PoolingType
+from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_split_scale_bias as split_scales
+
+import coldrow
+from benchmarks import export as benchmark
+from coldrow.cli.export import export as export_command
+from coldrow.export.checkpoint_files import open_checkpoint
+from tests.export.models import Around, Scorer, assert_serves, bags
+from tests.reference import kjt, quantized, table
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def empty(rows=50):
+    configs = [table("user", rows, 8), table("item", 31, 8, pooling=PoolingType.MEAN)]
+    model = Scorer(EmbeddingBagCollection(configs, device=torch.device("meta")))
+    model.top.reset_parameters()  # Values that the checkpoint must replace.
+    model.top.weight.data.add_(1)
+    return model
+
+
+def prefixed(prefix, model):
+    return {prefix + key: tensor for key, tensor in model.state_dict().items()}
+
+
+def save_safetensors_folder(state, path):
+    path.mkdir()
+    for index, (key, tensor) in enumerate(state.items()):
+        safetensors.torch.save_file({key: tensor}, path / f"model-{index}.safetensors")
+
+
+SAVERS = {
+    "torch.save": torch.save,
+    "safetensors": safetensors.torch.save_file,
+    "safetensors folder": save_safetensors_folder,
+    "dcp": lambda state, path: dcp.save(state, checkpoint_id=path),
+}
+
+
+def export(folder, model, **options):
+    return coldrow.export(model, folder / "model", kjt(bags()), checkpoint=folder / "saved", **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefix"),
+    [("torch.save", "module."), ("safetensors", ""), ("safetensors folder", "_orig_mod."), ("dcp", "app.model.")],
+)
+def test_formats_and_prefixes(tmp_path, kind, prefix):
+    trained, model = Scorer(), empty()
+    SAVERS[kind](prefixed(prefix, trained), tmp_path / "saved")
+    assert_serves(export(tmp_path, model, sharding={"user": ("row_wise", 3)}), quantized(trained))
+    assert model.tables.embedding_bags["user"].weight.is_meta
+    assert not torch.equal(model.top.weight, trained.top.weight)
+
+
+def test_a_wrapper_for_serving_reads_a_nested_training_checkpoint(tmp_path):
+    trained = Scorer()
+    state = {key.replace("top.", "top._checkpoint_wrapped_module."): t for key, t in trained.state_dict().items()}
+    torch.save({"state_dict": state, "optimizer": {"top.weight": {"step": torch.ones(())}}}, tmp_path / "saved")
+    assert_serves(export(tmp_path, Around(empty())), quantized(trained))
+
+
+def test_two_models_in_one_checkpoint_need_a_prefix(tmp_path):
+    trained, average = Scorer(), Scorer()
+    average.top.bias.data += 1
+    torch.save({"model": trained.state_dict(), "ema": average.state_dict()}, tmp_path / "saved")
+    with pytest.raises(coldrow.ExportError, match=r"'model', 'ema'.*checkpoint_prefix="):
+        export(tmp_path, empty())
+    assert_serves(export(tmp_path, empty(), checkpoint_prefix="ema"), quantized(average))
+
+
+@pytest.mark.parametrize("saved_as", ["float", "fused", "split"])
+def test_a_quantized_model_on_the_meta_device(tmp_path, saved_as):
+    trained, dtypes = Scorer(), {"item": "int4"}
+    if saved_as == "split":
+        split_scales(trained.tables)
+    reference = quantized(trained, dtypes)
+    state = (trained if saved_as == "float" else reference).state_dict()
+    torch.save({key: tensor.clone() for key, tensor in state.items()}, tmp_path / "saved")
+    assert_serves(export(tmp_path, quantized(empty(), dtypes)), reference)
+
+
+@pytest.mark.parametrize("key", ["top.bias", "tables.embedding_bags.item.weight"])
+def test_a_missing_key_is_an_error(tmp_path, key):
+    torch.save({name: t for name, t in Scorer().state_dict().items() if name != key}, tmp_path / "saved")
+    with pytest.raises(coldrow.ExportError, match=f"lacks the key.*'{key}'"):
+        export(tmp_path, empty())
+
+
+def test_another_shape_is_an_error(tmp_path):
+    torch.save(Scorer().state_dict(), tmp_path / "saved")
+    with pytest.raises(coldrow.ExportError, match=r"\[50, 8\] in the checkpoint and \[60, 8\] in the model"):
+        export(tmp_path, empty(rows=60))
+
+
+@pytest.mark.parametrize("kind", ["torch.save", "safetensors", "dcp"])
+def test_a_truncated_checkpoint_is_named(tmp_path, kind):
+    SAVERS[kind](Scorer().state_dict(), tmp_path / "saved")
+    file = next((tmp_path / "saved").glob("*.distcp")) if kind == "dcp" else tmp_path / "saved"
+    os.truncate(file, file.stat().st_size - 200)
+    with pytest.raises(coldrow.ExportError, match=str(file)):
+        export(tmp_path, empty())
+
+
+def test_what_is_no_checkpoint(tmp_path):
+    with pytest.raises(coldrow.ExportError, match="does not exist"):
+        export(tmp_path, empty())
+    (tmp_path / "saved").mkdir()
+    with pytest.raises(coldrow.ExportError, match=r"neither a \.metadata file"):
+        export(tmp_path, empty())
+
+
+def test_pickles_in_a_checkpoint_are_not_run(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "dcp").mkdir()
+    (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    torch.save({"flags": argparse.Namespace(), "other": MakesAFolder()}, tmp_path / "saved")
+    for name, message in (("dcp", "damaged"), ("saved", r"Save only model.state_dict\(\)")):
+        with pytest.raises(coldrow.ExportError, match=message):
+            open_checkpoint(tmp_path / name)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("kind", ["torch.save", "dcp"])
+def test_views_and_other_types_are_read_by_range(tmp_path, kind):
+    values = torch.randn(40, 6)
+    state = {"part": values[5:, 1:4], "transposed": values.T.contiguous().T, "half": values.bfloat16()}
+    SAVERS[kind](state, tmp_path / "saved")
+    stored = open_checkpoint(tmp_path / "saved")
+    for key, tensor in state.items():
+        assert torch.equal(stored[key].narrow(0, 7, 11), tensor[7:18])
+
+
+@pytest.mark.parametrize("kind", ["torch.save", "safetensors", "dcp"])
+def test_a_shard_is_never_read_whole(tmp_path, kind):
+    """So a shard may be larger than memory. The profiler counts what PyTorch allocates."""
+    values = torch.randn(50_000, 16)
+    SAVERS[kind]({"table": values}, tmp_path / "saved")
+    with torch.profiler.profile(profile_memory=True) as profile:
+        rows = open_checkpoint(tmp_path / "saved")["table"].narrow(0, 40_000, 100)
+    assert torch.equal(rows, values[40_000:40_100])
+    assert rows.nbytes <= max(event.cpu_memory_usage for event in profile.events()) < values.nbytes / 20
+
+
+@pytest.mark.parametrize(
+    ("builder", "options", "message"),
+    [
+        ("models.py", {}, "FILE.py:FUNCTION"),
+        ("missing.py:build", {}, "no file"),
+        ("missing.models:build", {}, "no module 'missing.models'"),
+        ("tests.export.models:build", {}, "no function 'build'"),
+        ("tests.export.models:Scorer", {}, r"must return \(model, example_inputs\)"),
+        ("tests.export.models:build_trained", {"sharding": ["rows"]}, "TABLE=VALUE"),
+        ("tests.export.models:build_trained", {"sharding": ["rows=row_wise:two"]}, "row_wise:N"),
+    ],
+)
+def test_slips_on_the_command_line(tmp_path, monkeypatch, builder, options, message):
+    monkeypatch.syspath_prepend(tmp_path)  # So that the command's change to the path is undone.
+    with pytest.raises(coldrow.ExportError, match=message):
+        export_command(builder, tmp_path, **options)
+
+
+def test_the_benchmark_in_miniature(tmp_path):
+    result = benchmark.run(tmp_path, scale=0.001)
+    assert result["input_bytes"] == 8_000_000
+    assert result["max_error"] < 1e-5
+    assert not list(tmp_path.iterdir())
