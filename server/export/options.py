@@ -31,7 +31,7 @@ class TableOptions:
         given = sharders if fused_params is None else [fused_params]
         options[SSD_TABLES_KEY] = {name: "ssd" for params in given for name in ssd_table_names(params)}
 
-        self._options = {option: {} if values is None else values for option, values in options.items()}
+        self._options: dict[str, Any] = {name: {} if values is None else values for name, values in options.items()}
         known = dict.fromkeys([*self.names.values(), *(table for c in found for table in c.configs)])
         for option, values in self._options.items():
             if not isinstance(values, Mapping):

@@ -41,7 +41,8 @@ def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[T
     for index, source in enumerate(spread):
         source.share_extremes(staging.path / f"{_SCRATCH}-{index}")
 
-    writer, written = _Writer(staging, own), {}
+    writer = _Writer(staging, own)
+    written: dict[str, ShardSpec] = {}
     quiet: Any = contextlib.nullcontext(lambda _: None)
     with byte_progress("Writing tables", sum(own.values())) if team.leads else quiet as advance:
         for plan, draft in zip(plans, drafts, strict=True):

@@ -19,7 +19,8 @@ class Team:
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
-        self.rank, self._size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self._size: int = 1 if group is None else group.size()
         self.leads = self.rank == 0
         self._failed = False
 

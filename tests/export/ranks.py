@@ -9,16 +9,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.tensor import DTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed import sharding_plan as plans
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 import coldrow
 from coldrow.export import tables
-from tests.export.models import TRAINED_LIMITS, Trained, bags
+from tests.export.models import TRAINED_LIMITS, Scorer, Trained, bags
 from tests.reference import kjt, on_ssd
 
 
@@ -51,6 +52,19 @@ def sharded_model():
     return DistributedModelParallel(model, device=torch.device("cpu"), plan=ShardingPlan(plan), sharders=sharders[1:])
 
 
+def sharded_inside():
+    """Only the collection is wrapped, and its shards are DTensors."""
+    model, sharder = Scorer(), EmbeddingBagCollectionSharder(fused_params={"output_dtensor": True})
+    state = model.tables.state_dict()
+    cuts = {"user": plans.column_wise(ranks=[0, 1]), "item": plans.table_wise(rank=1)}
+    plan = ShardingPlan({"": plans.construct_module_sharding_plan(model.tables, cuts, sharder, 2, 2, "cpu")})
+    env = ShardingEnv(2, dist.get_rank(), dist.group.WORLD, output_dtensor=True)
+    model.tables = DistributedModelParallel(model.tables, env, torch.device("cpu"), plan, [sharder])
+    assert isinstance(model.tables.state_dict()["embedding_bags.user.weight"], DTensor)
+    model.tables.load_state_dict(state)
+    return model
+
+
 def main(folder, rank):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)
@@ -62,6 +76,8 @@ def main(folder, rank):
         (model(kjt(bags(16, TRAINED_LIMITS, seed=2 * step + rank))) - 1).square().mean().backward()
         optimizer.step()
     dcp.save({"model": model.state_dict(), "step": 3}, checkpoint_id=folder / "checkpoint")
+
+    coldrow.export(sharded_inside(), folder / "inside", kjt(bags()))
 
     notes = {"wrote": []}
     real_writer = tables.TableWriter

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import coldrow
-from tests.export.models import TRAINED_LIMITS, Trained, assert_serves, build_trained, manifest_of, shards_of
+from tests.export.models import TRAINED_LIMITS, Scorer, Trained, assert_serves, build_trained, manifest_of, shards_of
 from tests.reference import quantized
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +56,10 @@ def test_a_live_model_gives_the_unsharded_answers(folder, notes, reference):
     assert [shard[1] for shard in shards["tiny"]] == [1, 0]
     assert len(list((folder / "disk").iterdir())) == 4
     assert not list((folder / "live" / "1").glob(".*"))
+
+
+def test_a_wrapped_collection_of_dtensors(folder):
+    assert_serves(folder / "inside", quantized(Scorer()))
 
 
 def test_each_rank_writes_its_own_shards(folder, notes):
