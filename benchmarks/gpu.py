@@ -161,7 +161,7 @@ def _seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures copies and predictions on a GPU, and prints JSON.")
     parser.add_argument("--dir", type=Path, default=Path.cwd(), help="a folder on the SSD to measure")
-    parser.add_argument("--scale", type=float, default=1.0, help="1 takes about 8 GB of memory and 1.3 GB of disk")
+    parser.add_argument("--scale", type=float, default=1.0, help="1 takes about 9 GB of memory and 1.3 GB of disk")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     if not options.dir.is_dir():
