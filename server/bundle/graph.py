@@ -5,7 +5,6 @@ weight or earlier node, by name), `dtype`, `layout`, `memory_format`, `device` (
 dense device) or `float` ("inf", "-inf" or "nan").
 """
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from .documents import Document, Record
@@ -27,19 +26,8 @@ class GraphNode(Record):
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
 
-    def operands(self) -> Iterator[str]:
-        return _references([self.args, list(self.kwargs.values())])
-
 
 class Graph(Document):
     inputs: list[GraphInput]
     nodes: list[GraphNode]
     outputs: list[str]  # In the order of the manifest's outputs.
-
-
-def _references(argument: Any) -> Iterator[str]:
-    if isinstance(argument, list):
-        for item in argument:
-            yield from _references(item)
-    elif isinstance(argument, dict) and "value" in argument:
-        yield argument["value"]

@@ -1,8 +1,9 @@
 """Runs a bundle's dense graph."""
 
-import functools
+import bisect
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -10,46 +11,29 @@ import torch
 from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.graph import Graph
-from ..errors import BundleError, quoted
-from .operators import Operator, find_operator
+from ..errors import BundleError
+from . import tuning
+from .scripting import scripted
+from .steps import Interpreter, Program, decode
 
-Values = list[Any]
-_CONSTANT_TYPES = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
-
-
-class _Value(NamedTuple):
-    """An argument that is known only at run time."""
-
-    fetch: Callable[[Values], Any]
+Runner = Callable[..., Sequence[torch.Tensor]]
 
 
-class _Step(NamedTuple):
-    operator: Operator
-    args: list[Any]
-    kwargs: dict[str, Any]
-    target: int
-    last_uses: list[int]
+class _Variant(NamedTuple):
+    fast: Runner | None
+    plain: Runner
 
 
 class DenseProgram:
-    """The graph's devices are not stored: every weight and every new tensor goes to `device`."""
+    """On the CPU there is a variant for each range of batch sizes, with the layers packed that gain there."""
 
     def __init__(self, graph: Graph, weights: dict[str, torch.Tensor], device: torch.device) -> None:
         self.inputs = graph.inputs
-        self._device = device
-        self._weights = {name: tensor.to(device) for name, tensor in weights.items()}
-        self._index = {item.name: index for index, item in enumerate(graph.inputs)}
-        self._steps: list[_Step] = []
-
-        last_reader = {name: node.name for node in graph.nodes for name in node.operands()}
-        for node in graph.nodes:
-            args = [self._decode(argument) for argument in node.args]
-            kwargs = {key: self._decode(argument) for key, argument in node.kwargs.items()}
-            spent = {n for n in node.operands() if last_reader[n] == node.name and n not in graph.outputs}
-            last_uses = [self._index[name] for name in spent if name in self._index]
-            self._index[node.name] = target = len(graph.inputs) + len(self._steps)
-            self._steps.append(_Step(find_operator(node.op), args, kwargs, target, last_uses))
-        self._outputs = [self._decode({"value": name}) for name in graph.outputs]
+        program = decode(graph, weights, device)
+        self._first_sizes = [0]
+        self._variants = [_Variant(None, Interpreter(program))]
+        if device.type == "cpu":
+            self._tune(tuning.simplified(program))
 
     @classmethod
     def load(cls, bundle: Bundle, device: torch.device) -> "DenseProgram":
@@ -58,41 +42,27 @@ class DenseProgram:
         graph = Graph.from_bytes(bundle.read(spec.graph), bundle.path / spec.graph.file)
         try:
             return cls(graph, safetensors.torch.load(bundle.read(spec.weights)), device)
-        except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        except (LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise BundleError(f"The dense part of {bundle.path} is not valid: {error!r}. {RESTORE}") from None
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        values: Values = [*inputs, *[None] * len(self._steps)]
+    @property
+    def is_scripted(self) -> bool:
+        return all(variant.fast for variant in self._variants)
+
+    def __call__(self, inputs: Sequence[torch.Tensor], samples: int = 1) -> Sequence[torch.Tensor]:
+        fast, plain = self._variants[bisect.bisect(self._first_sizes, samples) - 1]
         with torch.inference_mode():
-            for operator, args, kwargs, target, last_uses in self._steps:
-                values[target] = operator(
-                    *_resolve(args, values),
-                    **dict(zip(kwargs, _resolve(kwargs.values(), values), strict=True)),
-                )
-                for index in last_uses:
-                    values[index] = None
-        return _resolve(self._outputs, values)
+            if fast:
+                # Its errors come wrapped in a graph dump. The plain run gives the operator's own.
+                with contextlib.suppress(RuntimeError):
+                    return fast(*inputs)
+            return plain(*inputs)
 
-    def _decode(self, argument: Any) -> Any:
-        if isinstance(argument, list):
-            items = [self._decode(item) for item in argument]
-            return _Value(functools.partial(_resolve, items)) if any(type(i) is _Value for i in items) else items
-        if not isinstance(argument, dict):
-            return argument
-        ((kind, name),) = argument.items()
-        if kind == "value":
-            if name not in self._index:
-                return self._weights[name]
-            index = self._index[name]
-            return _Value(lambda values: values[index])
-        if kind == "device":
-            return self._device
-        if kind == "float":
-            return float(name)
-        if not isinstance(constant := vars(torch).get(name), _CONSTANT_TYPES[kind]):
-            raise ValueError(f"{quoted(name)} is no {kind}")
-        return constant
-
-
-def _resolve(arguments: Any, values: Values) -> list[Any]:
-    return [item.fetch(values) if type(item) is _Value else item for item in arguments]
+    def _tune(self, program: Program) -> None:
+        # Rounded to powers of four, which keeps the variants few.
+        layers = {name: 4 ** (size.bit_length() // 2) for name, size in tuning.packing_thresholds(program).items()}
+        packed = tuning.pack_weights(program, layers) if layers else {}
+        self._first_sizes, self._variants = sorted({1, *layers.values()}), []
+        for size in self._first_sizes:
+            own = tuning.with_packed_layers(program, {name: packed[name] for name in layers if layers[name] <= size})
+            self._variants.append(_Variant(scripted(own), Interpreter(own)))

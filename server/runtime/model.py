@@ -116,9 +116,9 @@ class LoadedModel:
         assert self._dense
         inputs = [self._on_device(self._graph_input(item, embedded, requests)) for item in self._dense.inputs]
         try:
-            outputs = self._dense(inputs)
+            outputs = self._dense(inputs, sum([request.sparse.samples for request in requests]))
         except (RuntimeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
             # The graph ran when it was exported, so what is left is the values: an index out of range, say.
             raise InvalidArgumentError(f"The dense part cannot run on this request: {error}") from None
