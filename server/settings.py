@@ -80,6 +80,9 @@ class Settings(BaseModel):
     workers: Annotated[int, Field(gt=0, le=256)] = _setting(
         1, "Processes that share the port, the row cache and the tables in DRAM."
     )
+    dispatch: Annotated[Literal["auto", "threads"], Folded] = _setting(
+        "auto", "auto takes predict and lookup calls on an event loop; threads uses grpcio's thread for each."
+    )
     dense_threads: Annotated[int, Field(ge=0, le=256)] = _setting(
         0, "Batches whose dense part runs at once, on one core each. 0 follows the cores."
     )

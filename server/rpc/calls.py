@@ -1,14 +1,15 @@
 """What every call goes through, whatever its protocol: access, admission, errors, metrics, the slow log."""
 
+import functools
 import logging
+import queue
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from ..errors import ColdrowError, InvalidArgumentError, StorageError
@@ -29,97 +30,145 @@ _LOG_LINES_A_SECOND = 10
 _NO_DEADLINE_SECONDS = 1e9
 
 
+class Work(NamedTuple):
+    """What a `compute` handler returns: a request for the batcher, and how to make the reply from its answer."""
+
+    model: LoadedModel
+    kind: CallKind
+    inputs: Inputs
+    reply: Callable[[Answer], Message]
+
+
 class Method(NamedTuple):
     level: Level
-    handle: Callable[[Any, "Call"], Message]
+    handle: Callable[[Any, "Call"], Message | Work]
 
 
+class Route(NamedTuple):
+    name: str  # "package.Service/Method"
+    request_type: Any
+    method: Method
+
+
+class Outcome(NamedTuple):
+    status: str
+    details: str = ""
+    reply: bytes = b""
+
+
+class WouldBlock(Exception):
+    """A call that may not block needs a version that has to be loaded first. Nothing has been done for it."""
+
+
+@dataclass(slots=True)
 class Call:
-    """A handler's view of one call."""
-
-    __slots__ = ("_calls", "context", "deadline", "job", "model_name", "request_id")
-
-    def __init__(self, calls: "Calls", context: grpc.ServicerContext) -> None:
-        self._calls = calls
-        self.context = context
-        self.deadline: float | None = None
-        self.job: Job | None = None
-        self.model_name = self.request_id = ""
+    route: Route
+    context: Any  # A grpc.ServicerContext, or the event loop's stand-in.
+    respond: Callable[[Outcome], None]  # Called once, from any thread.
+    repository: Repository
+    began: float
+    may_block: bool = True
+    deadline: float | None = None
+    model_name: str = ""
+    request_id: str = ""
 
     def model(self, name: str, version: int = 0) -> LoadedModel:
-        served = self._calls.repository.find(name)
+        served = self.repository.find(name)
         self.model_name = served.folder.name
+        if version and not self.may_block and all(model.version != version for model in served.loaded()):
+            raise WouldBlock
         return served.get(version)
-
-    def answer(self, model: LoadedModel, kind: CallKind, inputs: Inputs) -> Answer:
-        self.job = Job(model, model.check(kind, inputs), self.deadline, self.context.is_active)
-        return self._calls.batcher.answer(self.job)
 
 
 class Calls:
     def __init__(
         self, repository: Repository, batcher: Batcher, access: Access, metrics: Metrics, slow_seconds: float
     ) -> None:
-        self.repository = repository
-        self.batcher = batcher
+        self._repository = repository
+        self._batcher = batcher
         self._access = access
         self._metrics = metrics
         self._slow_seconds = slow_seconds
         self._log_second = self._log_lines = 0
 
-    def add_service(self, server: grpc.Server, service: ServiceDescriptor, methods: Mapping[str, Method]) -> None:
-        handlers: dict[str, Any] = {}
-        for name, method in methods.items():
-            request_type = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-            handlers[name] = grpc.unary_unary_rpc_method_handler(
-                self._handler(f"{service.full_name}/{name}", request_type, method)
-            )
-        server.add_registered_method_handlers(service.full_name, handlers)
+    def admit(self, route: Route, context: Any, respond: Callable[[Outcome], None]) -> Call | None:
+        """Refuses a call before its message is parsed, so that a refusal costs little."""
+        call = Call(route, context, respond, self._repository, time.monotonic())
+        try:
+            level = route.method.level
+            if level == "change":
+                self._access.check_change(context)
+            elif level != "open":
+                self._access.check_read(context)
+            if level == "compute":
+                remaining = context.time_remaining()
+                if remaining is not None and remaining < _NO_DEADLINE_SECONDS:
+                    call.deadline = call.began + remaining
+                self._batcher.check_room(call.deadline)
+        except ColdrowError as error:
+            self.fail(call, error)
+            return None
+        return call
 
-    def _handler(self, name: str, request_type: Any, method: Method) -> Callable[[bytes, Any], bytes]:
-        def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
-            began, call, status, reply = time.monotonic(), Call(self, context), "OK", b""
-            try:
-                # The message is parsed only now, so a refusal costs little.
-                self._admit(method.level, call, began)
-                reply = method.handle(_parse(request_type, data), call).SerializeToString()
-            except Exception as error:
-                status = self._fail(name, call, error)
-            seconds = time.monotonic() - began
-            self._metrics.count_call(call.model_name, name, status, seconds, call.job, began)
-            if seconds >= self._slow_seconds and call.job and self._may_log():
-                _log_slow(name, status, seconds, call, call.job, began)
-            return reply
+    def start(self, call: Call, data: bytes) -> None:
+        """Responds now, or from the batcher's thread once the work is done."""
+        try:
+            result = call.route.method.handle(_parse(call.route.request_type, data), call)
+            if isinstance(result, Work):
+                request = result.model.check(result.kind, result.inputs)
+                on_done = functools.partial(self._reply, call, result.reply)
+                return self._batcher.submit(Job(result.model, request, call.deadline, call.context.is_active, on_done))
+            reply = result.SerializeToString()
+        except WouldBlock:
+            raise
+        except Exception as error:
+            return self.fail(call, error)
+        return self._finish(call, Outcome("OK", reply=reply))
 
-        return handle
-
-    def _admit(self, level: Level, call: Call, now: float) -> None:
-        if level == "change":
-            self._access.check_change(call.context)
-        elif level != "open":
-            self._access.check_read(call.context)
-        if level == "compute":
-            remaining = call.context.time_remaining()
-            if remaining is not None and remaining < _NO_DEADLINE_SECONDS:
-                call.deadline = now + remaining
-            self.batcher.check_room(call.deadline)
-
-    def _fail(self, method: str, call: Call, error: Exception) -> str:
+    def fail(self, call: Call, error: BaseException, job: Job | None = None) -> None:
         if isinstance(error, ColdrowError):
             status, details = error.status, str(error)
         elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
             status, details = "RESOURCE_EXHAUSTED", "The server ran out of memory. Send smaller requests."
         else:
-            status, details = (
-                "INTERNAL",
-                f"The server failed with {type(error).__name__}. Its log has the details.",
-            )
+            status, details = "INTERNAL", f"The server failed with {type(error).__name__}. Its log has the details."
         if (status == "INTERNAL" or isinstance(error, StorageError)) and self._may_log():
-            fields = {"method": method, "model": call.model_name, "error": str(error)}
-            log.error("request failed", extra=fields, exc_info=status == "INTERNAL")
-        call.context.set_code(grpc.StatusCode[status])
-        call.context.set_details(details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore"))
-        return status
+            fields = {"method": call.route.name, "model": call.model_name, "error": str(error)}
+            log.error("request failed", extra=fields, exc_info=error if status == "INTERNAL" else None)
+        details = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+        self._finish(call, Outcome(status, details), job)
+
+    def threaded_handler(self, route: Route) -> Any:
+        """For grpcio's own server, where a thread waits for each call."""
+
+        def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
+            outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+            if call := self.admit(route, context, outcomes.put):
+                self.start(call, data)
+            outcome = outcomes.get()
+            if outcome.status != "OK":
+                context.set_code(grpc.StatusCode[outcome.status])
+                context.set_details(outcome.details)
+            return outcome.reply
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _reply(self, call: Call, make: Callable[[Answer], Message], job: Job, result: Answer | Exception) -> None:
+        if isinstance(result, Exception):
+            return self.fail(call, result, job)
+        try:
+            reply = make(result).SerializeToString()
+        except Exception as error:
+            return self.fail(call, error, job)
+        return self._finish(call, Outcome("OK", reply=reply), job)
+
+    def _finish(self, call: Call, outcome: Outcome, job: Job | None = None) -> None:
+        # Counted first, so that a client which has its answer also finds it in the metrics.
+        seconds = time.monotonic() - call.began
+        self._metrics.count_call(call.model_name, call.route.name, outcome.status, seconds, job, call.began)
+        if job and seconds >= self._slow_seconds and self._may_log():
+            _log_slow(call, outcome.status, seconds, job)
+        call.respond(outcome)
 
     def _may_log(self) -> bool:
         second = int(time.monotonic())
@@ -135,17 +184,13 @@ def _parse(request_type: Any, data: bytes) -> Any:
         raise InvalidArgumentError(f"The message is not a valid {request_type.DESCRIPTOR.full_name}.") from None
 
 
-def _log_slow(method: str, status: str, seconds: float, call: Call, job: Job, began: float) -> None:
-    stages = {"total": seconds, "decode": max(0, job.queued_at - began), "queue": job.queue_seconds}
+def _log_slow(call: Call, status: str, seconds: float, job: Job) -> None:
+    stages = {"total": seconds, "decode": job.queued_at - call.began, "queue": job.queue_seconds}
     if job.cost:
-        stages |= {
-            "sparse": job.cost.sparse_seconds,
-            "read": job.cost.read_seconds,
-            "dense": job.cost.dense_seconds,
-        }
+        stages |= {"sparse": job.cost.sparse_seconds, "read": job.cost.read_seconds, "dense": job.cost.dense_seconds}
     fields = {
         "request_id": (call.request_id or header(call.context, "x-request-id") or secrets.token_hex(8))[:200],
-        "method": method,
+        "method": call.route.name,
         "model": call.model_name,
         "version": job.model.version,
         "status": status,

@@ -1,27 +1,29 @@
 """`coldrow.v1.Inference`."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from ..bundle.manifest import TensorSpec
 from ..protos import coldrow_v1_pb2 as pb
+from ..runtime.model import Answer
+from ..runtime.request import Call as CallKind
 from ..wire import DATA_TYPES, read_inputs, write_tensors
-from .calls import Call, Method
+from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
-def _predict(request: pb.PredictRequest, call: Call) -> pb.PredictResponse:
+def _compute(kind: CallKind, response_type: Any, request: Any, call: Call) -> Work:
     model = call.model(request.model, request.version)
-    response = pb.PredictResponse(version=model.version)
-    write_tensors(response.outputs, call.answer(model, "predict", read_inputs(request)))
-    return response
 
+    def reply(answer: Answer) -> Any:
+        response = response_type(version=model.version)
+        write_tensors(response.outputs, answer)
+        return response
 
-def _lookup(request: pb.LookupRequest, call: Call) -> pb.LookupResponse:
-    model = call.model(request.model, request.version)
-    response = pb.LookupResponse(version=model.version)
-    write_tensors(response.outputs, call.answer(model, "lookup", read_inputs(request)))
-    return response
+    return Work(model, kind, read_inputs(request), reply)
 
 
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
@@ -57,7 +59,7 @@ def _tensor_info(spec: TensorSpec) -> pb.ModelMetadata.TensorInfo:
 
 
 METHODS = {
-    "Predict": Method("compute", _predict),
-    "Lookup": Method("compute", _lookup),
+    "Predict": Method("compute", functools.partial(_compute, "predict", pb.PredictResponse)),
+    "Lookup": Method("compute", functools.partial(_compute, "lookup", pb.LookupResponse)),
     "GetModel": Method("read", _get_model),
 }

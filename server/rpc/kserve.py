@@ -1,5 +1,6 @@
 """`inference.GRPCInferenceService`: KServe v2, which Triton's clients speak too."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,10 @@ from .. import __version__
 from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, listed, quoted
 from ..inputs import LONE_DENSE_NAME, Inputs, gather_inputs
 from ..protos import kserve_pb2 as pb
-from ..runtime.model import LoadedModel
+from ..runtime.model import Answer, LoadedModel
 from ..runtime.repository import Repository
 from ..wire import check_shape, from_bytes
-from .calls import Call, Method
+from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
@@ -83,12 +84,15 @@ def _metadata(model: LoadedModel) -> pb.ModelMetadataResponse:
     return metadata
 
 
-def _infer(request: pb.ModelInferRequest, call: Call) -> pb.ModelInferResponse:
+def _infer(request: pb.ModelInferRequest, call: Call) -> Work:
     """Predicts, or looks up if the model has no dense part."""
     call.request_id = request.id
     model = call.model(request.model_name, _version(request.model_version))
-    answer = call.answer(model, "predict" if model.manifest.dense else "lookup", _inputs(request, model))
+    reply = functools.partial(_reply, request, model)
+    return Work(model, "predict" if model.manifest.dense else "lookup", _inputs(request, model), reply)
 
+
+def _reply(request: pb.ModelInferRequest, model: LoadedModel, answer: Answer) -> pb.ModelInferResponse:
     response = pb.ModelInferResponse(model_name=model.name, model_version=str(model.version), id=request.id)
     names = list(dict.fromkeys(output.name for output in request.outputs)) or list(answer)
     if unknown := [name for name in names if name not in answer]:

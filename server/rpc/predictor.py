@@ -8,16 +8,17 @@ from ..bundle.manifest import Manifest
 from ..errors import InvalidArgumentError, listed, quoted
 from ..inputs import FeatureGroup, Inputs
 from ..protos import predictor_pb2 as pb
+from ..runtime.model import Answer
 from ..wire import from_bytes
 from .access import header
-from .calls import Call, Method
+from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Predictor"]
 MODEL_HEADER = "coldrow-model"
 _FLOAT32, _INT32, _INT64 = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.int64)
 
 
-def _predict(request: pb.PredictionRequest, call: Call) -> pb.PredictionResponse:
+def _predict(request: pb.PredictionRequest, call: Call) -> Work:
     try:
         model = call.model(header(call.context, MODEL_HEADER))
     except InvalidArgumentError as error:
@@ -28,10 +29,12 @@ def _predict(request: pb.PredictionRequest, call: Call) -> pb.PredictionResponse
     samples = len(groups[0].lengths) // len(groups[0].names)
     if request.batch_size not in (0, samples):
         raise InvalidArgumentError(f"batch_size is {request.batch_size}, but the lengths are for {samples} samples.")
+    return Work(model, "predict", Inputs(_dense(request, model.manifest, samples), groups), _reply)
 
+
+def _reply(answer: Answer) -> pb.PredictionResponse:
     response = pb.PredictionResponse()
-    inputs = Inputs(_dense(request, model.manifest, samples), groups)
-    for name, array in call.answer(model, "predict", inputs).items():
+    for name, array in answer.items():
         response.predictions[name].data.extend(array.astype(np.float32).ravel().tolist())
     return response
 

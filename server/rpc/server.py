@@ -1,5 +1,6 @@
 """Puts a server together, and runs it until it is told to stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import torch
+from google.protobuf import message_factory
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -22,9 +24,9 @@ from ..runtime.repository import Repository
 from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
-from . import admin, inference, kserve, predictor
+from . import admin, event_loop, inference, kserve, predictor
 from .access import Access, server_credentials
-from .calls import Calls, Method
+from .calls import Calls, Method, Route
 from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
 from .metrics import Metrics
 
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # Beyond the queue: requests in running batches, and room for probes and refusals under overload.
 _SPARE_CALLS = 256
+_MOST_UNSEEN_CALLS = 10_000
 _MAX_BATCH_IDS = 1 << 18
 _MOST_DENSE_THREADS = 8
 _TICK_SECONDS = 0.25
@@ -60,6 +63,9 @@ class Server:
             options=[
                 ("grpc.max_receive_message_length", settings.max_request_bytes),
                 ("grpc.max_send_message_length", -1),
+                # Past these, the core answers CANCELLED, where ours would be RESOURCE_EXHAUSTED.
+                ("grpc.server.max_pending_requests", _MOST_UNSEEN_CALLS),
+                ("grpc.server.max_pending_requests_hard_limit", _MOST_UNSEEN_CALLS),
                 ("grpc.so_reuseport", int(settings.workers > 1)),
             ],
         )
@@ -76,7 +82,12 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop.set())
         self._report_health()
+        # A full collection over PyTorch's own objects would stop every request for 100 ms.
+        gc.collect()
+        gc.freeze()
         self._grpc.start()
+        if self._loop:
+            self._loop.start()
         self._repository.watch(self._settings.poll_seconds, save_hot_sets=True)
         try:
             self._announce(port)
@@ -111,6 +122,8 @@ class Server:
         self._health.enter_graceful_shutdown()
         self._grpc.stop(self._settings.drain_seconds).wait()
         self._batcher.stop()
+        if self._loop:
+            self._loop.stop()
         self._repository.stop()
         log.info("stopped")
 
@@ -121,8 +134,23 @@ class Server:
             predictor.SERVICE: predictor.METHODS,
             kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
         }
+        use_loop = self._settings.dispatch == "auto" and event_loop.is_available(self._grpc)
+        if self._settings.dispatch == "auto" and not use_loop:
+            log.warning("this grpcio lacks what the event loop needs: calls use its threads, which is slower")
+        looped = []
         for service, methods in services.items():
-            calls.add_service(self._grpc, service, methods)
+            threaded = {}
+            for name, method in methods.items():
+                request_type = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
+                route = Route(f"{service.full_name}/{name}", request_type, method)
+                if use_loop and method.level == "compute":
+                    looped.append(route)
+                else:
+                    threaded[name] = calls.threaded_handler(route)
+            self._grpc.add_registered_method_handlers(service.full_name, threaded)
+        most_arriving = max(self._settings.max_queue, _SPARE_CALLS)
+        self._loop = event_loop.EventLoop(self._grpc, calls, looped, most_arriving) if looped else None
+
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         names = [service.full_name for service in services]
         reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)

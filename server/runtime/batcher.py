@@ -4,16 +4,19 @@ Batches run on a few lanes. There is one more lane than there are turns at the d
 next batch's rows are being read while this batch's dense part runs.
 """
 
+import logging
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
 from .model import Answer, BatchCost, LoadedModel
 from .request import Request
+
+log = logging.getLogger(__name__)
 
 # How much of each new measurement goes into the estimate of a request's cost.
 _SMOOTHING = 0.1
@@ -31,20 +34,18 @@ class BatchPolicy:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """One request on its way. The batcher fills in the fields after `is_wanted`."""
+    """One request on its way. The batcher fills in the fields after `on_done`."""
 
     model: LoadedModel
     request: Request
     deadline: float | None  # On the clock of time.monotonic.
     is_wanted: Callable[[], bool]
+    on_done: Callable[["Job", Answer | Exception], None]  # Called once, from a lane.
     queued_at: float = 0.0
     expected_seconds: float = 0.0
     queue_seconds: float = 0.0
     batch_requests: int = 0
     cost: BatchCost | None = None
-    answer: Answer | None = None
-    error: BaseException | None = None
-    done: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Batcher:
@@ -83,8 +84,7 @@ class Batcher:
             return
         raise ResourceExhaustedError(f"The server is overloaded: {cause}. Send less, or add capacity.")
 
-    def answer(self, job: Job) -> Answer:
-        job.done.acquire()
+    def submit(self, job: Job) -> None:
         with self._changed:
             if self._stopping:
                 raise UnavailableError("The server is shutting down.")
@@ -99,11 +99,6 @@ class Batcher:
                 self._changed.notify()
             elif self._queued_samples >= self._policy.max_batch_samples:
                 self._changed.notify_all()
-        job.done.acquire()
-        if job.answer is None:
-            # The job lets go of the error, whose traceback would hold the job and so its model.
-            raise _take_error(job)
-        return job.answer
 
     def stop(self) -> None:
         """Finishes what is queued."""
@@ -136,6 +131,7 @@ class Batcher:
         self._run([job for job in jobs if not _drop_if_unwanted(job)])
         with self._changed:
             self._running -= 1
+            # This lane looks at the queue next, and takes it at once if nothing else is running.
         return True
 
     def _pause(self) -> float | None:
@@ -179,15 +175,14 @@ class Batcher:
             answers, cost = jobs[0].model.run([job.request for job in jobs], self._dense_turns)
         except Exception as error:
             if len(jobs) == 1:
-                jobs[0].error = error
-                jobs[0].done.release()
+                _deliver(jobs[0], error)
                 return
         else:
             self._learn(jobs, time.monotonic() - started)
             self._on_batch(jobs, cost)
             for job, answer in zip(jobs, answers, strict=True):
-                job.answer, job.cost, job.batch_requests = answer, cost, len(jobs)
-                job.done.release()
+                job.cost, job.batch_requests = cost, len(jobs)
+                _deliver(job, answer)
             return
         # Something in the batch is at fault. Halving finds it, and the others get their answers.
         for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
@@ -209,12 +204,12 @@ def _units(job: Job) -> int:
 def _drop_if_unwanted(job: Job) -> bool:
     if (job.deadline is None or time.monotonic() < job.deadline) and job.is_wanted():
         return False
-    job.error = DeadlineExceededError("The request was cancelled or ran out of time while it waited.")
-    job.done.release()
+    _deliver(job, DeadlineExceededError("The request was cancelled or ran out of time while it waited."))
     return True
 
 
-def _take_error(job: Job) -> BaseException:
-    error, job.error = job.error, None
-    assert error is not None
-    return error
+def _deliver(job: Job, result: Answer | Exception) -> None:
+    try:
+        job.on_done(job, result)
+    except Exception:
+        log.exception("a reply could not be sent")
