@@ -1,0 +1,193 @@
+"""`model.lookup` against other ways to get rows: int8, dimension 128, one calling thread."""
+
+import contextlib
+import dataclasses
+import functools
+import mmap
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rocksdict
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
+from torchrec import KeyedJaggedTensor
+
+import coldrow
+from coldrow.bundle.encoding import decode, encode, row_bytes
+from coldrow.clients.load.ids import IdSampler
+
+from .measure import compared, drop_from_page_cache, fio_reads_per_second, in_turns, largest_table_file, rate
+from .workloads import CACHE_SHARE, FEATURES, WORKLOADS, ZIPF_EXPONENT, RandomRows, Workload, fill_quantized
+
+DIM = 128
+ROW_BYTES = row_bytes("int8", DIM)
+_HOT_SAMPLES = 12_800  # A round has 2.7 million ids, and touches far more rows than the CPU's caches hold.
+_COLD_ROWS = 16_000_000
+_COLD_BATCH = 4096
+
+
+def hot(folder: Path, scale: float = 1.0, rounds: int = 7) -> dict[str, Any]:
+    """Rows a second, with every row asked for in the cache, against FBGEMM with every table in DRAM."""
+    torch.set_num_threads(1)
+    workload = dataclasses.replace(WORKLOADS["dcn"], scale=scale)
+    peer, random = _fbgemm_tables(workload), np.random.default_rng(0)
+    results = {}
+    with coldrow.load(workload.export(folder), max(workload.ssd_bytes // 5, 64 << 20)) as model:
+        for samples in (64, 512):
+            batches = _batches(workload, samples, max(1, int(_HOT_SAMPLES * scale) // samples), random)
+            _bring_in(model, workload, batches, random)
+            ready = [(batch.values().int(), batch.offsets().int()) for batch in batches]
+            assert np.array_equal(np.hstack(list(model.lookup(batches[0]).values())), peer(*ready[0]).numpy())
+
+            ids, reads = sum(len(batch.values()) for batch in batches), model.stats()["ssd_reads"]
+            contenders = {
+                "coldrow": functools.partial(_rate_over, model.lookup, batches, ids),
+                "fbgemm": functools.partial(_rate_over, lambda batch: peer(*batch), ready, ids),
+            }
+            results[f"batch {samples}"] = compared(in_turns(contenders, rounds))
+            results[f"batch {samples}"]["reads a round"] = (model.stats()["ssd_reads"] - reads) / rounds
+    return results
+
+
+def cpu_kernels(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
+    """Rows a second of the two kernels of the `cpu` group, on the tables that the workloads keep in DRAM."""
+    torch.set_num_threads(1)
+    workload = dataclasses.replace(WORKLOADS["dcn"], scale=scale)
+    resident = [index for index, name in enumerate(FEATURES) if name not in workload.ssd_tables]
+    batches = [batch.permute(resident) for batch in _batches(workload, 64, 50, np.random.default_rng(0))]
+    ids, path = sum(len(batch.values()) for batch in batches), workload.export(folder)
+    with coldrow.load(path, 0) as native, coldrow.load(path, 0, cpu_kernel="fbgemm") as other:
+        expected = other.lookup(batches[0])
+        assert all(np.array_equal(rows, expected[name]) for name, rows in native.lookup(batches[0]).items())
+        kernels = {"native": native, "fbgemm": other}
+        contenders = {name: functools.partial(_rate_over, own.lookup, batches, ids) for name, own in kernels.items()}
+        return compared(in_turns(contenders, rounds), ours="native")
+
+
+def cold(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
+    """Rows a second for uniform ids, none of them cached. Only coldrow's time includes dequantizing."""
+    weights = RandomRows(max(4 * _COLD_BATCH, int(_COLD_ROWS * scale)), DIM)
+    rows, own = weights.shape[0], folder / "cold"
+    cache_bytes = int(rows * ROW_BYTES * CACHE_SHARE)
+    random, lengths = np.random.default_rng(0), np.ones(_COLD_BATCH, np.int32)
+    coldrow.export_tables(own / "model", [coldrow.Table("t", weights)])
+    _write_peers(own, weights)
+
+    def timed(opened: Callable[[], Any], batches: int) -> float:
+        """Each round opens its store anew, so that it starts empty, and asks for no id twice."""
+        batches = max(1, int(batches * scale))
+        ids = random.choice(rows, (batches, _COLD_BATCH), replace=False)
+        with opened() as (get, as_floats):
+            speed = _rate_over(get, list(ids), ids.size)
+            expected = torch.cat([weights.narrow(0, row, 1) for row in ids[0, :16]]).numpy()
+            assert np.allclose(as_floats(get(ids[0, :16])), decode(encode(expected, "int8"), "int8"), atol=1e-6)
+        return speed
+
+    @contextlib.contextmanager
+    def ours() -> Iterator[Any]:
+        with coldrow.load(own / "model", cache_bytes) as model:
+            yield lambda ids: model.lookup({"t": (ids, lengths[: len(ids)])})["t"], np.asarray
+
+    contenders = {
+        "coldrow": lambda: timed(ours, 40),
+        "fio": lambda: fio_reads_per_second(largest_table_file(own / "model"), max(0.05, scale)),
+        "rocksdict": lambda: timed(lambda: _rocksdict(own / "rocks", cache_bytes), 6),
+        "mmap": lambda: timed(lambda: _mapped(own / "flat"), 4),
+    }
+    try:
+        return compared(in_turns(contenders, rounds))
+    finally:
+        shutil.rmtree(own)
+
+
+def _rate_over(call: Callable[[Any], object], batches: list[Any], ids: int) -> float:
+    def work() -> None:
+        for batch in batches:
+            call(batch)
+
+    return rate(ids, work)
+
+
+def _batches(workload: Workload, samples: int, count: int, random: np.random.Generator) -> list[KeyedJaggedTensor]:
+    sampler = IdSampler(list(workload.rows.values()), ZIPF_EXPONENT)
+    bag_lengths = np.array(list(workload.lengths.values()), np.int32)
+    tables, lengths = np.repeat(np.arange(len(FEATURES)), samples * bag_lengths), np.repeat(bag_lengths, samples)
+    return [
+        KeyedJaggedTensor(list(FEATURES), torch.tensor(sampler.draw(tables, random)), lengths=torch.tensor(lengths))
+        for _ in range(count)
+    ]
+
+
+def _bring_in(model: Any, workload: Workload, batches: list[KeyedJaggedTensor], random: np.random.Generator) -> None:
+    """In shuffled order, or the rows would lie in the cache in the order in which they are then asked for."""
+    for name in workload.ssd_tables:
+        ids = random.permutation(np.unique(np.concatenate([batch[name].values() for batch in batches])))
+        for part in np.array_split(ids, len(ids) // 256 + 1):
+            model.lookup({name: (part, [len(part)])})
+    for batch in batches:
+        model.lookup(batch)
+
+
+def _fbgemm_tables(workload: Workload) -> Any:
+    specs = [("", rows, DIM, fbgemm.SparseType.INT8, fbgemm.EmbeddingLocation.HOST) for rows in workload.rows.values()]
+    tables = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
+        specs, device="cpu", output_dtype=fbgemm.SparseType.FP32, bounds_check_mode=fbgemm.BoundsCheckMode.NONE
+    )
+    tables.initialize_weights()
+    fill_quantized(tables, workload)
+    return tables
+
+
+def _write_peers(folder: Path, weights: RandomRows) -> None:
+    rows, step = weights.shape[0], 1 << 14
+    store = rocksdict.Rdict(str(folder / "rocks"), _rocks_options(1 << 20))
+    writer = rocksdict.SstFileWriter(_rocks_options(1 << 20))
+    writer.open(str(folder / "rows.sst"))
+    with (folder / "flat").open("wb") as flat:
+        for first in range(0, rows, step):
+            data = encode(weights.narrow(0, first, min(step, rows - first)).numpy(), "int8").tobytes()
+            flat.write(data)
+            for row, start in enumerate(range(0, len(data), ROW_BYTES), first):
+                writer[row.to_bytes(8, "big")] = data[start : start + ROW_BYTES]
+    writer.finish()
+    store.ingest_external_file([str(folder / "rows.sst")])
+    store.close()
+    (folder / "rows.sst").unlink()
+
+
+def _rocks_options(cache_bytes: int) -> rocksdict.Options:
+    table = rocksdict.BlockBasedOptions()
+    table.set_block_cache(rocksdict.Cache(cache_bytes))
+    options = rocksdict.Options(raw_mode=True)
+    options.set_block_based_table_factory(table)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    options.set_use_direct_reads(True)
+    return options
+
+
+@contextlib.contextmanager
+def _rocksdict(path: Path, cache_bytes: int) -> Iterator[Any]:
+    options = _rocks_options(cache_bytes)
+    store = rocksdict.Rdict(str(path), options, column_families={"default": options})
+
+    def as_floats(values: list[bytes]) -> np.ndarray:
+        return decode(np.frombuffer(b"".join(values), np.uint8).reshape(-1, ROW_BYTES), "int8")
+
+    try:
+        yield lambda ids: store.get([row.to_bytes(8, "big") for row in ids.tolist()]), as_floats
+    finally:
+        store.close()
+
+
+@contextlib.contextmanager
+def _mapped(path: Path) -> Iterator[Any]:
+    drop_from_page_cache(path)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+        mapping.madvise(mmap.MADV_RANDOM)
+        yield (
+            lambda ids: np.frombuffer(mapping, np.uint8).reshape(-1, ROW_BYTES)[ids],
+            lambda rows: decode(rows, "int8"),
+        )
