@@ -1,6 +1,7 @@
 """Several worker processes on one port."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -10,6 +11,8 @@ import pytest
 
 import coldrow
 from coldrow.clients.admin import AdminClient
+from coldrow.clients.load.runner import LoadRunner
+from coldrow.clients.load.traffic import Traffic
 from coldrow.process import ServerProcess
 
 ROWS = 20_000
@@ -23,10 +26,10 @@ def export(folder, seed):
     return weights
 
 
-def ask_every_worker(server, ids):
+def ask_every_worker(server, ids, version=None):
     bags = (ids, np.ones(len(ids), np.int32))
-    with coldrow.Client(server.target, connections=CONNECTIONS) as client:
-        return [client.lookup({"ssd": bags, "cpu": bags}) for _ in range(CONNECTIONS)]
+    with coldrow.Client(server.target, "model", connections=CONNECTIONS) as client:
+        return [client.lookup({"ssd": bags, "cpu": bags}, version=version) for _ in range(CONNECTIONS)]
 
 
 def workers_of(server):
@@ -45,7 +48,7 @@ def wait_for(condition):
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers") / "model"
     weights = {version: export(folder, version) for version in (1, 2)}
-    with ServerProcess(folder, workers=2, cache_size="1MiB", poll_seconds=0.1) as server:
+    with ServerProcess(folder.parent, workers=2, cache_size="1MiB", poll_seconds=0.1) as server:
         with AdminClient(server.target) as admin:
             yield server, admin, folder, weights
         workers = workers_of(server)
@@ -53,9 +56,9 @@ def served(tmp_path_factory):
         assert not any(worker.is_running() for worker in workers)
 
 
-def assert_all_answer_from(server, version, weights):
+def assert_all_answer_from(server, version, weights, by_number=False):
     ids = np.arange(0, ROWS, 997)
-    for answer in ask_every_worker(server, ids):
+    for answer in ask_every_worker(server, ids, version if by_number else None):
         assert answer.version == version
         assert np.array_equal(answer["ssd"], weights[ids])
         assert np.array_equal(answer["cpu"], weights[ids])
@@ -95,9 +98,37 @@ def test_a_change_of_version_reaches_every_worker(served):
     assert_all_answer_from(server, 3, weights[3])
 
 
+def test_a_version_that_is_replaced_under_its_number_changes_in_every_worker(served, tmp_path):
+    server, admin, folder, weights = served
+    serving = admin.pin("model", 2).serving_version
+    assert_all_answer_from(server, 1, weights[1], by_number=True)
+    for version in (1, serving):
+        weights[version] = export(tmp_path / "new", 10 + version)
+    for version in (1, serving):
+        (folder / str(version)).rename(tmp_path / f"old-{version}")
+        (tmp_path / "new" / str(version)).rename(folder / str(version))
+    admin.pin("model", serving)
+    assert_all_answer_from(server, serving, weights[serving])
+    assert_all_answer_from(server, 1, weights[1], by_number=True)
+
+
+def test_a_load_test_reaches_and_counts_every_worker(served):
+    server, admin, _, _ = served
+    with LoadRunner({"target": server.target}, Traffic(), model="model", connections=CONNECTIONS) as runner:
+        before = admin.metrics()
+        step = runner.measure(concurrency=CONNECTIONS, seconds=0.3)
+    answered = admin.metrics().since(before).by("worker", "request_seconds_count")
+    assert len(answered) == 2 and all(answered.values())
+    assert sum(answered.values()) == step.succeeded and not step.errors
+
+
 @pytest.mark.parametrize("index", [0, 1], ids=["leader", "follower"])
-def test_a_killed_worker_is_replaced_and_keeps_the_pin(served, index):
-    server, admin, _, weights = served
+def test_a_killed_worker_is_replaced_and_keeps_the_pin_though_a_model_has_gone(served, index):
+    server, admin, folder, weights = served
+    gone = folder.with_name(f"other-{index}")
+    coldrow.export_tables(gone, [coldrow.Table("item", weights[1][:10], dtype="fp32")])
+    assert admin.load(gone.name).serving_version == 1
+    shutil.rmtree(gone)
     admin.pin("model", 1)
     victim = workers_of(server)[0]  # The oldest: the leader first, and then the follower.
     os.kill(victim.pid, signal.SIGKILL)

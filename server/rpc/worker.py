@@ -6,15 +6,17 @@ admin calls. It writes down which versions it serves, and the others follow.
 
 import contextlib
 import functools
+import hashlib
 import json
 import logging
 import multiprocessing
 import threading
 import time
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..errors import NotFoundError, UnavailableError
+from ..errors import BundleError, UnavailableError
 from ..kernels.memory import SharedMemory
 from ..runtime.loader import Loader
 from ..runtime.model import LoadedModel
@@ -28,6 +30,20 @@ from .server import Server
 log = logging.getLogger(__name__)
 
 _LEADER = 0
+
+
+class _State(NamedTuple):
+    """The leader's word on one model."""
+
+    pinned: int | None = None
+    unloaded: bool = False
+    serving: int | None = None
+    contents: str = ""  # A version's number can come back with other contents.
+
+    def wish(self, of_leader: bool) -> Wish:
+        if of_leader:
+            return Wish(self.pinned, self.unloaded)
+        return Wish(self.serving, self.unloaded, held=not (self.serving or self.unloaded))
 
 
 class _FollowingLoader(Loader):
@@ -49,23 +65,30 @@ class Worker(Server):
         self._leads = index == _LEADER
         self._state_file = peers.folder / "state.json"
         self._syncing = threading.Lock()
+        self._digests: weakref.WeakKeyDictionary[LoadedModel, str] = weakref.WeakKeyDictionary()
+        self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
         if not self._leads:
             settings = settings.model_copy(update={"poll_seconds": 0})
         super().__init__(settings, SharedMemory(peers.folder), Loader if self._leads else _FollowingLoader)
+        if self._state_file.exists():
+            # A leader that replaces a dead one takes over its pins. A model whose folder has gone is left out.
+            states = self._read_states()
+            self._repository.discover()
+            for name, served in self._repository.models.items():
+                served.wish = states.get(name, _State()).wish(self._leads)
 
     def _first_wishes(self) -> dict[str, Wish]:
-        # A leader that replaces a dead one takes over its pins.
         while not (self._leads or self._state_file.exists()):
             if not _supervisor_lives():
                 raise UnavailableError("The supervisor has gone.")
             time.sleep(0.05)
-        return self._read_wishes() if self._state_file.exists() else super()._first_wishes()
+        return {} if self._state_file.exists() else super()._first_wishes()
 
     def _announce(self, port: int) -> None:
         own = super()._admin_methods()
         handlers: dict[str, Callable[..., Any]] = {
             "metrics": lambda: list(self._metrics.collect()),
-            "sync": self._sync,
+            "sync": functools.partial(self._sync, on_command=True),
             "admin": lambda name, request: self._administer(own[name], request),
         }
         self._peers.answer(self._index, handlers)
@@ -94,49 +117,72 @@ class Worker(Server):
 
     def _administer(self, method: Method, request: Any) -> Any:
         handle: Callable[..., Any] = method.handle  # Admin handlers need nothing of the call.
-        try:
+        if method.level != "change":
             return handle(request, None)
+        try:
+            status = handle(request, None)
         finally:
-            if method.level == "change":
-                self._sync()
-                for follower in range(1, self._peers.count):
-                    with contextlib.suppress(UnavailableError):  # One that is restarting will read the file.
-                        self._peers.ask(follower, "sync")
+            faults = self._sync_everyone()
+        if status.name in faults:
+            raise BundleError(faults[status.name])
+        return status
 
-    def _sync(self) -> None:
+    def _sync_everyone(self) -> dict[str, str]:
+        faults = self._sync()
+        for follower in range(1, self._peers.count):
+            with contextlib.suppress(UnavailableError):  # One that is restarting will read the file.
+                faults |= self._peers.ask(follower, "sync")
+        return faults
+
+    def _sync(self, on_command: bool = False) -> dict[str, str]:
+        """Returns, for each model in which this worker cannot follow the leader, the reason."""
         with self._syncing:
-            if self._leads:
-                self._write_state()
-            else:
-                self._follow()
+            if not self._leads:
+                return self._follow(on_command)
+            self._write_states()
+            return {}
 
-    def _write_state(self) -> None:
-        state = {
-            name: [served.wish.pinned, served.wish.unloaded, getattr(served.serving, "version", None)]
-            for name, served in self._repository.models.items()
-        }
-        if not self._state_file.exists() or json.loads(self._state_file.read_text()) != state:
+    def _write_states(self) -> None:
+        states = {}
+        for name, served in self._repository.models.items():
+            wish, serving = served.wish, served.serving
+            version = serving.version if serving else None
+            states[name] = _State(wish.pinned, wish.unloaded, version, self._contents_of(serving))
+        if not self._state_file.exists() or self._read_states() != states:
             draft = self._state_file.with_suffix(".tmp")
-            draft.write_text(json.dumps(state))
+            draft.write_text(json.dumps(states))
             draft.replace(self._state_file)
 
-    def _read_wishes(self) -> dict[str, Wish]:
-        state = json.loads(self._state_file.read_text())
-        return {
-            name: Wish(pinned if self._leads else serving, unloaded)
-            for name, (pinned, unloaded, serving) in state.items()
-            if self._leads or serving or unloaded
-        }
+    def _read_states(self) -> dict[str, _State]:
+        return {name: _State(*fields) for name, fields in json.loads(self._state_file.read_text()).items()}
 
-    def _follow(self) -> None:
-        for name, wish in self._read_wishes().items():
-            if name not in self._repository.models:
-                self._repository.discover()
-            with contextlib.suppress(NotFoundError):
-                served = self._repository.find(name)
-                if wish != served.wish or wish.pinned != getattr(served.serving, "version", None):
-                    served.wish = wish
-                    served.follow()
+    def _follow(self, on_command: bool) -> dict[str, str]:
+        states, faults = self._read_states(), {}
+        poll = on_command or 0 < self._poll_seconds <= time.monotonic() - self._polled_at
+        self._polled_at = time.monotonic() if poll else self._polled_at
+        if states.keys() - self._repository.models.keys():
+            self._repository.discover()
+        for name, served in self._repository.models.items():
+            # A restarted leader does not know a model whose folder has gone, so no command could unload it.
+            state = states.get(name, _State(unloaded=served.serving is not None or served.wish.unloaded))
+            wish = state.wish(of_leader=False)
+            if wish != served.wish or (state.serving and state.contents != self._contents_of(served.serving)):
+                retry = on_command or wish != served.wish
+                served.wish = wish
+                served.follow(retry=retry)
+            elif poll:
+                served.drop_stale_side_versions()
+            if reason := served.failures().get(state.serving or 0):
+                faults[name] = f"Worker {self._index} cannot load version {state.serving}, which others serve: {reason}"
+        return faults
+
+    def _contents_of(self, model: LoadedModel | None) -> str:
+        if model is None:
+            return ""
+        if model not in self._digests:
+            contents = f"{model.version} {model.manifest.model_dump_json()}"
+            self._digests[model] = hashlib.sha256(contents.encode()).hexdigest()
+        return self._digests[model]
 
 
 def _supervisor_lives() -> bool:

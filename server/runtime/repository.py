@@ -32,6 +32,7 @@ class Repository:
 
     def __init__(self, path: Path, loader: Loader, wishes: Mapping[str, Wish], max_side_versions: int) -> None:
         self.models: dict[str, ServedModel] = {}
+        self.limits = loader.host.limits
         self._root = ModelFolder.at(path)
         # A numbered folder that has versions of its own is a model named by a number.
         self._is_one_model = any(not versions_in(self._root.path_of(v)) for v in self._root.versions())
@@ -61,7 +62,7 @@ class Repository:
         self._loader.host.store.prepare_cache(manifests)
         for served in self.models.values():
             served.follow(starting=True)
-        if not any(served.serving or served.wish.unloaded for served in self.models.values()):
+        if not any(served.serving or served.wish.unloaded or served.wish.held for served in self.models.values()):
             raise BundleError(" ".join(served.last_failure() for served in self.models.values()))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:

@@ -28,6 +28,7 @@ class Wish:
 
     pinned: int | None = None
     unloaded: bool = False
+    held: bool = False  # Load nothing: a worker waits for its leader to find a version that works.
 
 
 class _Failure(NamedTuple):
@@ -89,20 +90,25 @@ class ServedModel:
             on_disk = self.folder.versions()
             known = {*on_disk, self.wish.pinned}
             self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
-            stale = {v for v, (side, _) in list(self._side.items()) if v not in on_disk or self._is_replaced(side)}
-            with self._side_lock:
-                self._drop_side_versions(lambda version, _: version in stale)
+            self.drop_stale_side_versions()
             wanted = wish or self.wish
             if wanted.unloaded:
                 self.save_hot_set()
                 self._switch_to(None)
             elif wanted.pinned is None:
-                self._serve_first_of(on_disk[::-1], trust_last=starting)
+                self._serve_first_of([] if wanted.held else on_disk[::-1], trust_last=starting)
             elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
                 if wanted.pinned in on_disk:
                     raise BundleError(self._failures[wanted.pinned].reason)
                 raise NotFoundError(self._failures.pop(wanted.pinned).reason)
             self.wish = wanted
+
+    def drop_stale_side_versions(self) -> None:
+        """Those that have been deleted or replaced on disk."""
+        sides, on_disk = list(self._side.items()), self.folder.versions()
+        stale = {version for version, (side, _) in sides if version not in on_disk or self._is_replaced(side)}
+        with self._side_lock:
+            self._drop_side_versions(lambda version, _: version in stale)
 
     def roll_back(self) -> None:
         with self._changing:
