@@ -32,7 +32,10 @@ def _pins(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(name): version for name, version in value.items()}
     pairs = [str(item).rpartition("=") for item in (_items(value) if isinstance(value, str | list) else [value])]
-    return {name.strip(): version for name, _, version in pairs}
+    pins = {name.strip(): version for name, _, version in pairs}
+    if len(pins) < len(pairs):
+        raise ValueError("A model is pinned twice. Give one MODEL=VERSION for each")
+    return pins
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]

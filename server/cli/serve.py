@@ -3,15 +3,19 @@
 import inspect
 import logging
 import os
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ..errors import InvalidArgumentError
 from ..logs import configure_logging
 from ..settings import Settings, gather_settings, unknown_variables
 
 log = logging.getLogger(__name__)
+
+_REPEATABLE = ("pin", "admin_clients")
 
 
 def command(config: Path | None, **flags: Any) -> None:
@@ -19,11 +23,14 @@ def command(config: Path | None, **flags: Any) -> None:
 
     Each flag is also a COLDROW_* variable and a key of the config file: --cache-size, COLDROW_CACHE_SIZE, cache_size.
     """
+    flags |= {name: ",".join(flags[name]) if flags[name] else None for name in _REPEATABLE}
     settings = gather_settings(flags, os.environ, config)
     configure_logging(settings.log_format, settings.log_level)
     for warning in unknown_variables(os.environ):
         log.warning("unknown variable", extra={"error": warning})
 
+    if settings.state_dir:
+        _check_state_dir(settings.state_dir)
     if settings.workers > 1:
         from ..rpc.supervisor import supervise
 
@@ -32,6 +39,17 @@ def command(config: Path | None, **flags: Any) -> None:
         from ..rpc.server import Server
 
         Server(settings).run()
+
+
+def _check_state_dir(folder: Path) -> None:
+    """Otherwise the fault would show only at shutdown, when the hot set is lost."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"The state folder {folder} cannot be written: {error.strerror}. Give --state-dir a writable folder."
+        ) from None
 
 
 def _parameters() -> list[inspect.Parameter]:
@@ -43,7 +61,7 @@ def _parameters() -> list[inspect.Parameter]:
         else:
             default = False if field.default in (None, "") else str(field.default)
             kind = typer.Option(f"--{name.replace('_', '-')}", help=field.description, show_default=default, metavar="")
-        annotations[name] = Annotated[str | None, kind]
+        annotations[name] = Annotated[list[str] | None if name in _REPEATABLE else str | None, kind]
     keyword = inspect.Parameter.KEYWORD_ONLY
     return [inspect.Parameter(name, keyword, default=None, annotation=a) for name, a in annotations.items()]
 

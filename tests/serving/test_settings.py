@@ -50,6 +50,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("path: m\ncache_size: [1]", "is not a size"),
         ("path: m\nslow_ms: nan", "slow_ms in"),
         ("path: m\npin: dlrm=newest", "pin in .* is 'newest'"),
+        ("path: m\npin: dlrm=1, dlrm=2", "pinned twice"),
         ("path: m\ntls_cert: c.pem", "needs both"),
         ("path: m\nadmin_clients: a", "needs --tls-client-ca"),
         ("path = 'm'", "key: value"),
@@ -76,6 +77,17 @@ def test_kubernetes_service_variables_are_neither_read_nor_reported():
 def test_the_command_reports_wrong_settings(tmp_path, flag, variables, message):
     result = command("serve", tmp_path, flag, NO_COLOR="1", **variables)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--pin", "a=1,b=2", "--pin", "a=3"], "--pin is 'a=1,b=2,a=3': A model is pinned twice"),
+        (["--state-dir", Path(__file__) / "state"], "state cannot be written: Not a directory"),
+    ],
+)
+def test_the_command_adds_up_pins_and_tries_the_state_folder(tmp_path, flags, message):
+    assert message in command("serve", tmp_path, "--port=0", *flags).stderr
 
 
 def test_token_files(tmp_path):
