@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
-from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, listed, quoted
+from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
 from ..inputs import LONE_DENSE_NAME, Inputs, gather_inputs
 from ..protos import kserve_pb2 as pb
 from ..runtime.model import Answer, LoadedModel
 from ..runtime.repository import Repository
+from ..runtime.request import Limits
 from ..wire import check_shape, from_bytes
 from .calls import Call, Method, Work
 
@@ -89,7 +90,8 @@ def _infer(request: pb.ModelInferRequest, call: Call) -> Work:
     call.request_id = request.id
     model = call.model(request.model_name, _version(request.model_version))
     reply = functools.partial(_reply, request, model)
-    return Work(model, "predict" if model.manifest.dense else "lookup", _inputs(request, model), reply)
+    inputs = _inputs(request, model, call.repository.limits)
+    return Work(model, "predict" if model.manifest.dense else "lookup", inputs, reply)
 
 
 def _reply(request: pb.ModelInferRequest, model: LoadedModel, answer: Answer) -> pb.ModelInferResponse:
@@ -104,33 +106,61 @@ def _reply(request: pb.ModelInferRequest, model: LoadedModel, answer: Answer) ->
     return response
 
 
-def _inputs(request: pb.ModelInferRequest, model: LoadedModel) -> Inputs:
+def _inputs(request: pb.ModelInferRequest, model: LoadedModel, limits: Limits) -> Inputs:
     raw = request.raw_input_contents
     if len(raw) not in (0, len(request.inputs)):
         raise InvalidArgumentError(f"There are {len(request.inputs)} inputs but {len(raw)} raw contents.")
     spec = model.manifest.dense
     dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(own.name for own in spec.inputs)} if spec else set()
-    dense: dict[str, np.ndarray] = {}
-    features: dict[str, dict[str, np.ndarray]] = {}
+    dense: dict[str, int] = {}  # Here and below, the input's place in the request.
+    features: dict[str, dict[str, int]] = {}
     for index, tensor in enumerate(request.inputs):
-        array = _array(tensor, raw[index] if raw else None)
         feature, _, part = tensor.name.rpartition(".")
         is_sparse = part in _PARTS and feature and tensor.name not in dense_names
-        arrays, key = (features.setdefault(feature, {}), part) if is_sparse else (dense, tensor.name)
-        if key in arrays:
+        places, key = (features.setdefault(feature, {}), part) if is_sparse else (dense, tensor.name)
+        if key in places:
             raise InvalidArgumentError(f"The input {quoted(tensor.name)} is given twice.")
-        arrays[key] = array.ravel() if is_sparse else array
+        places[key] = index
     if unknown := [name for name in dense if name not in dense_names]:
         known = [tensor.name for tensor in _metadata(model).inputs]
         raise InvalidArgumentError(f"The model has no input {listed(unknown)}. Its inputs are {listed(known)}.")
+
+    if not raw:
+        _check_typed_sizes(request, dense, features, limits)
+
+    def decode(index: int) -> np.ndarray:
+        return _array(request.inputs[index], raw[index] if raw else None)
 
     sparse = {}
     for feature, parts in features.items():
         if missing := [f"{feature}.{part}" for part in ("values", "lengths") if part not in parts]:
             raise InvalidArgumentError(f"Feature {quoted(feature)} lacks the input(s) {listed(missing)}.")
-        sparse[feature] = (parts["values"], parts["lengths"], parts.get("weights"))
+        sparse[feature] = tuple(decode(parts[part]).ravel() if part in parts else None for part in _PARTS)
     shared = request.parameters["shared"].string_param.split(",") if "shared" in request.parameters else []
-    return gather_inputs(dense, sparse, [name.strip() for name in shared if name.strip()])
+    arrays = {name: decode(index) for name, index in dense.items()}
+    return gather_inputs(arrays, sparse, [name.strip() for name in shared if name.strip()])
+
+
+def _check_typed_sizes(
+    request: pb.ModelInferRequest, dense: dict[str, int], features: dict[str, dict[str, int]], limits: Limits
+) -> None:
+    """Typed contents are decoded a value at a time, so the limits come first."""
+
+    def count(index: int) -> int:
+        return sum(len(values) for _, values in request.inputs[index].contents.ListFields())
+
+    counts = {part: [count(parts[part]) for parts in features.values() if part in parts] for part in _PARTS}
+    for name, size, what in (
+        ("max_samples", max(counts["lengths"], default=0), "samples"),
+        ("max_ids", sum(counts["values"]), "ids"),
+        ("max_ids", sum(counts["weights"]), "weights"),
+        ("max_reply_bytes", sum(map(count, dense.values())), "dense values"),  # Each takes a byte or more.
+    ):
+        if size > getattr(limits, name):
+            raise ResourceExhaustedError(
+                f"The request comes to {size} {what}, and the limit is {getattr(limits, name)}. "
+                f"Split it, or raise the server's --{name.replace('_', '-')}."
+            )
 
 
 def _array(tensor: Any, raw: bytes | None) -> np.ndarray:

@@ -90,8 +90,16 @@ class Gate:
         self._path = folder / "gate"
         self._path.touch()
         paths = [str(Path(__file__).with_name("gate")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "BATCH_GATE": str(self._path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "BATCH_GATES": str(folder)}
         self.settings = {"environment": environment, "dense_threads": 1}
+
+    @contextlib.contextmanager
+    def dense_shut(self):
+        """Holds batches inside their dense part instead. Gives a function that counts those that are there."""
+        path = self._path.with_name("dense-gate")
+        with path.open("wb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield lambda: path.stat().st_size
 
     @contextlib.contextmanager
     def shut(self, server, model, sparse):

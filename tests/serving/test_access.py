@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import json
 
 import grpc
 import pytest
@@ -153,6 +154,16 @@ def test_the_command_line_sends_credentials(with_tokens, with_certificates, file
     assert command(*load, with_tokens.target, COLDROW_TOKEN="admin-secret").returncode == 0
     own = ["--tls-cert", files / "deployer.pem", "--tls-key", files / "deployer.key"]
     assert command(*load, with_certificates.target, *own).returncode == 0
+
+
+def test_a_load_test_sends_credentials(with_tokens, files):
+    load = ["--concurrency=1", "--duration=0.3", "--warm-up=0", "--json", files / "load.json"]
+    access = ["--target", with_tokens.target, "--tls-ca", files / "ca.pem", "--token-file", files / "read"]
+    assert command("loadtest", *load, *access).returncode == 0
+    text = (files / "load.json").read_text()
+    (step,) = json.loads(text)["steps"]
+    assert step["succeeded"] and not step["errors"] and step["server"]["hit_rate"] is not None
+    assert "secret" not in text
 
 
 class Caller:

@@ -1,12 +1,14 @@
 """Batching, overload, limits and draining. A gate holds the batches, so no test races the server."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import coldrow
 from coldrow.process import ServerProcess
@@ -123,6 +125,17 @@ def test_a_model_that_mixes_samples_is_not_merged(server, gate, connect):
         assert_close(future.result()["default"], torch.from_numpy(rows_of(1)[[n, 7, 8], :1]).softmax(0))
 
 
+def test_the_next_batch_is_read_while_a_dense_part_runs(server, gate, connect):
+    client, before = connect("picks"), metrics(server)
+    with ThreadPoolExecutor(2) as pool, gate.dense_shut() as in_dense_part:
+        first = pick(pool.submit, client, [1000], 0)
+        eventually(in_dense_part)
+        second = pick(pool.submit, client, [2000], 0)
+        eventually(lambda: metrics(server).since(before).total("ssd_reads_total", model="picks") == 2)
+        assert in_dense_part() == 1 and not first.done()
+    assert_close(second.result()["default"], rows_of(1)[[2000], :1])
+
+
 def test_cancelled_and_expired_requests_cost_no_read(server, gate, connect):
     request, before = lookup_request("cold", {"item": singles([100, 2000])}), metrics(server)
     with grpc.insecure_channel(server.target) as channel, gate.shut(server, *PLUG):
@@ -190,6 +203,24 @@ def test_a_limit_refuses_and_names_its_flag(connect, model, within, beyond, flag
     assert len(client.lookup(within)["item"]) == len(within["item"][1])
 
 
+@pytest.mark.parametrize(
+    ("name", "count", "flag"),
+    [
+        ("item.values", MAX_IDS + 1, "--max-ids"),
+        ("item.weights", MAX_IDS + 1, "--max-ids"),
+        ("item.lengths", MAX_SAMPLES + 1, "--max-samples"),
+        ("dense", MAX_REPLY_BYTES + 1, "--max-reply-bytes"),
+    ],
+)
+def test_typed_contents_meet_the_limits_before_they_are_decoded(server, name, count, flag):
+    request = service_pb2.ModelInferRequest(model_name="picks")
+    # Decoding would fail in another way, as INT8 cannot hold these.
+    request.inputs.add(name=name, datatype="INT8", shape=[count]).contents.int_contents.extend([999] * count)
+    with grpc.insecure_channel(server.target) as channel, pytest.raises(grpc.RpcError, match=flag) as caught:
+        service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 def test_a_slow_request_is_logged_with_its_id_stages_and_reads(server, gate, connect):
     with gate.shut(server, *PLUG) as enqueue:
         time.sleep(1)  # The log takes ten lines a second, and earlier tests may have used this second's.
@@ -225,9 +256,11 @@ def test_a_file_damaged_while_serving_is_named_and_never_gives_a_wrong_vector(tm
         assert str(file) in eventually(lambda: events(server, "request failed"))[0]["error"]
 
 
-def test_a_long_expected_wait_refuses_and_sigterm_finishes_what_was_accepted(folder, gate):
+@pytest.mark.parametrize("dispatch", ["auto", "threads"])
+def test_a_long_expected_wait_refuses_and_sigterm_finishes_what_was_accepted(folder, gate, dispatch):
+    settings = {"cache_size": "8MiB", "max_queue_ms": 0, "drain_seconds": 600, "dispatch": dispatch}
     with (
-        ServerProcess(folder / "plug", cache_size="8MiB", max_queue_ms=0, drain_seconds=600, **gate.settings) as server,
+        ServerProcess(folder / "plug", **settings, **gate.settings) as server,
         coldrow.Client(server.target, retries=0) as client,
     ):
         client.lookup(PLUG[1])  # From this the server learns what a request costs.

@@ -4,15 +4,18 @@ import fcntl
 import os
 
 from coldrow.devices.engine import SparseEngine
-
-_run = SparseEngine.run
-
-
-def _run_behind_the_gate(*arguments, **keywords):
-    with open(os.environ["BATCH_GATE"], "ab", buffering=0) as file:
-        file.write(b".")
-        fcntl.flock(file, fcntl.LOCK_SH)
-    return _run(*arguments, **keywords)
+from coldrow.runtime.dense import DenseProgram
 
 
-SparseEngine.run = _run_behind_the_gate
+def _behind_a_gate(function, name):
+    def gated(*arguments, **keywords):
+        with open(os.path.join(os.environ["BATCH_GATES"], name), "ab", buffering=0) as file:
+            file.write(b".")
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return function(*arguments, **keywords)
+
+    return gated
+
+
+SparseEngine.run = _behind_a_gate(SparseEngine.run, "gate")
+DenseProgram.__call__ = _behind_a_gate(DenseProgram.__call__, "dense-gate")
