@@ -12,9 +12,10 @@ from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.graph import Graph
 from ..errors import BundleError
-from . import tuning
+from . import linear
 from .scripting import scripted
-from .steps import Interpreter, Program, decode
+from .steps import Interpreter, decode
+from .tuning import simplified
 
 Runner = Callable[..., Sequence[torch.Tensor]]
 
@@ -25,15 +26,15 @@ class _Variant(NamedTuple):
 
 
 class DenseProgram:
-    """On the CPU there is a variant for each range of batch sizes, with the layers packed that gain there."""
+    """On the CPU there is a variant for each range of batch sizes, with the weights laid out as is fastest there."""
 
     def __init__(self, graph: Graph, weights: dict[str, torch.Tensor], device: torch.device) -> None:
         self.inputs = graph.inputs
         program = decode(graph, weights, device)
-        self._first_sizes = [0]
-        self._variants = [_Variant(None, Interpreter(program))]
-        if device.type == "cpu":
-            self._tune(tuning.simplified(program))
+        on_cpu = device.type == "cpu"
+        programs = linear.programs_by_size(simplified(program)) if on_cpu else {1: program}
+        self._first_sizes = list(programs)
+        self._variants = [_Variant(scripted(own) if on_cpu else None, Interpreter(own)) for own in programs.values()]
 
     @classmethod
     def load(cls, bundle: Bundle, device: torch.device) -> "DenseProgram":
@@ -50,19 +51,10 @@ class DenseProgram:
         return all(variant.fast for variant in self._variants)
 
     def __call__(self, inputs: Sequence[torch.Tensor], samples: int = 1) -> Sequence[torch.Tensor]:
-        fast, plain = self._variants[bisect.bisect(self._first_sizes, samples) - 1]
+        fast, plain = self._variants[bisect.bisect(self._first_sizes, samples, lo=1) - 1]
         with torch.inference_mode():
             if fast:
                 # Its errors come wrapped in a graph dump. The plain run gives the operator's own.
                 with contextlib.suppress(RuntimeError):
                     return fast(*inputs)
             return plain(*inputs)
-
-    def _tune(self, program: Program) -> None:
-        # Rounded to powers of four, which keeps the variants few.
-        layers = {name: 4 ** (size.bit_length() // 2) for name, size in tuning.packing_thresholds(program).items()}
-        packed = tuning.pack_weights(program, layers) if layers else {}
-        self._first_sizes, self._variants = sorted({1, *layers.values()}), []
-        for size in self._first_sizes:
-            own = tuning.with_packed_layers(program, {name: packed[name] for name in layers if layers[name] <= size})
-            self._variants.append(_Variant(scripted(own), Interpreter(own)))

@@ -1,0 +1,95 @@
+"""Chooses how each linear layer's weights are laid out, by timing the layouts on this CPU.
+
+No rule holds everywhere: oneDNN's packed layout is twice as fast as MKL on AMD, and slower on Intel
+for all but large layers. Every layout stays in float32, and changes summation order at most.
+"""
+
+import functools
+import time
+from typing import Any, Literal
+
+import torch
+
+from .steps import Program, Step
+
+Layout = Literal["plain", "transposed", "packed"]
+BATCH_SIZES = (1, 4, 16, 64)  # Each stands for those from it to the next.
+
+aten = torch.ops.aten
+_TIMED_FROM_WEIGHTS = 4096
+_MOST_TIMED_OUTPUTS = 1024
+_MOST_TIMED_INPUTS = 4096
+_TIMINGS = 4
+_LEAST_GAIN = 1.05  # Each layout in use is one more copy of the weights.
+
+
+def layouts_here() -> list[Layout]:
+    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return ["plain", "transposed", "packed"] if has_onednn else ["plain", "transposed"]
+
+
+@functools.cache
+def fastest_layouts(outputs: int, inputs: int) -> tuple[Layout, ...]:
+    """For each of `BATCH_SIZES`. A swap to a model of the same shapes times nothing again."""
+    if outputs * inputs < _TIMED_FROM_WEIGHTS:
+        return ("plain",) * len(BATCH_SIZES)
+    weight = torch.ones(min(outputs, _MOST_TIMED_OUTPUTS), min(inputs, _MOST_TIMED_INPUTS))
+    weights = {layout: _laid_out(weight, layout) for layout in layouts_here()}
+    chosen: list[Layout] = ["plain"]
+    for size in BATCH_SIZES:
+        rows = torch.ones(size, weight.shape[1])
+        steps = {layout: _layer("", rows, own, None) for layout, own in weights.items()}
+        rounds = [{layout: _seconds(step) for layout, step in steps.items()} for _ in range(_TIMINGS)]
+        least = {layout: min(own[layout] for own in rounds) for layout in steps}
+        least[chosen[-1]] /= _LEAST_GAIN
+        chosen.append(min(least, key=least.__getitem__))
+    return tuple(chosen[1:])
+
+
+def programs_by_size(program: Program) -> dict[int, Program]:
+    """By the first batch size that each is for."""
+    layers = {step.name: step.args[1] for step in program.steps if _is_layer(step)}
+    layouts = {name: fastest_layouts(*weight.shape) for name, weight in layers.items()}
+    laid_out = functools.cache(_laid_out)
+    programs, last = {}, None
+    for index, size in enumerate(BATCH_SIZES):
+        wanted = {name: own[index] for name, own in layouts.items()}
+        if wanted != last:
+            programs[size] = _with_weights(program, {name: laid_out(layers[name], wanted[name]) for name in layers})
+        last = wanted
+    return programs
+
+
+def _is_layer(step: Step) -> bool:
+    weight = step.args[1] if step.operator is aten.linear.default and not step.kwargs else None
+    return isinstance(weight, torch.Tensor) and weight.dtype == torch.float32 and weight.ndim == 2
+
+
+def _laid_out(weight: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout == "packed":
+        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), BATCH_SIZES[-1])
+    return weight.T.contiguous().T if layout == "transposed" else weight
+
+
+def _layer(name: str, rows: Any, weight: torch.Tensor, bias: Any) -> Step:
+    if weight.is_mkldnn:  # oneDNN could apply a ReLU too, but need not keep a NaN.
+        return Step(name, torch.ops.mkldnn._linear_pointwise.default, [rows, weight, bias, "none", [], ""], {})
+    return Step(name, aten.linear.default, [rows, weight, bias], {})
+
+
+def _with_weights(program: Program, weights: dict[str, torch.Tensor]) -> Program:
+    """A ReLU that alone reads a layer's result works in place."""
+    readers, steps = program.readers(), {step.name: step for step in program.steps}
+    for name, weight in weights.items():
+        rows, _, bias, *_ = (*steps[name].args, None)
+        steps[name] = _layer(name, rows, weight, bias)
+        first, *others = readers.get(name, [None])
+        if first and not others and first.operator is aten.relu.default:
+            steps[first.name] = first._replace(operator=aten.relu_.default)
+    return Program(program.inputs, list(steps.values()), program.outputs)
+
+
+def _seconds(step: Step) -> float:
+    started = time.thread_time()  # Which other threads and processes disturb less than the clock.
+    step.operator(*step.args)
+    return time.thread_time() - started
