@@ -67,7 +67,7 @@ def assemble(
             tensors=staging.add("tensors.safetensors", safetensors.numpy.save(tensors)) if tensors else None,
             dense=_write_dense(staging, contents.dense, contents.example) if contents.dense else None,
         )
-        check = BundleCheck(draft, contents.example)
+        check = BundleCheck(draft, contents.example, contents.dense.untraced_sizes if contents.dense else ())
         if spread:
             check.rehearse(contents.reference)
         for source in spread:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..kernels.store import RowStore
 from ..runtime.model import Answer, Host, LoadedModel
 from ..runtime.request import Call
 from .outputs import named_outputs
-from .samples import Samples
+from .samples import Samples, Sizes
 
 Reference = Callable[[Samples], Any]
 _MOST_EXAMPLE_SAMPLES = 32
@@ -27,7 +27,7 @@ _HALF_TOLERANCE = 5e-2
 
 
 class BundleCheck:
-    def __init__(self, bundle: Bundle, example: Samples) -> None:
+    def __init__(self, bundle: Bundle, example: Samples, untraced_sizes: Sequence[Sizes] = ()) -> None:
         self._model = LoadedModel(_read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
         self._call: Call = "predict" if bundle.manifest.dense else "lookup"
         self._example = example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
@@ -38,8 +38,12 @@ class BundleCheck:
             "the example batch": example,
             "a single sample": example.select([0]),
             "empty bags": example.tiled(2).with_lengths({name: np.zeros(2, np.int64) for name in example.sparse}),
-            "random ids": self._varied(),
+            "random ids": self._varied(example.tiled(_MIXED_SAMPLES)),
+            "bags of other lengths": self._uneven(_MIXED_SAMPLES, example.sparse),
         }
+        for sizes in untraced_sizes:
+            counts = "".join(f", {count} ids of {quoted(name)}" for name, count in sizes.ids.items())
+            self._batches[f"a batch of {sizes.samples} samples{counts}"] = example.resized(sizes)
 
     def rehearse(self, reference: Reference) -> None:
         """Makes `reference` ask for the rows that `compare` will need."""
@@ -66,7 +70,9 @@ class BundleCheck:
             except InvalidArgumentError as error:
                 raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
             for name, tensor in expected.items():
-                if not _close(answer[name], tensor.numpy(), _HALF_TOLERANCE if half_precision else _TOLERANCE):
+                if not _close(
+                    answer[name], tensor.numpy(force=True), _HALF_TOLERANCE if half_precision else _TOLERANCE
+                ):
                     raise ExportError(
                         f"On {title}, the bundle's output {quoted(name)} differs from the model's. Its forward "
                         "does something that a trace cannot hold, such as Python code that depends on sizes, "
@@ -75,22 +81,37 @@ class BundleCheck:
 
     def samples_are_independent(self) -> bool:
         """Whether merging requests into one batch leaves their answers as they are."""
-        pool = self._varied(2 * _MIXED_SAMPLES)
+        size, features = 2 * _MIXED_SAMPLES, self._example.sparse
+        pool = self._varied(self._example.tiled(size))
+        if not self._keeps_apart(pool):
+            return False
+        # The example's samples may be alike in their bags' lengths and their integers, which would hide a mixing.
+        verdicts = [self._keeps_apart(self._uneven(size, features))]
+        if verdicts == [None]:  # Some feature takes bags of one length only.
+            verdicts = [self._keeps_apart(self._uneven(size, [name])) for name in features]
+        return False not in [*verdicts, self._keeps_apart(pool.with_smaller_integers(self._random))]
+
+    def _keeps_apart(self, pool: Samples) -> bool | None:
+        """None if the model does not take these samples."""
         try:
             merged = self._answer(pool.select(range(_MIXED_SAMPLES)))
             first, rest = self._answer(pool.select([0])), self._answer(pool.select(range(1, _MIXED_SAMPLES)))
             # In a batch of the same size the arithmetic is the same, so even a faint influence shows.
             other_company = self._answer(pool.select([0, *range(_MIXED_SAMPLES + 1, pool.size)]))
         except InvalidArgumentError:
-            return False
+            return None
         return all(
             _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), _TOLERANCE)
             and _close(other_company[name][:1], array[:1], 1e-6)
             for name, array in merged.items()
         )
 
-    def _varied(self, size: int = _MIXED_SAMPLES) -> Samples:
-        return self._example.tiled(size).with_random_ids(self._id_limits, self._random).with_noise(self._random)
+    def _varied(self, samples: Samples) -> Samples:
+        return samples.with_random_ids(self._id_limits, self._random).with_noise(self._random)
+
+    def _uneven(self, size: int, features: Iterable[str]) -> Samples:
+        """Those features get bags of 1, 2 and 3 ids in turn."""
+        return self._varied(self._example.tiled(size).with_lengths(dict.fromkeys(features, 1 + np.arange(size) % 3)))
 
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])

@@ -36,7 +36,7 @@ def lower(
                 f"The model changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in eval "
                 "mode, and a served model has no state. Make that change only `if self.training`."
             )
-    needed = {*results, *(node for node in nodes if node.target in _CHECKS)}
+    needed = {*results, *(node for node in nodes if node.target in _CHECKS and not _asks_for_two(node))}
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -54,6 +54,12 @@ def lower(
         outputs=[node.name for node in results],
     )
     return graph, weights, [node.meta["val"] for node in results]
+
+
+def _asks_for_two(check: Node) -> bool:
+    """torch.export takes every input's size for 2 or more, and asserts the same of a computed size that equals one."""
+    condition = check.args[0]
+    return isinstance(condition, Node) and condition.target is operator.ge and condition.args[1] == 2
 
 
 def _rejoined(node: Node) -> Node | None:
@@ -91,7 +97,7 @@ def _node(node: Node) -> GraphNode:
             f"{_owner(node)} calls {quoted(name.removeprefix('python.'))}, which a server cannot run without "
             "your code. Use PyTorch's own operators there, outside autocast and torch.cond."
         ) from None
-    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not _only_dropout(target):
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not _has_dropout_off(node):
         raise ExportError(
             f"{_owner(node)} draws random numbers ({name}), even in eval mode, so its answers cannot be "
             "checked or repeated. Draw them only `if self.training`, or pass them in as an input."
@@ -100,9 +106,12 @@ def _node(node: Node) -> GraphNode:
     return GraphNode(name=node.name, op=name, args=_argument(node.args, node), kwargs=kwargs)
 
 
-def _only_dropout(target: Any) -> bool:
+def _has_dropout_off(node: Any) -> bool:
     """Attention and recurrent layers are marked as random for their dropout, which is off in eval mode."""
-    return any(argument.name in ("dropout_p", "train", "training") for argument in target._schema.arguments)
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    switches = [given[name] for name in ("dropout_p", "train", "training") if name in given]
+    return bool(switches) and not (all(switches) and given.get("p", given.get("dropout", 1)))
 
 
 def _argument(value: Any, node: Node) -> Any:

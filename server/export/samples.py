@@ -20,6 +20,11 @@ class Jagged(NamedTuple):
         return Jagged(self.values[terms], lengths, None if self.weights is None else self.weights[terms])
 
 
+class Sizes(NamedTuple):
+    samples: int
+    ids: dict[str, int]  # By feature. Any other has one id for each sample.
+
+
 @dataclass(frozen=True)
 class Samples:
     size: int
@@ -36,6 +41,11 @@ class Samples:
 
     def tiled(self, size: int) -> Self:
         return self.select(np.arange(size) % self.size)
+
+    def resized(self, sizes: Sizes) -> Self:
+        places = np.arange(sizes.samples)
+        lengths = {name: (sizes.ids.get(name, sizes.samples) + places) // sizes.samples for name in self.sparse}
+        return self.tiled(sizes.samples).with_lengths(lengths)
 
     def with_lengths(self, lengths: dict[str, np.ndarray]) -> Self:
         """The same ids and weights, repeated or cut to fill other bags."""
@@ -59,4 +69,14 @@ class Samples:
             name: array + random.uniform(0, 0.5, array.shape).astype(array.dtype) if array.dtype.kind == "f" else array
             for name, array in self.dense.items()
         }
+        return type(self)(self.size, dense, self.sparse)
+
+    def with_smaller_integers(self, random: np.random.Generator) -> Self:
+        """Integer inputs move towards 0, which keeps them valid as indices, and flags are drawn anew."""
+        dense = dict(self.dense)
+        for name, array in self.dense.items():
+            if array.dtype.kind == "b":
+                dense[name] = random.random(array.shape) < 0.5
+            elif array.dtype.kind != "f":
+                dense[name] = (array * random.random(array.shape)).astype(array.dtype)
         return type(self)(self.size, dense, self.sparse)

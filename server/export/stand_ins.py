@@ -50,6 +50,10 @@ class DenseCopy:
             # Should anything else refer to a table, such as an optimizer, the table is not copied for it.
             memo.update({id(tensor): tensor for tensor in collection.module.parameters()})
             memo[id(collection.module)] = _StandIn(collection, lambda own, features: self.lookup(own, features))
+        for _, module in walk(model):
+            # deepcopy refuses computed tensors, such as the one that weight_norm keeps.
+            computed = [own for own in vars(module).values() if isinstance(own, torch.Tensor) and not own.is_leaf]
+            memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
         try:
             for _, module in reversed(list(walk(model))):
                 if (inner := unwrapped(module)) is not module:

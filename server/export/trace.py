@@ -1,6 +1,8 @@
 """Captures the dense part with torch.export. Embeddings and raw features are the graph's inputs."""
 
 import contextlib
+import io
+import itertools
 import logging
 import traceback
 import warnings
@@ -17,11 +19,13 @@ from ..errors import ExportError, quoted
 from .decompositions import decompositions
 from .lowering import lower
 from .outputs import named_outputs
-from .samples import Samples
+from .samples import Samples, Sizes
 
 # torch.export treats sizes of 0 and 1 as constants, so the example is repeated to this many samples.
 _TRACE_SAMPLES = 11
 _BY_SAMPLE = ("dense", "pooled", "lengths")
+_LARGEST_PROBE = 1 << 14
+_MOST_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class TracedDense:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     has_row_for_each_sample: bool
+    untraced_sizes: list[Sizes]
 
 
 class _Flat(torch.nn.Module):
@@ -84,6 +89,7 @@ def trace_dense(
         with _quiet(), torch.no_grad():
             shapes = ([{0: torch.export.Dim.AUTO} for _ in inputs],)
             program = torch.export.export(_Flat(model, run), (list(inputs.values()),), dynamic_shapes=shapes)
+            untraced_sizes = _untraced_sizes(program, list(inputs), embeddings)
             program = program.run_decompositions(decompositions())
     except ExportError:
         raise
@@ -108,6 +114,7 @@ def trace_dense(
             result.ndim and str(result.shape[0]) in batch_sizes and all(type(n) is int for n in result.shape[1:])
             for result in results
         ),
+        untraced_sizes,
     )
 
 
@@ -143,6 +150,36 @@ def _check_is_free(program: torch.export.ExportedProgram, key: tuple[InputKind, 
         )
 
 
+def _untraced_sizes(
+    program: torch.export.ExportedProgram, inputs: list[tuple[InputKind, str]], embeddings: list[EmbeddingSpec]
+) -> list[Sizes]:
+    """Sizes that break what the trace assumed of them. Most assumptions are harmless, so the check tries these."""
+    by_name = {node.name: node for node in program.graph.nodes}
+    fakes = [by_name[cast(str, name)].meta["val"] for name in program.graph_signature.user_inputs]
+    feature_of = {embedding.name: embedding.feature for embedding in embeddings}
+    counted: dict[Any, str | None] = {}  # For each symbol, the feature whose ids it counts, or None for samples.
+    for (kind, source), fake in zip(inputs, fakes, strict=True):
+        if isinstance(size := fake.shape[0], torch.SymInt):
+            counted[size.node._expr] = None if kind in _BY_SAMPLE else feature_of[source] if kind == "rows" else source
+
+    found: list[Sizes] = []
+    for assumed in dict.fromkeys(guard.expr for guard in fakes[0].fake_mode.shape_env.guards):
+        if not assumed.free_symbols <= counted.keys():
+            continue
+        own = {symbol: counted[symbol] for symbol in assumed.free_symbols}
+        features = sorted({name for name in own.values() if name})
+        near = {abs(int(atom)) + step for atom in assumed.atoms() if atom.is_Integer for step in (-1, 0, 1)}
+        numbers = sorted(n for n in near | {2, 3, 4, _TRACE_SAMPLES} if 2 <= n <= _LARGEST_PROBE)
+        for samples, count, varied in itertools.product(
+            numbers, numbers if features else [0], (features, features[:1])
+        ):
+            sizes = Sizes(samples, dict.fromkeys(varied, count))
+            if not assumed.subs({s: sizes.ids.get(name or "", samples) for s, name in own.items()}):
+                found += [] if sizes in found else [sizes]
+                break
+    return found[:_MOST_PROBES]
+
+
 def _spec(name: str, tensor: torch.Tensor, by_sample: bool) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in TENSOR_TYPES:
@@ -170,13 +207,13 @@ def _explain(error: Exception, model: torch.nn.Module) -> str:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """torch.export's warnings are about the wrapper made here, and are nothing a user can act on."""
-    names = ("torch._export.non_strict_utils", "torch.fx._symbolic_trace")
+    """torch.export's warnings and graph dumps are about the wrapper made here, and are nothing a user can act on."""
+    names = ("torch._export.non_strict_utils", "torch.fx._symbolic_trace", "torch.fx.experimental.symbolic_shapes")
     levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         for logger, level in levels.items():

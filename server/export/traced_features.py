@@ -1,5 +1,6 @@
 """A KeyedJaggedTensor for tracing. Each feature is its own graph input, so no size depends on data."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ class TracedFeatures(KeyedJaggedTensor):
 
     def length_per_key(self) -> list[int]:
         return [self._graph.get("values", key).shape[0] for key in self._keys]
+
+    def offset_per_key(self) -> list[int]:
+        return list(itertools.accumulate(self.length_per_key(), initial=0))
+
+    def stride_per_key(self) -> list[int]:
+        return [self.stride()] * len(self._keys)
 
     def stride(self) -> int:
         return self._graph.get("pooled", "").shape[0]

@@ -11,7 +11,16 @@ from torchrec.models.deepfm import SimpleDeepFMNN
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 
 import coldrow
-from tests.export.models import Around, assert_same, assert_serves, bags, manifest_of, sequence_table, two_tables
+from tests.export.models import (
+    Around,
+    Scorer,
+    assert_same,
+    assert_serves,
+    bags,
+    manifest_of,
+    sequence_table,
+    two_tables,
+)
 from tests.reference import assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
 
 ZOO = {
@@ -150,4 +159,50 @@ def test_a_model_that_mixes_samples_is_not_batchable(tmp_path, caplog):
     coldrow.export(model, tmp_path, kjt(bags()))
     assert not manifest_of(tmp_path).dense.batchable
     assert "mixes the samples" in caplog.text
+    assert_serves(tmp_path, quantized(model))
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda batch: batch.features["user"].lengths().max(), lambda batch: batch.hour.max()],
+    ids=["bags", "ints"],
+)
+def test_mixing_that_the_example_hides_is_found(tmp_path, scale):
+    model = Around(two_tables(), lambda tables, batch: tables(batch.features)["user"] / scale(batch))
+    features = kjt({"user": ([3], [1]), "item": ([5], [1])})
+    coldrow.export(model, tmp_path, Request(torch.ones(1, 2), torch.tensor([17]), torch.tensor([True]), features))
+    assert not manifest_of(tmp_path).dense.batchable
+
+
+def test_a_sum_over_unpadded_histories_beside_exactly_one_candidate(tmp_path):
+    def head(items, features):
+        rows = items(features)
+        history, candidates = rows["history"], rows["item"].values()
+        owners = torch.repeat_interleave(history.lengths())
+        return torch.zeros(features.stride(), 8).index_add(0, owners, history.values().tanh()) * candidates
+
+    def inputs(samples, longest):
+        return bags(samples, {"history": 31}, longest=longest) | {"item": (np.arange(samples), np.ones(samples, int))}
+
+    model = Around(randomized(EmbeddingCollection([sequence_table("catalog", 31, 8, ["history", "item"])])), head)
+    coldrow.export(model, tmp_path, kjt(inputs(4, 3)))
+    assert manifest_of(tmp_path).dense.batchable
+    with coldrow.load(tmp_path) as served:
+        for sparse in [inputs(*shape) for shape in SHAPES]:
+            assert_same(served.predict(None, sparse), run(quantized(model), kjt(sparse)))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_layer_with_weight_norm(tmp_path):
+    model = Scorer()
+    reference = quantized(model)
+    torch.nn.utils.weight_norm(model.top)
+    coldrow.export(model, tmp_path, kjt(bags()))
+    assert_serves(tmp_path, reference)
+
+
+def test_a_parameter_as_an_output(tmp_path):
+    scale = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
+    model = Around(two_tables(), lambda tables, features: {"user": tables(features)["user"], "scale": scale})
+    coldrow.export(model, tmp_path, kjt(bags()))
     assert_serves(tmp_path, quantized(model))
