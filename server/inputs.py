@@ -1,11 +1,12 @@
 """Turns the `dense` and `sparse` arguments that users pass into flat numpy arrays, without torch."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import InvalidArgumentError, quoted
+from .errors import InvalidArgumentError, listed, quoted
 
 LONE_DENSE_NAME = "dense"
 
@@ -43,7 +44,7 @@ def as_array(data: Any, what: str) -> np.ndarray:
         if hasattr(data, "detach"):  # A torch tensor, on any device.
             return (data.float() if str(data.dtype) == "torch.bfloat16" else data).numpy(force=True)
         return np.asarray(data)
-    except (TypeError, ValueError, NotImplementedError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{what} must be a rectangular array of numbers: {error}") from None
 
 
@@ -72,6 +73,19 @@ def as_weights(data: Any, what: str) -> np.ndarray:
     return array.astype(np.float32, copy=False)
 
 
+def split_features(batch: Any) -> dict[str, Any]:
+    """A KeyedJaggedTensor's features by name."""
+    if twice := [name for name, count in Counter(batch.keys()).items() if count > 1]:
+        raise InvalidArgumentError(f"The KeyedJaggedTensor has the feature(s) {listed(twice)} twice. Give each once.")
+    try:
+        return batch.to_dict()
+    except RuntimeError:
+        raise InvalidArgumentError(
+            f"The lengths of the features {listed(batch.keys())} do not fit their {len(batch.values())} ids. "
+            "Give one length for each feature and sample, and as many ids and weights as those add up to."
+        ) from None
+
+
 def _dense_arrays(dense: Any) -> dict[str, np.ndarray]:
     if dense is None:
         return {}
@@ -87,14 +101,14 @@ def _dense_arrays(dense: Any) -> dict[str, np.ndarray]:
 def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
     if sparse is None:
         return []
-    if hasattr(sparse, "length_per_key"):
+    if hasattr(sparse, "variable_stride_per_key"):
         if shared or sparse.variable_stride_per_key():
             if sparse.inverse_indices_or_none():
                 raise InvalidArgumentError(
                     "A KeyedJaggedTensor with inverse_indices is not supported. Give each sample its own bags, "
                     "and name the features that all samples have in common in `shared`."
                 )
-            return _groups_of_mapping(sparse.to_dict(), shared)
+            return _groups_of_mapping(split_features(sparse), shared)
         weights = sparse.weights_or_none()
         return [
             FeatureGroup(

@@ -1,9 +1,11 @@
 """`coldrow export`."""
 
 import importlib
+import importlib.util
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -86,25 +88,36 @@ def _build(builder: str) -> tuple[Any, Any]:
     name, _, function = builder.rpartition(":")
     if not (name and function):
         raise ExportError(f"Name the model's builder as FILE.py:FUNCTION or MODULE:FUNCTION, not {quoted(builder)}.")
-    folder = os.getcwd()
-    if name.endswith(".py"):
-        file = Path(name).expanduser().absolute()
-        if not file.is_file():
-            raise ExportError(f"There is no file {file}.")
-        folder, name = str(file.parent), file.stem
-    sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise
-        raise ExportError(f"There is no module {quoted(name)} in {folder} or among the installed ones.") from None
+    module = _run_file(Path(name).expanduser().absolute()) if name.endswith(".py") else _import_module(name)
     if not callable(build := getattr(module, function, None)):
         raise ExportError(f"{module.__file__ or name} has no function {quoted(function)}.")
     built = build()
     if not (isinstance(built, tuple) and len(built) == 2):
         raise ExportError(f"{builder} must return (model, example_inputs), not a {type(built).__name__}.")
     return built
+
+
+def _run_file(file: Path) -> ModuleType:
+    """That very file, even if another module has its name. It may import from its folder and the current one."""
+    if not file.is_file():
+        raise ExportError(f"There is no file {file}.")
+    sys.path[:0] = [str(file.parent), os.getcwd()]
+    name = "coldrow_builder" if file.stem in sys.modules or "." in file.stem else file.stem
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, folder := os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ExportError(f"There is no module {quoted(name)} in {folder} or among the installed ones.") from None
 
 
 def register(app: typer.Typer) -> None:

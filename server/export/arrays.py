@@ -57,6 +57,10 @@ def export_tables(
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
     maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled.
     """
+    if not isinstance(dense, torch.nn.Module | None):
+        raise ExportError(f"dense= must be a torch.nn.Module, not a {type(dense).__name__}. Wrap it in one.")
+    if dense is None and example_dense is not None:
+        raise ExportError("example_dense= means nothing without dense=. Pass the dense module too.")
     tables = [tables] if isinstance(tables, Table) else tuple(tables)
     embeddings = _embeddings(tables)
     plans = {t.name: plan_table(t.name, FloatRows(t.name, t.weights), t.dtype, t.sharding, t.storage) for t in tables}

@@ -19,6 +19,7 @@ from ..errors import ExportError, quoted
 from .mosaic import Mosaic, Tile
 
 _KINDS = "a torch.distributed.checkpoint folder, a state dict from torch.save, or safetensors"
+_OLD_TORCH_SAVE = b"\x80\x02\x8a\x0a\x6c"
 _SAFETENSORS_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -69,7 +70,10 @@ def open_checkpoint(path: Path) -> dict[str, Any]:
     try:
         if not path.is_dir():
             with path.open("rb") as file:
-                is_zip = file.read(4) == b"PK\3\4"
+                start = file.read(5)
+            if start == _OLD_TORCH_SAVE:
+                raise ExportError(f"{path} has torch.save's format from before PyTorch 1.6. Load it and save it again.")
+            is_zip = start.startswith(b"PK\3\4")
             return _torch_save(path, 0, path.stat().st_size) if is_zip else _safetensors([path])
         if indexes := sorted(path.glob("*.metadata")):
             return _distributed(path, indexes)
@@ -84,7 +88,7 @@ def open_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     raise ExportError(
         f"The folder {path} has neither a .metadata file nor *.safetensors. If training is still saving it, "
-        f"wait for that. Otherwise give {_KINDS}."
+        "wait for that. For a state dict from torch.save, give the file itself."
     )
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -95,7 +95,10 @@ def ssd_table_names(fused_params: Mapping[str, Any] | None) -> list[str]:
         if key != SSD_TABLES_KEY and "ssd_table" in str(key).lower() and key != "__register_is_ssd_table":
             raise ExportError(f"fused_params has the key {quoted(key)}. Did you mean {SSD_TABLES_KEY!r}?")
     names = (fused_params or {}).get(SSD_TABLES_KEY) or []
-    return [names] if isinstance(names, str) else list(names)
+    names = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if wrong := [name for name in names if not isinstance(name, str)]:
+        raise ExportError(f"{SSD_TABLES_KEY} must list the tables' names, but it holds a {type(wrong[0]).__name__}.")
+    return names
 
 
 def _cut(what: str, source: RowSource, column_step: int, sharding: Any) -> list[Rectangle]:
@@ -141,6 +144,7 @@ def _checked(what: str, source: RowSource, column_step: int, areas: list[Rectang
 
 
 def _spans(what: str, unit: str, total: int, step: int, cut: Any) -> list[tuple[int, int]]:
+    cut = cut.tolist() if hasattr(cut, "tolist") else cut
     if isinstance(cut, numbers.Integral) and 0 < (count := int(cut)) <= MAX_SHARDS:
         if unit == "rows":  # As TorchRec: 10 rows over 4 shards are 3, 3, 3 and 1, and some may be empty.
             edges = [min(total, -(-total // count) * index) for index in range(count + 1)]

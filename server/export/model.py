@@ -55,6 +55,11 @@ def export(
     """
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if not isinstance(checkpoint, str | os.PathLike | None):
+        raise ExportError(
+            f"checkpoint= takes the path of a file or folder, not a {type(checkpoint).__name__}. "
+            "For weights in memory, call model.load_state_dict(weights, assign=True) and leave checkpoint= out."
+        )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
     with teamed(training_group(model)) as team:

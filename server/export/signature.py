@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ..errors import ExportError, listed, quoted
-from ..inputs import as_array
+from ..errors import ExportError, InvalidArgumentError, listed, quoted
+from ..inputs import as_array, as_integers, split_features
 from .samples import Jagged, Samples
 
 Path = tuple[str, ...]
@@ -89,6 +89,10 @@ def _bind(forward: inspect.Signature, example: Any) -> Any:
 def _map_leaves(item: Any, path: Path, replace: Callable[[Path, Any], Any]) -> Any:
     """A copy of nested containers and batch objects, with other leaves. Anything else is a constant."""
     if isinstance(item, torch.Tensor | KeyedJaggedTensor):
+        if (item if isinstance(item, torch.Tensor) else item.values()).is_meta:
+            raise ExportError(
+                f"{quoted('.'.join(path))} in example_inputs is on the meta device. Build the example on the CPU."
+            )
         return replace(path, item)
     if isinstance(item, np.ndarray):
         raise ExportError(f"{quoted('.'.join(path))} in example_inputs is a numpy array. Give it as a tensor.")
@@ -119,7 +123,12 @@ def _samples(dense: dict[str, np.ndarray], batches: list[KeyedJaggedTensor]) -> 
             f"example_inputs has the feature(s) {listed(twice)} twice, and a request names each feature once. "
             "Give the second ones names of their own, and add those to their tables' feature_names."
         )
-    sparse = {key: bags_of(feature) for batch in batches for key, feature in batch.to_dict().items()}
+    try:
+        sparse = {key: bags_of(feature) for batch in batches for key, feature in split_features(batch).items()}
+        for key, bags in sparse.items():
+            as_integers(bags.values, f"The ids of feature {quoted(key)}")
+    except InvalidArgumentError as error:
+        raise ExportError(f"The example batch is not a valid request. {error}") from None
     size = batches[0].stride()
     sizes = {key: len(bags.lengths) for key, bags in sparse.items()}
     for name, own in (sizes | {name: len(array) if array.ndim else 0 for name, array in dense.items()}).items():

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -73,12 +74,12 @@ class Staging:
 @contextlib.contextmanager
 def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], team: Team) -> Iterator[Staging]:
     """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
-    model = Path(path).expanduser()
+    model = _local_folder(path)
     if (model / MANIFEST_NAME).exists():
         raise ExportError(f"{model} is one version of a model. Export to the model's folder, {model.parent}.")
     if isinstance(shard_dirs, str | os.PathLike):
         shard_dirs = [shard_dirs]
-    disks = [Path(disk).expanduser().absolute() for disk in shard_dirs]
+    disks = [_local_folder(disk).absolute() for disk in shard_dirs or ()]
     folder = model / team.share(f"{_PREFIX}{secrets.token_hex(6)}")[0]
     try:
         with contextlib.ExitStack() as stack:
@@ -99,6 +100,12 @@ def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[
     except OSError as error:
         fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
         raise ExportError(f"The export to {model} failed: {error}. {fix} and run it again.") from error
+
+
+def _local_folder(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"[a-z][a-z0-9+]+:/", str(path)):
+        raise ExportError(f"{path} is a URL. Export to a local or mounted folder, and copy the version from there.")
+    return Path(path).expanduser()
 
 
 @contextlib.contextmanager

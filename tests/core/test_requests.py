@@ -193,6 +193,18 @@ def test_other_bad_requests(model, dense, sparse, keywords, message):
         model.predict(dense, sparse, **keywords)
 
 
+@pytest.mark.parametrize(
+    ("keys", "ids", "message"),
+    [
+        (["user", "item"], [1, 2, 3], "'user', 'item' do not fit their 3 ids"),
+        (["user", "user"], [1, 2], "'user' twice"),
+    ],
+)
+def test_a_wrong_keyed_jagged_tensor_with_shared_features(model, keys, ids, message):
+    with pytest.raises(coldrow.InvalidArgumentError, match=message):
+        model.lookup(KeyedJaggedTensor(keys, torch.tensor(ids), lengths=torch.tensor([1, 1])), shared=["user"])
+
+
 def test_a_batch_that_was_deduplicated_for_training_is_refused():
     sparse = KeyedJaggedTensor(
         ["user"],

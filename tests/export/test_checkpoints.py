@@ -120,6 +120,12 @@ def test_what_is_no_checkpoint(tmp_path):
         export(tmp_path, empty())
 
 
+def test_the_old_format_of_torch_save_is_named(tmp_path):
+    torch.save(Scorer().state_dict(), tmp_path / "saved", _use_new_zipfile_serialization=False)
+    with pytest.raises(coldrow.ExportError, match=r"before PyTorch 1\.6"):
+        export(tmp_path, empty())
+
+
 def test_pickles_in_a_checkpoint_are_not_run(tmp_path):
     class MakesAFolder:
         def __reduce__(self):
@@ -171,6 +177,14 @@ def test_slips_on_the_command_line(tmp_path, monkeypatch, builder, options, mess
     monkeypatch.syspath_prepend(tmp_path)  # So that the command's change to the path is undone.
     with pytest.raises(coldrow.ExportError, match=message):
         export_command(builder, tmp_path, **options)
+
+
+@pytest.mark.parametrize("name", ["types.py", "ranker.v2.py"])
+def test_a_builder_file_may_have_any_name(tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / name).write_text("def build():\n    return 'from the file', ()\n")
+    with pytest.raises(coldrow.ExportError, match=r"must be a torch\.nn\.Module, not str"):
+        export_command(f"{tmp_path / name}:build", tmp_path)
 
 
 def test_the_benchmark_in_miniature(tmp_path):

@@ -40,6 +40,10 @@ def hashing(tables, features):
     return tables(KeyedJaggedTensor(features.keys(), features.values() % 31, lengths=features.lengths()))
 
 
+def doubled_if(condition):
+    return Around(two_tables(), lambda tables, features: tables(features)["user"] * (2 if condition(features) else 1))
+
+
 def hooked():
     model = Scorer()
     model.tables.register_forward_hook(lambda *_: None)
@@ -57,6 +61,12 @@ MODELS = {
     "computed ids": (lambda: Around(two_tables(), hashing), r"'collection'.*feature 'user'.*in the client"),
     "direct weights": (lambda: Around(two_tables(), lambda t, _: t.embedding_bags), "reaches into 'collection.emb"),
     "fixed batch": (lambda: Around(two_tables(), lambda t, f: t(f)["user"] * len(t(f)["user"])), "the batch size"),
+    "dropout left on": (
+        lambda: Around(two_tables(), lambda t, f: torch.nn.functional.dropout(t(f)["user"])),
+        "draws random numbers",
+    ),
+    "a special batch size": (lambda: doubled_if(lambda f: f.stride() % 64 == 0), "On a batch of 64 samples"),
+    "few ids": (lambda: doubled_if(lambda f: f.length_per_key()[0] < f.stride()), "samples, 2 ids of 'user'"),
     "hook": (hooked, r"'tables'.*hooks of its own"),
     "no tables": (lambda: torch.nn.Linear(2, 2), "export_tables"),
     "meta tables": (on_meta, r"'user' is on the meta device.*checkpoint="),
@@ -88,12 +98,42 @@ def test_models(tmp_path, case):
         ({"sharding": {"user": ("row_wise", [10, 10])}}, "add up to its 50 rows"),
         ({"sharding": ("row_wise", 2)}, "dict by table name"),
         ({"sharding": {"user": ("row_wise", 2)}, "storage": {"user": ["ssd"]}}, "2 shard.*1 storages"),
+        ({"fused_params": on_ssd(table("user", 50, 8))}, "names, but it holds a EmbeddingBagConfig"),
+        ({"checkpoint": {"top.bias": torch.zeros(2)}}, "takes the path.*load_state_dict"),
         ({"checkpoint_prefix": "ema"}, "without checkpoint="),
     ],
 )
 def test_options(tmp_path, options, message):
     with pytest.raises(coldrow.ExportError, match=message):
         coldrow.export(Scorer(), tmp_path, kjt(bags()), **options)
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (torch.tensor([1, 2, 3]), "lengths of the features 'user', 'item' do not fit their 3 ids"),
+        (torch.tensor([1.0, 2.0]), "ids of feature 'user' must be integers"),
+        (torch.tensor([1, 2], device="meta"), "'features' in example_inputs is on the meta device"),
+    ],
+)
+def test_examples(tmp_path, ids, message):
+    with pytest.raises(coldrow.ExportError, match=message):
+        coldrow.export(Scorer(), tmp_path, KeyedJaggedTensor(["user", "item"], ids, lengths=torch.tensor([1, 1])))
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "message"),
+    [
+        ("s3://bucket/model", {}, "is a URL"),
+        ("model", {"dense": lambda dense, embeddings: dense}, "dense= must be a torch.nn.Module"),
+        ("model", {"example_dense": torch.ones(2, 3)}, "without dense="),
+    ],
+)
+def test_arguments_of_export_tables(tmp_path, monkeypatch, path, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(coldrow.ExportError, match=message):
+        coldrow.export_tables(path, [coldrow.Table("item", torch.ones(3, 4))], **options)
+    assert not list(tmp_path.iterdir())
 
 
 def test_quantized_rows_are_not_quantized_again(tmp_path):
