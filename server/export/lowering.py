@@ -58,8 +58,8 @@ def lower(
 
 def _asks_for_two(check: Node) -> bool:
     """torch.export takes every input's size for 2 or more, and asserts the same of a computed size that equals one."""
-    condition = check.args[0]
-    return isinstance(condition, Node) and condition.target is operator.ge and condition.args[1] == 2
+    condition: Any = check.args[0]
+    return isinstance(condition, Node) and condition.target is operator.ge and bool(condition.args[1] == 2)
 
 
 def _rejoined(node: Node) -> Node | None:
