@@ -208,7 +208,8 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         content = tomllib.loads(text) if is_toml else yaml.load(text, _YamlLoader) or {}
     except (tomllib.TOMLDecodeError, yaml.YAMLError, RecursionError) as error:
-        raise InvalidArgumentError(f"{path} is not valid {'TOML' if is_toml else 'YAML'}: {error}") from None
+        hint = "\nIndent with spaces, not tabs." if not is_toml and re.search(r"(?m)^ *\t", text) else ""
+        raise InvalidArgumentError(f"{path} is not valid {'TOML' if is_toml else 'YAML'}: {error}{hint}") from None
     if not isinstance(content, dict):
         raise InvalidArgumentError(f"{path} must hold `key: value` lines, or be named *.toml for `key = value`.")
 

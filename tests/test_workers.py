@@ -14,6 +14,7 @@ from coldrow.clients.admin import AdminClient
 from coldrow.clients.load.runner import LoadRunner
 from coldrow.clients.load.traffic import Traffic
 from coldrow.process import ServerProcess
+from tests.serving.support import export_rows, table_file, wipe_rows
 
 ROWS = 20_000
 CONNECTIONS = 24  # The kernel deals connections out by a hash, so it takes many to reach every worker.
@@ -110,6 +111,18 @@ def test_a_version_that_is_replaced_under_its_number_changes_in_every_worker(ser
     admin.pin("model", serving)
     assert_all_answer_from(server, serving, weights[serving])
     assert_all_answer_from(server, 1, weights[1], by_number=True)
+
+
+def test_no_worker_serves_a_version_that_the_leader_refused(served, tmp_path):
+    server, admin, folder, _ = served
+    wipe_rows(table_file(export_rows(tmp_path / "wiped", item=1)))
+    (tmp_path / "wiped").rename(folder.with_name("wiped"))
+    with pytest.raises(coldrow.BundleError, match="fails its checksum"):
+        admin.load("wiped")
+    with coldrow.Client(server.target, "wiped", connections=CONNECTIONS, retries=0) as client:
+        for _ in range(CONNECTIONS):
+            with pytest.raises(coldrow.UnavailableError, match="no version ready"):
+                client.metadata()
 
 
 def test_a_load_test_reaches_and_counts_every_worker(served):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..errors import BundleError, InvalidArgumentError
+from ..errors import BundleError, InvalidArgumentError, NotFoundError
 from ..protos import coldrow_v1_pb2 as pb
 from ..runtime.repository import Repository
 from ..runtime.versions import ServedModel, Wish
@@ -36,6 +36,8 @@ class Admin:
         if status.failed_versions:
             still = f" Version {status.serving_version} is serving." if status.serving_version else ""
             raise BundleError(served.last_failure() + still)
+        if not status.serving_version:
+            raise NotFoundError(f"{served.folder.path} has no version to load. Export or copy one there.")
         return status
 
     def _unload(self, request: pb.UnloadModelRequest, _: object) -> pb.ModelStatus:

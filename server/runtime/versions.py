@@ -59,7 +59,8 @@ class ServedModel:
         if serving is None:
             if self.wish.unloaded:
                 raise NotFoundError(f"Model {quoted(self.folder.name)} is unloaded. `coldrow models load` loads it.")
-            raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {self.last_failure()}")
+            cause = self.last_failure() or "See `coldrow models list`."
+            raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {cause}")
         return serving if version in (0, serving.version) else self._side_version(version)
 
     def loaded(self) -> list[LoadedModel]:

@@ -54,6 +54,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("path: m\ntls_cert: c.pem", "needs both"),
         ("path: m\nadmin_clients: a", "needs --tls-client-ca"),
         ("path = 'm'", "key: value"),
+        ("path: m\npin:\n\tdlrm: 1", "Indent with spaces"),
         ("path: [", "not valid YAML"),
         (b"path: \xe9", "not UTF-8"),
         ("", "Say what to serve"),

@@ -140,6 +140,16 @@ def test_unload_and_load(model):
     assert model.answer() == (2, 2)
 
 
+def test_a_load_that_finds_no_version_fails_and_requests_are_told_why(model):
+    model.add(item=1)
+    model.client.unload(model.name)
+    shutil.rmtree(model.path)
+    with pytest.raises(coldrow.NotFoundError, match="no version to load"):
+        model.client.load(model.name)
+    with pytest.raises(coldrow.UnavailableError, match=r"^Model .* no version ready. See `coldrow models list`.$"):
+        model.answer()
+
+
 BREAKAGES = {
     "no manifest": lambda version: (version / "manifest.json").unlink(),
     "half a manifest": lambda version: os.truncate(version / "manifest.json", 100),
