@@ -20,9 +20,12 @@ class Metrics:
         }
 
     def since(self, earlier: "Metrics") -> "Metrics":
-        """What the counters have gained."""
+        """What the counters have gained. Those of a process that has restarted count from zero."""
+        then, now = (own.by("worker", "process_start_time_seconds") for own in (earlier, self))
+        restarted = {worker for worker, start in now.items() if abs(start - then.get(worker, start)) > 1}
+        base = {key: n for key, n in earlier._samples.items() if dict(key[1]).get("worker", "") not in restarted}
         gained = Metrics()
-        gained._samples = {key: value - earlier._samples.get(key, 0) for key, value in self._samples.items()}
+        gained._samples = {key: value - base.get(key, 0) for key, value in self._samples.items()}
         return gained
 
     def total(self, name: str, **labels: str) -> float:

@@ -31,6 +31,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_TIMEOUT_SECONDS = 1e9  # gRPC's clock overflows on much more, and then the call expires at once.
 # A server that is shutting down cancels the calls that it has received but not begun.
 _RETRIED = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
@@ -65,6 +66,8 @@ class Connection:
     ) -> None:
         if connections < 1 or retries < 0:
             raise errors.InvalidArgumentError("`connections` is at least 1, and `retries` at least 0.")
+        if not isinstance(tls, Tls | bool | None):
+            raise errors.InvalidArgumentError("`tls` is True, False, or coldrow.Tls(ca=...) with the PEM files.")
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise errors.InvalidArgumentError("A token is one line of printable ASCII.")
@@ -93,9 +96,9 @@ class Connection:
     def _attempts(self, timeout: float | None, request_id: str | None = None) -> Iterator[dict[str, Any]]:
         """The keywords of each attempt. One deadline covers them all."""
         timeout = self._timeout if timeout is None else timeout
-        deadline = None if timeout is None else time.monotonic() + timeout
-        if request_id and not (request_id.isascii() and request_id.isprintable()):
-            raise errors.InvalidArgumentError("A request id is one line of printable ASCII.")
+        deadline = None if timeout is None or timeout > _LONGEST_TIMEOUT_SECONDS else time.monotonic() + timeout
+        if request_id and not (isinstance(request_id, str) and request_id.isascii() and request_id.isprintable()):
+            raise errors.InvalidArgumentError("A request id is a string: one line of printable ASCII.")
         metadata = self._metadata + ((("x-request-id", request_id),) if request_id else ())
         while True:
             yield {"metadata": metadata, "timeout": deadline and max(0, deadline - time.monotonic())}
@@ -117,8 +120,9 @@ def result_of(response: pb.PredictResponse | pb.LookupResponse) -> Result:
 def typed_error(error: Any, target: str) -> errors.ColdrowError:
     """A failed call as one of coldrow's errors. It is a `grpc.RpcError` too, with `code()` and `details()`."""
     details = error.details() or error.code().name
-    if error.code() == grpc.StatusCode.UNAVAILABLE:
-        details = f"{target} is unavailable: {details}. Check the address, the TLS settings and the server."
+    is_servers = details[0].isupper() and details.endswith(".")  # The server writes sentences, and gRPC does not.
+    if error.code() == grpc.StatusCode.UNAVAILABLE and not is_servers:
+        details = f"{target} is unavailable: {details.rstrip('.')}. Check the address, the TLS settings and the server."
     elif "message larger than max" in details:  # gRPC's own words.
         details += ". Split the request, or raise the server's --max-request-bytes."
     return _error_type(error.code())(details)
@@ -147,7 +151,12 @@ def _error_type(own: grpc.StatusCode) -> type[errors.ColdrowError]:
 
 
 def _read(path: File | None) -> bytes | None:
+    if path is None:
+        return None
     try:
-        return None if path is None else Path(path).expanduser().read_bytes()
+        data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise errors.InvalidArgumentError(f"The TLS file {path} cannot be read: {error.strerror}.") from None
+    if b"-----BEGIN " not in data:  # gRPC would only say that the server is unavailable.
+        raise errors.InvalidArgumentError(f"The TLS file {path} is not PEM. Give one with a -----BEGIN line.")
+    return data

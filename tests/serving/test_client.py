@@ -9,9 +9,10 @@ import grpc
 import pytest
 
 import coldrow
+from coldrow.clients.admin import Metrics
 from tests.reference import assert_close
 
-from .support import singles
+from .support import ROOT, singles
 
 PROGRAM = """
 import sys
@@ -62,13 +63,38 @@ def test_results_can_be_changed_and_pickled(client):
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"connections": 0}, {"token": "a\nb"}, {"tls": coldrow.Tls(ca="missing.pem")}, {"tls": coldrow.Tls(cert="a.pem")}],
+    [
+        {"connections": 0},
+        {"token": "a\nb"},
+        {"tls": "ca.pem"},
+        {"tls": coldrow.Tls(ca="missing.pem")},
+        {"tls": coldrow.Tls(ca=ROOT / "LICENSE")},
+        {"tls": coldrow.Tls(cert="a.pem")},
+    ],
 )
 def test_bad_arguments_are_refused(server, keywords):
     with pytest.raises(coldrow.InvalidArgumentError):
         coldrow.Client(server.target, **keywords)
 
 
-def test_a_request_id_must_fit_in_a_header(client):
+@pytest.mark.parametrize("timeout", [1e10, float("inf")])
+def test_a_huge_timeout_is_no_deadline(client, timeout):
+    assert client.lookup({"item": singles([1])}, timeout=timeout).version == 1
+
+
+@pytest.mark.parametrize("request_id", ["é\n", 5])
+def test_a_request_id_must_fit_in_a_header(client, request_id):
     with pytest.raises(coldrow.InvalidArgumentError, match="request id"):
-        client.lookup({"item": singles([1])}, request_id="é\n")
+        client.lookup({"item": singles([1])}, request_id=request_id)
+
+
+def test_the_counters_of_a_restarted_worker_count_from_zero():
+    def reading(*workers):
+        lines = [
+            f'process_start_time_seconds{{worker="{index}"}} {start}\ncoldrow_calls{{worker="{index}"}} {calls}\n'
+            for index, (start, calls) in enumerate(workers)
+        ]
+        return Metrics("".join(lines))
+
+    gained = reading((100, 70), (900, 5)).since(reading((100, 50), (100, 60)))
+    assert gained.by("worker", "calls") == {"0": 20, "1": 5}
