@@ -14,7 +14,7 @@ LIMITS = {"a": 50, "b": 60, "c": 70}
 
 
 class Residual(torch.nn.Module):
-    """One layer's result is read before and after a ReLU, another's is an output, and the rows have three axes."""
+    """Layers whose results are read before and after a ReLU, on rows of three axes, and with an unusual bias."""
 
     def __init__(self, tables):
         super().__init__()
@@ -23,7 +23,8 @@ class Residual(torch.nn.Module):
     def forward(self, values, sparse):
         hidden = self.first(self.tables(sparse).values().unflatten(1, (3, 8)) + values.sum(1)[:, None, None])
         last = self.second(hidden.relu() + hidden)
-        return torch.cat([last, last.relu()], 1)
+        strided_bias = torch.nn.functional.linear(hidden, self.second.weight, self.second.weight[:, 0])
+        return torch.cat([last, last.relu(), strided_bias], 1)
 
 
 MODELS = {

@@ -31,11 +31,11 @@ def layouts_here() -> list[Layout]:
 @functools.cache
 def fastest_layouts(outputs: int, inputs: int) -> tuple[Layout, ...]:
     """For each of `BATCH_SIZES`. A swap to a model of the same shapes times nothing again."""
+    chosen: list[Layout] = ["plain"]
     if outputs * inputs < _TIMED_FROM_WEIGHTS:
-        return ("plain",) * len(BATCH_SIZES)
+        return tuple(chosen * len(BATCH_SIZES))
     weight = torch.ones(min(outputs, _MOST_TIMED_OUTPUTS), min(inputs, _MOST_TIMED_INPUTS))
     weights = {layout: _laid_out(weight, layout) for layout in layouts_here()}
-    chosen: list[Layout] = ["plain"]
     for size in BATCH_SIZES:
         rows = torch.ones(size, weight.shape[1])
         steps = {layout: _layer("", rows, own, None) for layout, own in weights.items()}
@@ -61,8 +61,13 @@ def programs_by_size(program: Program) -> dict[int, Program]:
 
 
 def _is_layer(step: Step) -> bool:
-    weight = step.args[1] if step.operator is aten.linear.default and not step.kwargs else None
-    return isinstance(weight, torch.Tensor) and weight.dtype == torch.float32 and weight.ndim == 2
+    """With constant weights, and a bias of the one form that oneDNN reads rightly, or none."""
+    if step.operator is not aten.linear.default or step.kwargs:
+        return False
+    _, weight, bias, *_ = (*step.args, None)
+    if not (isinstance(weight, torch.Tensor) and weight.dtype == torch.float32 and weight.ndim == 2):
+        return False
+    return bias is None or (isinstance(bias, torch.Tensor) and (bias.shape, bias.stride()) == ((len(weight),), (1,)))
 
 
 def _laid_out(weight: torch.Tensor, layout: Layout) -> torch.Tensor:

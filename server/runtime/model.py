@@ -122,7 +122,8 @@ class LoadedModel:
                 raise
             # The graph ran when it was exported, so what is left is the values: an index out of range, say.
             raise InvalidArgumentError(f"The dense part cannot run on this request: {error}") from None
-        return [self._gpu.download(output) if self._gpu else output.numpy() for output in outputs]
+        # A copy, as an output may be one of the model's own weights, and the caller may write to it.
+        return [self._gpu.download(output) if self._gpu else output.numpy().copy() for output in outputs]
 
     def _on_device(self, data: Any) -> torch.Tensor:
         if type(data) is not np.ndarray:

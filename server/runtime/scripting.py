@@ -16,7 +16,7 @@ _jit: Any = torch._C
 _SIZE_ARITHMETIC = {
     getattr(operator, name): f"aten::{name}"
     for name in ("add", "sub", "mul", "floordiv", "neg", "eq", "ne", "lt", "le", "gt", "ge")
-} | {operator.truediv: "aten::div", operator.mod: "aten::remainder", operator.getitem: "aten::__getitem__"}
+} | {operator.mod: "aten::remainder", operator.getitem: "aten::__getitem__"}
 # ATen lets these take a number for a tensor. The interpreter has an overload of its own for that.
 _NUMBER_FOR_TENSOR = {"aten::add", "aten::sub", "aten::mul", "aten::div", "aten::floor_divide"}
 

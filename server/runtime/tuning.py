@@ -14,7 +14,7 @@ _MOST_FOLDED_BYTES = 16 << 20
 def simplified(program: Program) -> Program:
     """Works out what depends on no input, and picks cheaper operators where they give the same bits."""
     constants: dict[str, Any] = {}
-    steps = []
+    steps: list[Step] = []
     for written in program.steps:
         step = written.with_arguments(lambda ref: constants.get(ref.name, ref))
         if next(step.operands(), None) is None:
@@ -28,12 +28,14 @@ def simplified(program: Program) -> Program:
 
 def _cheaper(step: Step) -> Iterator[Step]:
     """`x[:, rows, columns]`, with which DLRM takes its triangle, is several times faster on a flat `x`."""
-    indices = step.args[1] if step.operator is aten.index.Tensor else ()
+    indices = step.args[1] if step.operator is aten.index.Tensor else []
     if not (len(indices) == 3 and indices[0] is None and all(map(_is_fixed_index, indices[1:]))):
         yield step
         return
     source, (_, rows, columns) = step.args
     width, flat, places = (Ref(f"{step.name}.{part}") for part in ("width", "flat", "places"))
+    # This raises for a column beyond the width, which the flat index would take from the next row.
+    yield Step(f"{step.name}.check", aten.select.int, [source, 2, int(columns.max())], {})
     yield Step(width.name, aten.sym_size.int, [source, 2], {})
     yield Step(flat.name, aten.flatten.using_ints, [source, 1, 2], {})
     yield Step(places.name, aten.add.Tensor, [columns, rows], {"alpha": width})
@@ -42,5 +44,9 @@ def _cheaper(step: Step) -> Iterator[Step]:
 
 def _is_fixed_index(index: Any) -> bool:
     return (
-        isinstance(index, torch.Tensor) and index.dtype == torch.int64 and index.ndim == 1 and bool((index >= 0).all())
+        isinstance(index, torch.Tensor)
+        and index.dtype == torch.int64
+        and index.ndim == 1
+        and len(index) > 0
+        and bool((index >= 0).all())
     )
