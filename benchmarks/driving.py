@@ -1,9 +1,11 @@
 """Starting, warming and loading a server for a workload."""
 
 import itertools
+import statistics
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -16,9 +18,11 @@ from coldrow.clients.load.traffic import Requests, Traffic
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
 
+from .measure import cpu_seconds
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload
 
 P99_BOUND_MS = 60
+_SEARCH_STEPS = 8
 _WARM_UP_IDS_A_CACHED_ROW = 20
 _MOST_WARM_UP_SECONDS = 90
 
@@ -61,20 +65,54 @@ def warm_up(server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONE
                 return
 
 
-def runner_for(target: str, workload: Workload, zipf: float = ZIPF_EXPONENT, **options: Any) -> LoadRunner:
-    return LoadRunner({"target": target}, traffic_of(workload, zipf), **options)
+class Contender(LoadRunner):
+    """A server under a workload's traffic, and what has been measured of it."""
+
+    def __init__(self, target: str, pid: int, workload: Workload, zipf: float = ZIPF_EXPONENT, **options: Any) -> None:
+        super().__init__({"target": target}, traffic_of(workload, zipf), **options)
+        self.pid, self._workload = pid, workload
+        self.saturated: list[Step] = []
+        self._best: list[Step] = []
+        self._cpu_ms: list[float] = []
+
+    @classmethod
+    def of(cls, server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONENT, **options: Any) -> Self:
+        return cls(server.target, server.process.pid, workload, zipf, **options)
+
+    def saturate(self, share: float = 1) -> float:
+        """Requests a second in a closed loop, over that share of the usual time."""
+        seconds, cpu_before = share * step_seconds(self._workload), cpu_seconds(self.pid)
+        step = self.measure(concurrency=max(16, 128 // self._workload.samples), seconds=seconds)
+        if step.errors:
+            raise AssertionError(f"Requests failed: {step.error_examples}")
+        self.saturated.append(step)
+        self._cpu_ms.append(1e3 * (cpu_seconds(self.pid) - cpu_before) / step.succeeded)
+        return step.throughput
+
+    def at_rate(self, rate: float, share: float = 1) -> Step:
+        seconds = step_seconds(self._workload)
+        return self.measure(rate=rate, seconds=share * seconds, warm_up=seconds / 8)
+
+    def search(self) -> float:
+        """The highest Poisson rate that keeps p99 within the bound without errors, to within 5%. 0 if none does."""
+        guess = self._best[-1].rate if self._best else 0.75 * self.saturated[-1].throughput
+        steps = _SEARCH_STEPS if self._workload.scale == 1 else 1
+        best = bisect_rate(self.at_rate, P99_BOUND_MS, guess or 1, steps=steps, stride=1.2)
+        self._best += [best] if best else []
+        return (best and best.rate) or 0
+
+    def summary(self) -> dict[str, float | None]:
+        """Medians. Latency is at the highest rate within the bound, and the rest is when saturated."""
+        return {
+            "hit rate": _median(step.server.hit_rate for step in self.saturated),
+            "reads a request": _median(step.server.reads_per_request for step in self.saturated),
+            "server CPU ms a request": _median(self._cpu_ms),
+            "client CPU ms a request": _median(step.client_cpu_ms_per_request for step in self.saturated),
+            "p50 ms": _median(step.latency_ms["p50"] for step in self._best),
+            "p99 ms": _median(step.latency_ms["p99"] for step in self._best),
+        }
 
 
-def saturated(runner: LoadRunner, workload: Workload, seconds: float | None = None) -> Step:
-    seconds = seconds or step_seconds(workload)
-    return runner.measure(concurrency=64 if workload.samples == 1 else 16, seconds=seconds, warm_up=seconds / 8)
-
-
-def at_rate(runner: LoadRunner, workload: Workload, rate: float) -> Step:
-    return runner.measure(rate=rate, seconds=step_seconds(workload), warm_up=step_seconds(workload) / 8)
-
-
-def highest_rate(runner: LoadRunner, workload: Workload, guess: float) -> Step | None:
-    """The highest Poisson rate that keeps p99 within the bound without errors, to within 5%."""
-    steps = 7 if workload.scale == 1 else 1
-    return bisect_rate(lambda rate: at_rate(runner, workload, rate), P99_BOUND_MS, guess, steps=steps)
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None

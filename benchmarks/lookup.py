@@ -1,7 +1,6 @@
 """`model.lookup` against other ways to get rows: int8, dimension 128, one calling thread."""
 
 import contextlib
-import dataclasses
 import functools
 import mmap
 import shutil
@@ -20,7 +19,7 @@ from coldrow.bundle.encoding import decode, encode, row_bytes
 from coldrow.clients.load.ids import IdSampler
 
 from .measure import compared, drop_from_page_cache, fio_reads_per_second, in_turns, largest_table_file, rate
-from .workloads import CACHE_SHARE, FEATURES, WORKLOADS, ZIPF_EXPONENT, RandomRows, Workload, fill_quantized
+from .workloads import CACHE_SHARE, FEATURES, ZIPF_EXPONENT, RandomRows, Workload, fill_quantized, workload_named
 
 DIM = 128
 ROW_BYTES = row_bytes("int8", DIM)
@@ -32,7 +31,7 @@ _COLD_BATCH = 4096
 def hot(folder: Path, scale: float = 1.0, rounds: int = 7) -> dict[str, Any]:
     """Rows a second, with every row asked for in the cache, against FBGEMM with every table in DRAM."""
     torch.set_num_threads(1)
-    workload = dataclasses.replace(WORKLOADS["dcn"], scale=scale)
+    workload = workload_named("dcn", scale)
     peer, random = _fbgemm_tables(workload), np.random.default_rng(0)
     results = {}
     with coldrow.load(workload.export(folder), max(workload.ssd_bytes // 5, 64 << 20)) as model:
@@ -55,7 +54,7 @@ def hot(folder: Path, scale: float = 1.0, rounds: int = 7) -> dict[str, Any]:
 def cpu_kernels(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
     """Rows a second of the two kernels of the `cpu` group, on the tables that the workloads keep in DRAM."""
     torch.set_num_threads(1)
-    workload = dataclasses.replace(WORKLOADS["dcn"], scale=scale)
+    workload = workload_named("dcn", scale)
     resident = [index for index, name in enumerate(FEATURES) if name not in workload.ssd_tables]
     batches = [batch.permute(resident) for batch in _batches(workload, 64, 50, np.random.default_rng(0))]
     ids, path = sum(len(batch.values()) for batch in batches), workload.export(folder)
@@ -82,8 +81,7 @@ def cold(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         ids = random.choice(rows, (batches, _COLD_BATCH), replace=False)
         with opened() as (get, as_floats):
             speed = _rate_over(get, list(ids), ids.size)
-            expected = torch.cat([weights.narrow(0, row, 1) for row in ids[0, :16]]).numpy()
-            assert np.allclose(as_floats(get(ids[0, :16])), decode(encode(expected, "int8"), "int8"), atol=1e-6)
+            assert np.allclose(as_floats(get(ids[0, :16])), weights.dequantized(ids[0, :16]), atol=1e-6)
         return speed
 
     @contextlib.contextmanager

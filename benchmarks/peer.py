@@ -84,7 +84,7 @@ def _serve(workload: Workload, metadata: bytes, parent: Connection) -> None:
     scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
     servers, targets = [], {}
     for form, model in (("eager", eager), ("TorchScript", scripted)):
-        for takers, inner in _THREADS:
+        for takers, inner in _THREADS if workload.scale == 1 else _THREADS[:1]:
             server = grpc.server(ThreadPoolExecutor(takers, initializer=_use_threads, initargs=(inner,)))
             stubs.add_InferenceServicer_to_server(_Service(model, metadata), server)
             targets[f"{form}, {takers} × {inner} threads"] = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"

@@ -1,6 +1,6 @@
 """The models that are measured: MLPerf DLRM-DCNv2's table shapes, with random weights."""
 
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ ZIPF_EXPONENT = 1.05
 _SSD_FROM_ROWS = 100_000
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Workload:
     name: str
     dense: str  # "dlrm" or "dcn"
@@ -34,6 +34,7 @@ class Workload:
     samples: int  # In a request.
     large_share: float = 0.1  # Of the rows of the tables that have over a million.
     scale: float = 1.0  # Below 1 for a miniature, which shrinks every table.
+    seed: int = 0  # Of the tables' values.
 
     @property
     def dim(self) -> int:
@@ -57,7 +58,7 @@ class Workload:
         return sum(self.rows[name] for name in self.ssd_tables) * row_bytes("int8", self.dim)
 
     def weights(self, name: str) -> "RandomRows":
-        return RandomRows(self.rows[name], self.dim, seed=FEATURES.index(name))
+        return RandomRows(self.rows[name], self.dim, seed=self.seed * len(FEATURES) + FEATURES.index(name))
 
     def model(self) -> Any:
         """The TorchRec model, with its tables on the meta device. Its dense weights are always the same."""
@@ -72,9 +73,12 @@ class Workload:
                 return DLRM(tables, DENSE_INPUTS, [512, 256, 64], [512, 256, 1]).eval()
             return DLRM_DCN(tables, DENSE_INPUTS, [512, 256, 128], [1024, 1024, 512, 256, 1], 3, 512).eval()
 
+    def path_in(self, folder: Path) -> Path:
+        """Workloads that differ in traffic only share one model."""
+        return folder / f"{self.dense}-{self.large_share:g}-{self.scale:g}-{self.seed}"
+
     def export(self, folder: Path) -> Path:
-        """Returns the model's folder. Workloads that differ in traffic only share one."""
-        path = folder / f"{self.dense}-{self.large_share}-{self.scale}"
+        path = self.path_in(folder)
         if not (path / "1").exists():
             model = self.model()
             for name, bag in model.sparse_arch.embedding_bag_collection.embedding_bags.items():
@@ -86,7 +90,7 @@ class Workload:
         return path
 
 
-WORKLOADS = {
+_WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("single", "dlrm", multi_hot=False, samples=1),
@@ -96,6 +100,10 @@ WORKLOADS = {
         Workload("full", "dcn", multi_hot=True, samples=8, large_share=1),
     )
 }
+
+
+def workload_named(name: str, scale: float = 1.0) -> Workload:
+    return dataclasses.replace(_WORKLOADS[name], scale=scale)
 
 
 class RandomRows:
@@ -115,6 +123,13 @@ class RandomRows:
         rows = self._pool.take(place, axis=0)
         rows += self._shifts[shift]
         return torch.from_numpy(rows)
+
+    def dequantized(self, ids: np.ndarray) -> np.ndarray:
+        """Those rows after a round through FBGEMM's int8 quantizer."""
+        rows = torch.cat([self.narrow(0, row, 1) for row in ids])
+        quantized = torch.ops.fbgemm.FloatToFusedNBitRowwiseQuantizedSBHalf(rows, 8).numpy()
+        scale, bias = quantized[:, -4:].copy().view(np.float16).astype(np.float32).T[:, :, None]
+        return quantized[:, :-4] * scale + bias
 
 
 def fill_quantized(tables: Any, workload: Workload) -> None:

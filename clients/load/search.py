@@ -44,9 +44,15 @@ def settling(warm_up: float) -> float:
 
 
 def bisect_rate(
-    measure: Callable[[float], Step], p99_ms: float, start: float, *, precision: float = 0.05, steps: int = MAX_STEPS
+    measure: Callable[[float], Step],
+    p99_ms: float,
+    start: float,
+    *,
+    precision: float = 0.05,
+    steps: int = MAX_STEPS,
+    stride: float = 1.5,
 ) -> Step | None:
-    """Moves the rate until one has held and one has failed, then narrows the gap between them."""
+    """Moves the rate by `stride` until one has held and one has failed, then narrows the gap between them."""
     best, low, high, rate = None, 0.0, math.inf, start
     for _ in range(steps):
         step = measure(rate)
@@ -56,7 +62,7 @@ def bisect_rate(
             high = rate
         if step.trace_ended or high <= low * (1 + precision) or not (low or step.succeeded or step.errors):
             break
-        rate = low * 1.5 if high == math.inf else math.sqrt(low * high) if low else high / 2
+        rate = low * stride if high == math.inf else math.sqrt(low * high) if low else high / stride**2
     return best
 
 

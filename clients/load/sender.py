@@ -3,22 +3,21 @@
 import itertools
 import math
 import queue
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 import numpy as np
 
 from ..client import Client
 from ..connection import typed_error
+from .callers import Answer, cheapest_caller
 from .traffic import Requests
 
 NOT_SENT = "NOT_SENT"  # The status of a request that fell due while too many were unanswered.
-_THREADS = 32
 _MAX_PENDING = 4096
 _MAX_PENDING_BYTES = 256 << 20
 _PROGRESS_SECONDS = 0.25
@@ -71,13 +70,6 @@ class Tally:
     trace_counts: tuple[int, int, int] = (0, 0, 0)  # The arguments of `trace_notes`, since the sender began.
 
 
-class _Answer(NamedTuple):
-    due: float
-    sent: float
-    answered: float
-    error: Any  # A failed call, or None.
-
-
 class Sender(Client):
     """Sends bytes and never parses an answer. The keywords are those of `Client`."""
 
@@ -85,18 +77,19 @@ class Sender(Client):
         super().__init__(**keywords)
         self._requests, self._payloads, self._rng = requests, iter(requests), rng
         self._payload = next(self._payloads, None)  # Made ahead of its time. None when a trace has ended.
-        path = f"/coldrow.v1.Inference/{requests.method}"
-        self._methods = itertools.cycle([channel.unary_unary(path) for channel in self._channels])
-        self._answers: queue.SimpleQueue[_Answer] = queue.SimpleQueue()
-        self._jobs: queue.SimpleQueue[tuple[Any, bytes, float] | None] = queue.SimpleQueue()
-        for _ in range(_THREADS):
-            threading.Thread(target=self._call_in_turn, daemon=True).start()
+        self._path = f"/coldrow.v1.Inference/{requests.method}"
+        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
+        self._callers = [
+            cheapest_caller(channel)(channel, self._path, self._metadata, self._timeout or 60, self._answers.put)
+            for channel in self._channels
+        ]
+        self._turns = itertools.cycle(self._callers)
 
     def connect(self) -> None:
         """Tries each connection, so that a request which can never work fails with the server's reason."""
-        for payload in itertools.islice(self._requests.without_trace(), len(self._channels)):
+        for channel, payload in zip(self._channels, self._requests.without_trace(), strict=False):
             try:
-                next(self._methods)(payload, metadata=self._metadata, timeout=max(self._timeout or 0, 60))
+                channel.unary_unary(self._path)(payload, metadata=self._metadata, timeout=max(self._timeout or 0, 60))
             except grpc.RpcError as error:
                 raise typed_error(error, self._target) from None
 
@@ -122,7 +115,10 @@ class Sender(Client):
                 self._send(self._payload, self._due.popleft())
                 if rate:
                     self._due.append(due + self._gap())
-            self._collect(min(due, end, report_at) - now)
+            wait = min(self._due[0] if self._due else end, end, report_at) - time.monotonic()
+            if rate and wait > 0:  # Answers carry their own times, so an open loop need not wake for them.
+                time.sleep(wait)
+            self._collect(0 if rate else wait)
 
         tally.trace_ended = self._payload is None
         if rate and not tally.trace_ended:
@@ -136,8 +132,8 @@ class Sender(Client):
         return tally
 
     def close(self) -> None:
-        for _ in range(_THREADS):
-            self._jobs.put(None)
+        for caller in self._callers:
+            caller.close()
         super().close()
 
     def _gap(self) -> float:
@@ -147,32 +143,16 @@ class Sender(Client):
         if self._schedule.rate and (self._pending >= _MAX_PENDING or self._pending * len(payload) > _MAX_PENDING_BYTES):
             self._count_error(due, NOT_SENT, "Too many requests were unanswered for the client to send more.")
             return
-        # A blocking call takes less CPU than a future, for which gRPC starts a thread whenever its channel was idle.
-        if self._pending < _THREADS:
-            self._jobs.put((next(self._methods), payload, due))
-        else:
-            sent = time.monotonic()
-            call = next(self._methods).future(payload, metadata=self._metadata, timeout=self._timeout)
-            call.add_done_callback(lambda own: self._answers.put(_Answer(due, sent, time.monotonic(), own.exception())))
+        next(self._turns).start(payload, due)
         self._pending += 1
         self._payload = next(self._payloads, None)
-
-    def _call_in_turn(self) -> None:
-        while job := self._jobs.get():
-            (method, payload, due), sent = job, time.monotonic()
-            try:
-                method(payload, metadata=self._metadata, timeout=self._timeout)
-            except grpc.RpcError as error:
-                self._answers.put(_Answer(due, sent, time.monotonic(), error))
-            else:
-                self._answers.put(_Answer(due, sent, time.monotonic(), None))
 
     def _collect(self, wait: float) -> None:
         """Counts the answers that have come, waiting this long for the first."""
         tally, schedule = self._tally, self._schedule
         while wait > 0 or not self._answers.empty():
             try:
-                due, sent, answered, error = self._answers.get(timeout=max(wait, 0))
+                due, sent, answered, status, details = self._answers.get(timeout=max(wait, 0))
             except queue.Empty:
                 return
             self._pending, wait = self._pending - 1, 0
@@ -180,8 +160,8 @@ class Sender(Client):
                 self._due.append(answered)
             if due >= schedule.measure_from:
                 tally.lag.add(sent - due)
-            if error is not None:
-                self._count_error(due, error.code().name, error.details())
+            if status != "OK":
+                self._count_error(due, status, details)
                 continue
             self._succeeded += 1
             tally.completed += schedule.measure_from <= answered < schedule.end

@@ -1,0 +1,81 @@
+"""Runs benchmarks, prints their figures, and keeps them in a JSON file. Nothing else should run meanwhile."""
+
+import argparse
+import contextlib
+import functools
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from . import cache, curves, export, lookup, operations, plots, serving
+from .measure import Spread, hardware
+
+BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
+    **{name: functools.partial(serving.against_peer, name) for name in ("single", "rank", "dcn", "multihot")},
+    "full": serving.full,
+    "curves": curves.curves,
+    "workers": operations.workers,
+    "overload": operations.overload,
+    "swap": operations.swap,
+    "restart": operations.restart,
+    "hot": lookup.hot,
+    "cold": lookup.cold,
+    "kernels": lookup.cpu_kernels,
+    "hit-rates": cache.hit_rates,
+    "footprint": cache.footprint,
+    "export": export.run,
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"all by default: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--dir", type=Path, default=Path("build"), help="a folder on the SSD to measure")
+    parser.add_argument("--keep", action="store_true", help="keep the models in --dir, and use those found there")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder for results.json and plots")
+    parser.add_argument("--scale", type=float, default=1.0, help="below 1 for a miniature, whose speeds mean nothing")
+    parser.add_argument("--trace", action="append", default=[], metavar="PATH:TYPE", help="for hit-rates: xz of keys")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
+    for trace in options.trace:
+        if not Path(trace.rpartition(":")[0]).is_file():
+            parser.error(f"--trace takes a file and its keys' numpy type, as in keys.xz:>i8, not {trace!r}")
+
+    for folder in (options.dir, options.out):
+        folder.mkdir(parents=True, exist_ok=True)
+    file = options.out / "results.json"
+    results = json.loads(file.read_text()) if file.exists() else {}
+    scratch = contextlib.nullcontext(options.dir) if options.keep else tempfile.TemporaryDirectory(dir=options.dir)
+    with scratch as models:
+        for name in options.names or BENCHMARKS:
+            started, extra = time.monotonic(), {"traces": options.trace} if name == "hit-rates" else {}
+            results[name] = BENCHMARKS[name](Path(models).resolve(), options.scale, **extra)
+            print(f"\n{name} ({time.monotonic() - started:.0f} s)", *_lines(results[name], 1), sep="\n", flush=True)
+            results[name] |= {"hardware": hardware(), "scale": options.scale}
+            file.write_text(json.dumps(results, indent=1))
+    plots.draw(json.loads(file.read_text()), options.out)
+
+
+def _lines(figures: dict[str, Any], depth: int) -> Iterator[str]:
+    for name, value in figures.items():
+        if isinstance(value, dict):
+            yield f"{'  ' * depth}{name}"
+            yield from _lines(value, depth + 1)
+        elif value is not None:
+            yield f"{'  ' * depth}{name}: {_text(value)}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Spread):
+        return "{} ({} to {})".format(*map(_text, value))
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return format(value, ",.0f" if abs(value) >= 1000 else ".3g") if isinstance(value, float) else str(value)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""A server in trouble or in change: overload, a swap, a restart, and several workers."""
+
+import dataclasses
+import os
+import shutil
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from coldrow.clients.admin import AdminClient
+from coldrow.clients.load.results import Step
+
+from .driving import Contender, serve, warm_up
+from .measure import Spread, compared, in_turns
+from .workloads import workload_named
+
+
+def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
+    """Useful requests a second when three times the peak is offered, and memory after each round of it."""
+    workload = workload_named("rank", scale)
+    with serve(workload, workload.export(folder)) as server, Contender.of(server, workload) as load:
+        warm_up(server, workload)
+        peak, steps, resident = load.saturate(), [], []
+
+        def overloaded() -> float:
+            steps.append(load.at_rate(3 * peak, share=2))
+            resident.append(psutil.Process(load.pid).memory_info().rss / 2**20)
+            return steps[-1].throughput
+
+        speeds = compared(in_turns({"overloaded": overloaded, "peak": load.saturate}, rounds), ours="overloaded")
+    return speeds | {
+        "offered": Spread.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
+        "statuses": sorted({status for step in steps for status in step.errors}),
+        "p99 ms": _p99(steps),
+        "resident MiB": resident,
+    }
+
+
+def swap(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
+    """p99 of `rank` at half its top rate, in windows before and during a swap in which every table changes."""
+    workload = workload_named("rank", scale)
+    old, new = (dataclasses.replace(workload, seed=seed).export(folder) / "1" for seed in (0, 1))
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model = Path(scratch) / "model"
+        shutil.copytree(old, model / "1", copy_function=os.link)
+        with (
+            serve(workload, model, poll_seconds=0) as server,
+            Contender.of(server, workload) as load,
+            AdminClient(server.target, timeout=3600) as admin,
+            ThreadPoolExecutor(1) as background,
+        ):
+            warm_up(server, workload)
+            rate = load.saturate() / 2
+            steady = [load.at_rate(rate) for _ in range(rounds)]
+            shutil.copytree(new, model / "2", copy_function=os.link)
+            started, loading = time.monotonic(), background.submit(admin.load, "model")
+            switched = background.submit(time.monotonic)
+            during = [load.at_rate(rate)]
+            while not loading.done():
+                during.append(load.at_rate(rate))
+            after = [load.at_rate(rate) for _ in range(rounds)]  # The rest of the hot set is read now.
+            version = admin.metadata().version
+    shutil.rmtree(new.parent)
+    phases = {"steady": steady, "before the switch": during, "after the switch": after}
+    return {
+        "rate": rate,
+        "seconds to the switch": switched.result() - started,
+        "version served": version,
+        "failed requests": sum(sum(step.errors.values()) for steps in phases.values() for step in steps),
+        "p99 ms": {name: _p99(steps) for name, steps in phases.items()},
+        "hit rate": {name: Spread.of([step.server.hit_rate or 0 for step in steps]) for name, steps in phases.items()},
+    }
+
+
+def restart(folder: Path, scale: float = 1.0) -> dict[str, Any]:
+    """The hit rate before a restart, and in the first second after the server reports ready."""
+    workload, results = workload_named("rank", scale), {}
+    path = workload.export(folder)
+    with tempfile.TemporaryDirectory(dir=folder) as state:
+        for name in ("before", "after"):
+            started = time.monotonic()
+            with serve(workload, path, state_dir=state) as server:
+                results[f"ready s {name}"] = time.monotonic() - started
+                if name == "before":
+                    warm_up(server, workload)
+                with Contender.of(server, workload) as load:
+                    load.saturate(share=0.25)
+                    results[f"hit rate {name}"] = load.summary()["hit rate"]
+    return results
+
+
+def workers(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+    """`single` on one process and on two, with the same cache size."""
+    workload = workload_named("single", scale)
+    path = workload.export(folder)
+    with serve(workload, path) as one, serve(workload, path, workers=2) as two:
+        servers = {"2 workers": two, "1 worker": one}
+        for server in servers.values():
+            warm_up(server, workload)
+        with Contender.of(two, workload, connections=16) as first, Contender.of(one, workload) as second:
+            loads = dict(zip(servers, (first, second), strict=True))
+            speeds = in_turns({name: own.saturate for name, own in loads.items()}, rounds)
+        results = {"saturated": compared(speeds, ours="2 workers")}
+        for name, server in servers.items():
+            with AdminClient(server.target) as admin:
+                metrics = admin.metrics()
+            results[name] = loads[name].summary() | {
+                "cache MiB": metrics.total("cache_used_bytes") / 2**20,
+                "memory MiB": metrics.total("memory_bytes") / 2**20,
+            }
+    return results
+
+
+def _p99(steps: list[Step]) -> Spread:
+    return Spread.of([step.latency_ms["p99"] or 0 for step in steps])

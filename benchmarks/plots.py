@@ -1,0 +1,60 @@
+"""The plots of docs/performance.md, from the figures in results.json."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+_COLOURS = {"coldrow": "#0b6bcb", "TorchRec": "#8a8f98"}
+_LABELS = {"coldrow": "coldrow, from SSD", "TorchRec": "TorchRec, all in DRAM"}
+
+
+def draw(results: dict[str, Any], folder: Path) -> None:
+    figures = {}
+    if workloads := {name: own for name, own in results.items() if "TorchRec" in own.get("saturated", {})}:
+        figures["headline"] = _headline(workloads)
+    if curves := results.get("curves"):
+        figures["cache"] = _curve(curves["by cache %"], "Cache, % of the SSD tables", curves["rate for latency"])
+        figures["skew"] = _curve(curves["by Zipf exponent"], "Zipf exponent (0 is uniform)", curves["rate for latency"])
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "coldrow"}):
+        for name, figure in figures.items():
+            for axes in figure.axes:
+                axes.spines[["top", "right"]].set_visible(False)
+            figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+
+
+def _headline(workloads: dict[str, Any]) -> Figure:
+    figure = Figure((8, 3), layout="constrained")
+    for axes, (name, own) in zip(figure.subplots(1, len(workloads), squeeze=False)[0], workloads.items(), strict=True):
+        kind = "within p99" if "coldrow / TorchRec" in own["within p99"] and own["within p99"]["coldrow"][0] else ""
+        speeds = own[kind or "saturated"]
+        for place, (server, colour) in enumerate(_COLOURS.items()):
+            axes.bar(place, speeds[server][0], yerr=_whiskers([speeds[server]]), color=colour, label=_LABELS[server])
+        axes.set_xticks([])
+        axes.set_xlabel(f"{name}{'' if kind else ', saturated'}: {speeds['coldrow / TorchRec'][0]:.2f}×")
+    figure.axes[0].set_ylabel("Requests a second, p99 within 60 ms")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _curve(points: dict[str, Any], title: str, rate: float) -> Figure:
+    figure = Figure((8, 3), layout="constrained")
+    speed, latency = figure.subplots(1, 2)
+    for server, colour in _COLOURS.items():
+        spreads = [point["saturated"][server] for point in points.values()]
+        medians = [spread[0] for spread in spreads]
+        speed.errorbar(list(points), medians, _whiskers(spreads), color=colour, marker="o", label=_LABELS[server])
+        for quantile, line in (("p50", "-"), ("p99", "--")):
+            values = [point[server][f"{quantile} ms"] for point in points.values()]
+            latency.plot(list(points), values, line, color=colour, marker="o")
+    speed.set(xlabel=title, ylabel="Requests a second, saturated", ylim=0)
+    latency.set(xlabel=title, ylabel=f"p50 and p99 (dashed) at {rate:.0f}/s, ms", ylim=0)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _whiskers(spreads: list[list[float]]) -> np.ndarray:
+    median, low, high = np.array(spreads).T
+    return np.array([median - low, high - median])

@@ -1,0 +1,119 @@
+"""End to end, over gRPC: coldrow with a 5% cache against quantized TorchRec with every table in DRAM."""
+
+import contextlib
+import itertools
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+
+import coldrow
+from coldrow.clients.load.traffic import Requests
+from coldrow.process import ServerProcess
+from coldrow.protos import coldrow_v1_pb2_grpc as stubs
+from coldrow.wire import read_tensor
+
+from .driving import Contender, metadata_of, serve, traffic_of, warm_up
+from .measure import compared, fio_reads_per_second, in_turns, largest_table_file, peak_resident_bytes
+from .peer import Peer, started_peer
+from .workloads import Workload, workload_named
+
+TOLERANCE = 1e-5
+_CHECKED_REQUESTS = 50
+
+
+def against_peer(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+    workload = workload_named(name, scale)
+    path = workload.export(folder)
+    with serve(workload, path) as server, started_peer(workload, metadata_of(server)) as peer:
+        settings = peer_settings(peer, workload)
+        target = peer.targets[max(settings, key=settings.__getitem__)]
+        warm_up(server, workload)
+        results = {"largest difference": largest_difference(server, target, workload), "peer's settings": settings}
+        with Contender.of(server, workload) as ours, Contender(target, peer.pid, workload) as theirs:
+            results |= race({"coldrow": ours, "TorchRec": theirs}, rounds)
+            if name == "multihot":
+                results["disk"] = _against_the_disk(ours, largest_table_file(path), scale, rounds)
+        return results
+
+
+def full(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+    """Tables that are larger than memory, against coldrow itself on `dcn`, whose tables are a tenth."""
+    large, small = workload_named("full", scale), workload_named("dcn", scale)
+    small_path, needed, free = small.export(folder), 1.1 * large.ssd_bytes, shutil.disk_usage(folder).free
+    if not large.path_in(folder).exists() and free < needed:
+        return {"skipped": f"It needs {needed / 1e9:.0f} GB in {folder}, which has {free / 1e9:.0f} GB free."}
+    with contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, large.path_in(folder), ignore_errors=True)
+        path = large.export(folder)
+        started = time.monotonic()
+        server = stack.enter_context(serve(large, path))
+        results: dict[str, Any] = {"table GB": large.ssd_bytes / 1e9, "ready s": time.monotonic() - started}
+        other = stack.enter_context(serve(small, small_path))
+        warm_up(server, large)
+        warm_up(other, small)
+        results["largest difference"] = _difference_from_fbgemm(server, large)
+        ours, theirs = (stack.enter_context(Contender.of(*own)) for own in ((server, large), (other, small)))
+        return results | race({"full": ours, "dcn": theirs}, rounds)
+
+
+def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
+    """Requests a second, in turns. The first contender is ours."""
+    ours = next(iter(contenders))
+    return {
+        "saturated": compared(in_turns({name: own.saturate for name, own in contenders.items()}, rounds), ours),
+        "within p99": compared(in_turns({name: own.search for name, own in contenders.items()}, rounds), ours),
+    } | {
+        name: own.summary() | {"peak resident GB": peak_resident_bytes(own.pid) / 1e9}
+        for name, own in contenders.items()
+    }
+
+
+def peer_settings(peer: Peer, workload: Workload) -> dict[str, float]:
+    """Saturated requests a second with each, once TorchScript has compiled."""
+    speeds = {}
+    for setting, target in peer.targets.items():
+        with Contender(target, peer.pid, workload) as contender:
+            contender.saturate(share=0.25)
+            speeds[setting] = contender.saturate(share=0.5)
+    return speeds
+
+
+def largest_difference(server: ServerProcess, peer_target: str, workload: Workload) -> float:
+    """Between the two servers' scores. The requests go together, so that coldrow merges them as under load."""
+    requests = list(itertools.islice(Requests(metadata_of(server), traffic_of(workload)).messages(), _CHECKED_REQUESTS))
+    scores = []
+    for target in (server.target, peer_target):
+        with grpc.insecure_channel(target) as channel:
+            calls = list(map(stubs.InferenceStub(channel).Predict.future, requests))
+            scores.append(np.concatenate([read_tensor(call.result().outputs["default"], "") for call in calls]))
+    return _checked(*scores)
+
+
+def _difference_from_fbgemm(server: ServerProcess, workload: Workload) -> float:
+    """TorchRec cannot hold these tables, so rows from all over each are compared with its quantizer's."""
+    ids = {name: np.linspace(0, rows - 1, 100).astype(np.int64) for name, rows in workload.rows.items()}
+    with coldrow.Client(server.target) as client:
+        served = client.lookup({name: (own, np.ones_like(own)) for name, own in ids.items()})
+    expected = [workload.weights(name).dequantized(own) for name, own in ids.items()]
+    return _checked(np.concatenate([served[name] for name in ids]), np.concatenate(expected))
+
+
+def _checked(ours: np.ndarray, theirs: np.ndarray) -> float:
+    difference = float(np.abs(ours - theirs).max())
+    if not (ours.shape == theirs.shape and theirs.std() > 100 * TOLERANCE and difference <= TOLERANCE):
+        raise AssertionError(f"The answers differ by up to {difference}, or are all alike.")
+    return difference
+
+
+def _against_the_disk(ours: Contender, file: Path, scale: float, rounds: int) -> dict[str, Any]:
+    """Reads a second. Their ratio is that of the throughput to the disk's bound."""
+
+    def reads_per_second() -> float:
+        return ours.saturate() * (ours.saturated[-1].server.reads_per_request or 0)
+
+    contenders = {"coldrow": reads_per_second, "fio": lambda: fio_reads_per_second(file, max(0.05, 1.5 * scale))}
+    return compared(in_turns(contenders, rounds))

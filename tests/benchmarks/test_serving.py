@@ -1,0 +1,24 @@
+import json
+
+import pytest
+
+from benchmarks import curves, plots, serving
+from tests.benchmarks.conftest import SCALE
+
+
+@pytest.mark.parametrize("name", ["single", "rank", "dcn", "multihot"])
+def test_a_workload_gets_the_peers_answers(name, folder, tmp_path):
+    results = serving.against_peer(name, folder, SCALE, rounds=1)
+    assert results["largest difference"] <= 1e-5
+    assert 0 < results["coldrow"]["hit rate"] < 1 and results["coldrow"]["reads a request"] > 0
+    assert ("disk" in results) == (name == "multihot")
+    plots.draw(json.loads(json.dumps({name: results})), tmp_path)
+    assert name in (tmp_path / "headline.svg").read_text()
+
+
+def test_the_curves(folder, tmp_path):
+    results = curves.curves(folder, SCALE, rounds=1, shares=(0.05, 1), exponents=(1.05, 0))
+    cache, skew = ({x: p["coldrow"]["hit rate"] for x, p in results[key].items()} for key in list(results)[1:])
+    assert skew["0"] < skew["1.05"] == cache["5"] < cache["100"]
+    plots.draw(json.loads(json.dumps({"curves": results})), tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache.svg", "skew.svg"]
