@@ -60,7 +60,7 @@ class WouldBlock(Exception):
     """A call that may not block needs a version that has to be loaded first. Nothing has been done for it."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Call:
     route: Route
     context: Any  # A grpc.ServicerContext, or the event loop's stand-in.
@@ -68,6 +68,7 @@ class Call:
     repository: Repository
     began: float
     may_block: bool = True
+    is_followed: bool = False  # Another call has arrived behind it.
     deadline: float | None = None
     model_name: str = ""
     request_id: str = ""
@@ -117,7 +118,8 @@ class Calls:
             if isinstance(result, Work):
                 request = result.model.check(result.kind, result.inputs)
                 on_done = functools.partial(self._reply, call, result.reply)
-                return self._batcher.submit(Job(result.model, request, call.deadline, call.context.is_active, on_done))
+                job = Job(result.model, request, call.deadline, call.context.is_active, on_done)
+                return self._batcher.submit(job, call.is_followed)
             reply = result.SerializeToString()
         except WouldBlock:
             raise
@@ -137,6 +139,11 @@ class Calls:
             log.error("request failed", extra=fields, exc_info=error if status == "INTERNAL" else None)
         details = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
         self._finish(call, Outcome(status, details), job)
+
+    def abandon(self, call: Call) -> None:
+        """For a call whose client has gone, or whose message gRPC has refused for its size."""
+        expired = call.deadline is not None and time.monotonic() >= call.deadline
+        self._finish(call, Outcome("DEADLINE_EXCEEDED" if expired else "CANCELLED", "The request did not arrive."))
 
     def threaded_handler(self, route: Route) -> Any:
         """For grpcio's own server, where a thread waits for each call."""

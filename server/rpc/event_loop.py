@@ -8,7 +8,6 @@ It builds on `grpc._cython.cygrpc`, which grpcio does not promise to keep. `is_a
 what is needed, and without it the server uses grpcio's threads.
 """
 
-import contextlib
 import functools
 import logging
 import threading
@@ -18,7 +17,7 @@ from typing import Any
 
 import grpc
 
-from ..errors import InvalidArgumentError, ResourceExhaustedError
+from ..errors import DeadlineExceededError, ResourceExhaustedError
 from .calls import Call, Calls, Outcome, Route, WouldBlock
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,8 @@ _NEEDED = (
 _OPEN_SLOTS = 256
 # Larger messages are decoded on another thread, so that they hold nobody up.
 _INLINE_BYTES = 256 << 10
+# When there is no room for a new call, one whose message has taken this long gives way.
+_STALLED_SECONDS = 2
 _STATUS_CODES = {code.name: code.value[0] for code in grpc.StatusCode}
 
 
@@ -87,10 +88,13 @@ class EventLoop:
         self._calls = calls
         self._routes = routes
         self._most_arriving = most_arriving
-        self._arriving = 0  # Admitted, but not yet with the batcher.
-        self._lock = threading.Lock()
+        # Admitted, but not yet with the batcher. The first is in the order of arrival.
+        self._receiving: dict[Call, None] = {}
+        self._decoding: set[object] = set()
+        self._newest: Call | None = None
         self._queue = _core.CompletionQueue()
-        self._helpers = ThreadPoolExecutor(4, "coldrow-decode")
+        self._decoders = ThreadPoolExecutor(4, "coldrow-decode")
+        self._loaders = ThreadPoolExecutor(4, "coldrow-load")  # For calls that name a version not yet loaded.
         self._thread = threading.Thread(target=self._run, name="coldrow-calls", daemon=True)
         self._server.register_completion_queue(self._queue)
         for route in routes:
@@ -103,7 +107,8 @@ class EventLoop:
 
     def stop(self) -> None:
         """Nothing may respond to a call after this, so the batcher stops first."""
-        self._helpers.shutdown()
+        self._decoders.shutdown()
+        self._loaders.shutdown()
         self._queue.shutdown()
         self._thread.join()
 
@@ -127,8 +132,10 @@ class EventLoop:
         return True
 
     def _invite(self, route: Route) -> None:
-        with contextlib.suppress(ValueError):  # The server is stopping.
+        try:
             self._server.request_registered_call(self._queue, self._queue, f"/{route.name}", route)
+        except ValueError:  # The server is stopping.
+            return
 
     def _on_call(self, route: Route, event: Any) -> None:
         if not event.success:
@@ -139,30 +146,53 @@ class EventLoop:
         call = self._calls.admit(route, context, context.respond)
         if call is None:
             return
-        # Events come in order, so this count grows when the loop itself is what holds calls up.
-        if self._arriving >= self._most_arriving:
+        # Events come in order, so calls pile up here when the loop itself is what holds them up.
+        if len(self._receiving) + len(self._decoding) >= self._most_arriving and not self._drop_stalled():
             overload = "The server is overloaded: calls arrive faster than it reads them. Send less, or add --workers."
             self._calls.fail(call, ResourceExhaustedError(overload))
             return
-        self._count_arriving(1)
-        call.may_block = False
+        self._receiving[call], self._newest = None, call
         context.begin((_core.ReceiveMessageOperation(0),), call)
 
+    def _drop_stalled(self) -> bool:
+        oldest = next(iter(self._receiving), None)
+        if oldest is None or time.monotonic() - oldest.began < _STALLED_SECONDS:
+            return False
+        del self._receiving[oldest]
+        self._calls.fail(oldest, DeadlineExceededError("The request's message came too slowly for a busy server."))
+        return True
+
     def _on_message(self, call: Call, data: bytes | None) -> None:
-        if data is None or len(data) <= _INLINE_BYTES:
-            with contextlib.suppress(WouldBlock):
-                return self._start(call, data)
-        call.may_block = True
-        self._helpers.submit(self._start, call, data)
-        return None
-
-    def _start(self, call: Call, data: bytes | None) -> None:
-        if data is None:  # The client has gone, or the core has refused the message for its size.
-            self._calls.fail(call, InvalidArgumentError("The call ended without a request message."))
+        if call is self._newest:
+            self._newest = None
+        call.is_followed = self._newest is not None
+        if call not in self._receiving:
+            return
+        del self._receiving[call]
+        if data is None:
+            self._calls.abandon(call)
+        elif len(data) > _INLINE_BYTES:
+            self._start_on(self._decoders, call, data)
         else:
-            self._calls.start(call, data)
-        self._count_arriving(-1)
+            self._start(call, data)
 
-    def _count_arriving(self, change: int) -> None:
-        with self._lock:
-            self._arriving += change
+    def _start(self, call: Call, data: bytes, may_block: bool = False) -> None:
+        call.may_block = may_block
+        try:
+            self._calls.start(call, data)
+        except WouldBlock:
+            self._start_on(self._loaders, call, data)
+
+    def _start_on(self, threads: ThreadPoolExecutor, call: Call, data: bytes) -> None:
+        def start() -> None:
+            try:
+                if call.context.active:
+                    self._start(call, data, may_block=threads is self._loaders)
+                else:
+                    self._calls.abandon(call)
+            finally:
+                self._decoding.remove(ticket)
+
+        call.is_followed, ticket = False, object()
+        self._decoding.add(ticket)
+        threads.submit(start)

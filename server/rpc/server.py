@@ -121,10 +121,13 @@ class Server:
         self._draining = True
         self._health.enter_graceful_shutdown()
         self._grpc.stop(self._settings.drain_seconds).wait()
-        self._batcher.stop()
+        is_idle = self._batcher.stop()
+        self._repository.stop()
+        if not is_idle:  # Tearing Python down under a thread in native code would abort.
+            log.error("stopped with a batch still running")
+            os._exit(1)
         if self._loop:
             self._loop.stop()
-        self._repository.stop()
         log.info("stopped")
 
     def _add_services(self, calls: Calls) -> list[str]:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # How much of each new measurement goes into the estimate of a request's cost.
 _SMOOTHING = 0.1
+_STOP_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Batcher:
         self._dense_turns = threading.BoundedSemaphore(policy.dense_threads)
         self._running = self._queued_samples = 0
         self._queued_seconds = 0.0
-        self._gathering = self._stopping = False
+        self._gathering = self._more_coming = self._stopping = False
         self._seconds_per_unit: weakref.WeakKeyDictionary[LoadedModel, dict[str, float]] = weakref.WeakKeyDictionary()
         self._lanes = [
             threading.Thread(target=self._run_lane, name=f"coldrow-lane-{index}", daemon=True)
@@ -84,7 +85,8 @@ class Batcher:
             return
         raise ResourceExhaustedError(f"The server is overloaded: {cause}. Send less, or add capacity.")
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, is_followed: bool = False) -> None:
+        """`is_followed` says that another request has arrived and is about to be submitted."""
         with self._changed:
             if self._stopping:
                 raise UnavailableError("The server is shutting down.")
@@ -95,18 +97,21 @@ class Batcher:
             self._queue.append(job)
             self._queued_samples += job.request.sparse.samples
             self._queued_seconds += job.expected_seconds
+            self._more_coming = is_followed
             if not self._gathering:
                 self._changed.notify()
-            elif self._queued_samples >= self._policy.max_batch_samples:
+            elif self._pause() == 0:
                 self._changed.notify_all()
 
-    def stop(self) -> None:
-        """Finishes what is queued."""
+    def stop(self) -> bool:
+        """Finishes what is queued. Returns False if a batch is stuck."""
         with self._changed:
             self._stopping = True
             self._changed.notify_all()
+        deadline = time.monotonic() + _STOP_SECONDS
         for lane in self._lanes:
-            lane.join(timeout=5)
+            lane.join(max(0, deadline - time.monotonic()))
+        return not any(lane.is_alive() for lane in self._lanes)
 
     def _run_lane(self) -> None:
         while self._run_next():
@@ -138,7 +143,7 @@ class Batcher:
         """How long the queue should go on filling. None if it is empty."""
         if not self._queue:
             return None
-        if not self._running or self._queued_samples >= self._policy.max_batch_samples:
+        if not (self._running or self._more_coming) or self._queued_samples >= self._policy.max_batch_samples:
             return 0
         return max(0, self._queue[0].queued_at + self._policy.max_wait_seconds - time.monotonic())
 

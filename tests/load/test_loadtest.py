@@ -1,4 +1,5 @@
 import json
+import queue
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from coldrow.clients.admin import AdminClient
+from coldrow.clients.load.callers import Caller, CoreCaller
 from coldrow.clients.load.runner import LoadRunner
 from coldrow.clients.load.search import search
 from coldrow.clients.load.sender import Schedule, Sender
@@ -45,6 +47,19 @@ def test_processes_share_the_load_and_every_request_is_counted(target):
         assert not opened.errors
         assert 0 <= opened.server.hit_rate < 0.5 < opened.server.reads_per_request <= 4
         assert opened.server.cpu_ms_per_request > 0
+
+
+@pytest.mark.parametrize("kind", [Caller, CoreCaller])
+def test_a_caller_delivers_each_status(target, kind):
+    answers = queue.SimpleQueue()
+    with grpc.insecure_channel(target) as channel:
+        caller = kind(channel, "/coldrow.v1.Inference/GetModel", (), 60, answers.put)
+        for due, model in enumerate(["items", "absent"]):
+            caller.start(pb.GetModelRequest(model=model).SerializeToString(), due)
+        found, absent = sorted(answers.get(timeout=90) for _ in range(2))
+        caller.close()
+    assert (found.status, absent.status) == ("OK", "NOT_FOUND")
+    assert "absent" in absent.details and found.sent <= found.answered
 
 
 def test_a_search_stops_when_its_trace_ends(target, tmp_path):

@@ -93,10 +93,16 @@ class Gate:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "BATCH_GATES": str(folder)}
         self.settings = {"environment": environment, "dense_threads": 1}
 
-    @contextlib.contextmanager
+    def sparse_shut(self):
+        """Gives a function that counts the batches that are held."""
+        return self._locked(self._path)
+
     def dense_shut(self):
-        """Holds batches inside their dense part instead. Gives a function that counts those that are there."""
-        path = self._path.with_name("dense-gate")
+        """Holds batches inside their dense part instead."""
+        return self._locked(self._path.with_name("dense-gate"))
+
+    @contextlib.contextmanager
+    def _locked(self, path):
         with path.open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield lambda: path.stat().st_size
@@ -113,11 +119,10 @@ class Gate:
                 return future
 
             plugs = []
-            with self._path.open("wb") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+            with self.sparse_shut() as held:
                 for _ in range(self.LANES):
                     plugs.append(pool.submit(client.lookup, sparse))
-                    eventually(lambda: self._path.stat().st_size == len(plugs))
+                    eventually(lambda: held() == len(plugs))
                 yield enqueue
             for plug in plugs:
                 plug.result()
