@@ -35,11 +35,15 @@ T unaligned(const uint8_t* bytes) {
 // Most rows are hot and pooled in a few nanoseconds, so a cold one has to be asked for this early.
 constexpr size_t kRowsAhead = 64;
 
+constexpr size_t kBagsAhead = 8;
+
 // Prefetching past a null row is harmless, so the sums are done on integers.
+template <bool kToWrite = false>
 inline void prefetch_span(const void* start, size_t lead_bytes, size_t bytes) {
   const uintptr_t first = reinterpret_cast<uintptr_t>(start) - lead_bytes;
-  for (size_t offset = 0; offset < bytes - 1; offset += 64) __builtin_prefetch(reinterpret_cast<void*>(first + offset));
-  __builtin_prefetch(reinterpret_cast<void*>(first + bytes - 1));
+  for (size_t offset = 0; offset < bytes - 1; offset += 64)
+    __builtin_prefetch(reinterpret_cast<void*>(first + offset), kToWrite);
+  __builtin_prefetch(reinterpret_cast<void*>(first + bytes - 1), kToWrite);
 }
 
 namespace portable {

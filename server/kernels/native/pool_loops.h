@@ -36,6 +36,9 @@ void pool_tile(const PoolTask& task, size_t column) {
 
   for (size_t bag = 0; bag < task.bags; ++bag) {
     const size_t end = task.offsets[bag + 1] - base, count = end - term;
+    // The bags of one table lie a whole sample apart in the output, which no hardware prefetcher follows.
+    if (bag + kBagsAhead < task.bags)
+      prefetch_span<true>(task.out + (bag + kBagsAhead) * task.out_stride + column, 0, 4 * kVectors * Lanes::kWidth);
     Vector sums[kVectors];
     UNROLLED for (size_t v = 0; v < kVectors; ++v) sums[v] = Lanes::splat(0);
 
