@@ -21,6 +21,7 @@ from torchrec.quant.embedding_modules import EmbeddingBagCollection
 
 from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
+from coldrow.rpc.allocator import keep_freed_memory
 from coldrow.wire import read_inputs, write_tensor
 
 from .workloads import Workload, fill_quantized
@@ -82,6 +83,7 @@ def _serve(workload: Workload, metadata: bytes, parent: Connection) -> None:
     eager = quantized_model(workload)
     # As TorchRec's own inference example prepares its model.
     scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
+    keep_freed_memory()
     servers, targets = [], {}
     for form, model in (("eager", eager), ("TorchScript", scripted)):
         for takers, inner in _THREADS if workload.scale == 1 else _THREADS[:1]:

@@ -26,6 +26,7 @@ from ..runtime.versions import Wish
 from ..settings import Settings
 from . import admin, event_loop, inference, kserve, predictor
 from .access import Access, server_credentials
+from .allocator import keep_freed_memory
 from .calls import Calls, Method, Route
 from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
 from .metrics import Metrics
@@ -85,6 +86,7 @@ class Server:
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
         gc.collect()
         gc.freeze()
+        keep_freed_memory()
         self._grpc.start()
         if self._loop:
             self._loop.start()

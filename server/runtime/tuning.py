@@ -15,7 +15,6 @@ def simplified(program: Program) -> Program:
     """Works out what depends on no input, and picks cheaper operators."""
     constants: dict[str, Any] = {}
     steps: list[Step] = []
-    transposes = {Ref(step.name): step.args[0] for step in program.steps if step.operator is aten.transpose.int}
     for written in program.steps:
         step = written.with_arguments(lambda ref: constants.get(ref.name, ref))
         if next(step.operands(), None) is None:
@@ -23,19 +22,8 @@ def simplified(program: Program) -> Program:
             if isinstance(value, torch.Tensor) and value.nbytes <= _MOST_FOLDED_BYTES:
                 constants[step.name] = value
                 continue
-        steps += _gram(step, transposes) or _cheaper(step)
+        steps += _cheaper(step)
     return Program(program.inputs, steps, substitute(program.outputs, lambda ref: constants.get(ref.name, ref)))
-
-
-def _gram(step: Step, transposes: dict[Ref, Any]) -> list[Step]:
-    """MKL multiplies small matrices by their own transposes, as in DLRM's interaction, faster with a copy."""
-    if step.operator is not aten.bmm.default or not torch.backends.mkl.is_available():
-        return []
-    left, right = step.args
-    if not (type(left) is Ref and type(right) is Ref and transposes.get(right) == left):
-        return []
-    copy = Step(f"{step.name}.right", aten.contiguous.default, [right], {})
-    return [copy, step._replace(args=[left, Ref(copy.name)])]
 
 
 def _cheaper(step: Step) -> Iterator[Step]:

@@ -21,6 +21,7 @@ namespace coldrow {
 namespace {
 
 constexpr unsigned kPreadThreads = 16;
+[[maybe_unused]] constexpr long kReapedAtOnce = 32;
 
 uint32_t block_bytes_for(uint32_t row_bytes) {
   return (row_bytes + kChecksumBytes + kPageBytes - 1) / kPageBytes * kPageBytes;
@@ -219,7 +220,7 @@ void Reader::run_aio() {
     if (in_flight == 0) continue;
     // Reaping several at a time saves wake-ups. The timeout lets new work past a stalled read.
     timespec timeout{0, 5'000'000};
-    const long reaped = syscall(SYS_io_getevents, context_, std::max(1L, in_flight / 4), in_flight,
+    const long reaped = syscall(SYS_io_getevents, context_, std::min(in_flight, kReapedAtOnce), in_flight,
                                 events.data(), &timeout);
     for (long index = 0; index < reaped; ++index) {
       tasks[events[index].data].complete(events[index].res);
