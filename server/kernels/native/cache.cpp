@@ -232,7 +232,7 @@ void RowCache::retire_oldest(Ring& ring) {
     keep = uses > 0 && has_room(main, row_bytes);
   }
   if (keep) {
-    const uint32_t uses_left = uses > 0 ? uses - 1 : 0;
+    const uint32_t uses_left = uses > 0 && !from_small ? uses - 1 : 0;
     return append(main, link, {key, entries_ + offset + kEntryHeaderBytes, row_bytes, uses_left});
   }
   header_->evictions += 1;

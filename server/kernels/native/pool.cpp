@@ -12,7 +12,7 @@
 #endif
 
 #define PRAGMA(text) _Pragma(#text)
-#define UNROLLED PRAGMA(GCC unroll 8)
+#define UNROLLED PRAGMA(GCC unroll 16)
 #if defined(__clang__)
 #define BEGIN_TARGET(set) \
   PRAGMA(clang attribute push(__attribute__((target(set))), apply_to = function))

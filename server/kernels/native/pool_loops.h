@@ -68,7 +68,9 @@ void pool_tile(const PoolTask& task, size_t column) {
   }
 }
 
-template <class Lanes, RowType kType, size_t kVectors = 8>
+// A second pass over the rows would have no memory to wait for, and leave the first less work to
+// hide its waits behind. So AVX2 takes 128 columns at once too, though a few sums then spill.
+template <class Lanes, RowType kType, size_t kVectors = Lanes::kWidth == 8 ? 16 : 8>
 size_t pool_tiles(const PoolTask& task, size_t column) {
   for (; column + kVectors * Lanes::kWidth <= task.dim; column += kVectors * Lanes::kWidth) {
     if (task.weights) {
