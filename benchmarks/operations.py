@@ -1,5 +1,6 @@
 """A server in trouble or in change: overload, a swap, a restart, and several workers."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -16,13 +17,30 @@ from coldrow.clients.load.results import Step
 
 from .driving import Contender, serve, warm_up
 from .measure import Spread, compared, in_turns
-from .workloads import workload_named
+from .workloads import Workload, workload_named
 
 
 def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
-    """Useful requests a second when three times the peak is offered, and memory after each round of it."""
-    workload = workload_named("rank", scale)
-    with serve(workload, workload.export(folder)) as server, Contender.of(server, workload) as load:
+    """Useful requests a second when three times the peak is offered, and memory after each round of it.
+
+    Offering that much takes the client most of a core, so it runs once on the server's cores and once on its own.
+    """
+    workload, cores = workload_named("rank", scale), sorted(os.sched_getaffinity(0))
+    half = max(1, len(cores) // 2)
+    return {
+        "cores apart": _overload(workload, folder, rounds, cores[:half], cores[-half:]),
+        "cores shared": _overload(workload, folder, rounds, cores, cores),
+    }
+
+
+def _overload(workload: Workload, folder: Path, rounds: int, servers: list[int], clients: list[int]) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        path = workload.export(folder)
+        stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+        os.sched_setaffinity(0, servers)  # New processes and threads inherit it.
+        server = stack.enter_context(serve(workload, path))
+        os.sched_setaffinity(0, clients)
+        load = stack.enter_context(Contender.of(server, workload))
         warm_up(server, workload)
         peak, steps, resident = load.saturate(), [], []
 

@@ -5,8 +5,8 @@ from tests.benchmarks.conftest import SCALE
 
 
 def test_overload_only_refuses(folder):
-    results = operations.overload(folder, SCALE, rounds=1)
-    assert set(results["statuses"]) <= {"RESOURCE_EXHAUSTED"} and len(results["resident MiB"]) == 1
+    for results in operations.overload(folder, SCALE, rounds=1).values():
+        assert set(results["statuses"]) <= {"RESOURCE_EXHAUSTED"} and len(results["resident MiB"]) == 1
 
 
 def test_a_swap_fails_no_request(folder):
