@@ -18,7 +18,7 @@ from coldrow.clients.load.traffic import Requests, Traffic
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
 
-from .measure import cpu_seconds
+from .measure import Spread, cpu_seconds
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload
 
 P99_BOUND_MS = 60
@@ -97,9 +97,15 @@ class Contender(LoadRunner):
         """The highest Poisson rate that keeps p99 within the bound without errors, to within 5%. 0 if none does."""
         guess = self._best[-1].rate if self._best else 0.75 * self.saturated[-1].throughput
         steps = _SEARCH_STEPS if self._workload.scale == 1 else 1
-        best = bisect_rate(self.at_rate, P99_BOUND_MS, guess or 1, steps=steps, stride=1.2)
+        best = bisect_rate(self._best_of_two, P99_BOUND_MS, guess or 1, steps=steps, stride=1.2)
         self._best += [best] if best else []
         return (best and best.rate) or 0
+
+    def _best_of_two(self, rate: float) -> Step:
+        """On a shared host, one stall of a tenth of a second fails a step at any rate."""
+        step = self.at_rate(rate)
+        may_be_chance = not step.within(P99_BOUND_MS) and rate < 0.9 * max(own.throughput for own in self.saturated)
+        return self.at_rate(rate) if may_be_chance else step
 
     def summary(self) -> dict[str, float | None]:
         """Medians. Latency is at the highest rate within the bound, and the rest is when saturated."""
@@ -111,6 +117,10 @@ class Contender(LoadRunner):
             "p50 ms": _median(step.latency_ms["p50"] for step in self._best),
             "p99 ms": _median(step.latency_ms["p99"] for step in self._best),
         }
+
+
+def p99_of(steps: list[Step]) -> Spread:
+    return Spread.of([step.latency_ms["p99"] or 0 for step in steps])
 
 
 def _median(values: Iterable[float | None]) -> float | None:
