@@ -53,11 +53,11 @@ def _core_server(server: Any) -> Any:
 class _Context:
     """One call: as much of grpc.ServicerContext as the handlers use, and the way to respond."""
 
-    __slots__ = ("_event", "active")
+    __slots__ = ("_event", "_is_watched", "active")
 
     def __init__(self, event: Any) -> None:
         self._event = event
-        self.active = True
+        self.active, self._is_watched = True, False
 
     def is_active(self) -> bool:
         return self.active
@@ -74,10 +74,16 @@ class _Context:
     def begin(self, operations: tuple[Any, ...], tag: Any) -> None:
         self._event.call.start_server_batch(operations, tag)
 
+    def watch(self) -> None:
+        """Asks to hear of the call's end. A refused call goes without, which saves it an event."""
+        self._is_watched = True
+        self.begin((_core.ReceiveCloseOnServerOperation(0),), self)
+
     def respond(self, outcome: Outcome) -> None:
         status = _core.SendStatusFromServerOperation(None, _STATUS_CODES[outcome.status], outcome.details.encode(), 0)
         message = (_core.SendMessageOperation(outcome.reply, 0),) if outcome.status == "OK" else ()
-        self.begin((_core.SendInitialMetadataOperation(None, 0), *message, status), None)
+        close = () if self._is_watched else (_core.ReceiveCloseOnServerOperation(0),)
+        self.begin((_core.SendInitialMetadataOperation(None, 0), *message, status, *close), None)
 
 
 class EventLoop:
@@ -142,7 +148,6 @@ class EventLoop:
             return
         self._invite(route)
         context = _Context(event)
-        context.begin((_core.ReceiveCloseOnServerOperation(0),), context)
         call = self._calls.admit(route, context, context.respond)
         if call is None:
             return
@@ -152,6 +157,7 @@ class EventLoop:
             self._calls.fail(call, ResourceExhaustedError(overload))
             return
         self._receiving[call], self._newest = None, call
+        context.watch()
         context.begin((_core.ReceiveMessageOperation(0),), call)
 
     def _drop_stalled(self) -> bool:
