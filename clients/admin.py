@@ -72,6 +72,26 @@ class AdminClient(Client):
     def roll_back(self, model: str) -> pb.ModelStatus:
         return self._change(self._admin.RollBackModel, pb.RollBackModelRequest(model=model))
 
-    def _change(self, method: Any, request: Any) -> pb.ModelStatus:
+    def compact(self, model: str, evict: bool = False) -> dict[str, int]:
+        """Returns the rows evicted from each table."""
+        return dict(
+            self._change(self._admin.CompactModel, pb.CompactModelRequest(model=model, evict=evict)).evicted_rows
+        )
+
+    def discard_updates(self, model: str, after: int) -> None:
+        self._change(self._admin.DiscardUpdates, pb.DiscardUpdatesRequest(model=model, after_sequence=after))
+
+    def create_snapshot(self, model: str, name: str = "") -> pb.SnapshotInfo:
+        return self._change(self._admin.CreateSnapshot, pb.CreateSnapshotRequest(model=model, name=name))
+
+    def snapshots(self) -> list[pb.SnapshotInfo]:
+        return list(self._call(self._admin.ListSnapshots, pb.ListSnapshotsRequest(), None).snapshots)
+
+    def clear_snapshot(self, name: str, tables: list[str]) -> list[pb.SnapshotInfo]:
+        return list(
+            self._change(self._admin.ClearSnapshot, pb.ClearSnapshotRequest(name=name, tables=tables)).snapshots
+        )
+
+    def _change(self, method: Any, request: Any) -> Any:
         # Never retried: a rollback whose answer was lost would go back twice.
         return self._call(method, request, None, safe=False)

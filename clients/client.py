@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import grpc
@@ -10,6 +10,7 @@ import grpc
 from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
 from .connection import Connection, result_of
+from .updates import Acknowledgement, update_request
 
 
 class Client(Connection):
@@ -44,6 +45,23 @@ class Client(Connection):
     ) -> Result:
         request = self._request(pb.LookupRequest, None, sparse, shared, version)
         return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id))
+
+    def update(
+        self,
+        rows: Mapping[str, Any] | None = None,
+        deletes: Mapping[str, Any] | None = None,
+        *,
+        publisher: str | None = None,
+        sequence: int | None = None,
+        timeout: float | None = None,
+    ) -> Acknowledgement:
+        """Applies `{table: (ids, rows)}` and `{table: ids}` as one atomic batch, which is durable on return.
+
+        With a `publisher` and its rising `sequence`, the batch is safe to send again, and is retried.
+        """
+        request = update_request(self._model, rows, deletes, publisher, sequence)
+        response = self._call(self._updates.Update, request, timeout, safe=bool(publisher))
+        return Acknowledgement(response.update_sequence, response.duplicate)
 
     def metadata(self, *, version: int | None = None, timeout: float | None = None) -> pb.ModelMetadata:
         """The model's features, inputs, outputs and tables."""
@@ -106,6 +124,19 @@ class AsyncClient(Connection):
         request = self._request(pb.LookupRequest, None, sparse, shared, version)
         return result_of(await self._call(next(self._inference).Lookup, request, timeout, request_id))
 
+    async def update(
+        self,
+        rows: Mapping[str, Any] | None = None,
+        deletes: Mapping[str, Any] | None = None,
+        *,
+        publisher: str | None = None,
+        sequence: int | None = None,
+        timeout: float | None = None,
+    ) -> Acknowledgement:
+        request = update_request(self._model, rows, deletes, publisher, sequence)
+        response = await self._call(self._updates.Update, request, timeout, safe=bool(publisher))
+        return Acknowledgement(response.update_sequence, response.duplicate)
+
     async def metadata(self, *, version: int | None = None, timeout: float | None = None) -> pb.ModelMetadata:
         request = pb.GetModelRequest(model=self._model, version=version or 0)
         return await self._call(next(self._inference).GetModel, request, timeout)
@@ -120,10 +151,12 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: Any, timeout: float | None, request_id: str | None = None) -> Any:
+    async def _call(
+        self, method: Any, request: Any, timeout: float | None, request_id: str | None = None, safe: bool = True
+    ) -> Any:
         for attempt, keywords in enumerate(self._attempts(timeout, request_id)):
             try:
                 return await method(request, **keywords)
             except grpc.RpcError as error:
-                await asyncio.sleep(self._pause_or_raise(error, attempt, keywords, safe=True))
+                await asyncio.sleep(self._pause_or_raise(error, attempt, keywords, safe))
         raise AssertionError("the attempts never run out")

@@ -77,6 +77,7 @@ class Connection:
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self._channels = [self._open(Tls() if tls is True else tls or None) for _ in range(connections)]
         self._inference = itertools.cycle([stubs.InferenceStub(channel) for channel in self._channels])
+        self._updates = stubs.UpdatesStub(self._channels[0])
         self._admin = stubs.AdminStub(self._channels[0])
 
     def _open(self, tls: Tls | None) -> Any:

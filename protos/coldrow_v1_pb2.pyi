@@ -136,7 +136,7 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ModelMetadata(_message.Message):
-    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable")
+    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable", "update_sequence")
     class TensorInfo(_message.Message):
         __slots__ = ("name", "dtype", "shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -173,20 +173,22 @@ class ModelMetadata(_message.Message):
         pooling: str
         def __init__(self, name: _Optional[str] = ..., feature: _Optional[str] = ..., table: _Optional[str] = ..., pooling: _Optional[str] = ...) -> None: ...
     class Table(_message.Message):
-        __slots__ = ("name", "rows", "dim", "dtype", "storage", "size_bytes")
+        __slots__ = ("name", "rows", "dim", "dtype", "storage", "size_bytes", "virtual")
         NAME_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         DIM_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         STORAGE_FIELD_NUMBER: _ClassVar[int]
         SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        VIRTUAL_FIELD_NUMBER: _ClassVar[int]
         name: str
         rows: int
         dim: int
         dtype: str
         storage: _containers.RepeatedScalarFieldContainer[str]
         size_bytes: int
-        def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., storage: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+        virtual: bool
+        def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., storage: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., virtual: _Optional[bool] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +197,7 @@ class ModelMetadata(_message.Message):
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     BATCHABLE_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     features: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Feature]
@@ -203,7 +206,8 @@ class ModelMetadata(_message.Message):
     embeddings: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Embedding]
     tables: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Table]
     batchable: bool
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ...) -> None: ...
+    update_sequence: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ..., update_sequence: _Optional[int] = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()
@@ -279,16 +283,18 @@ class RollBackModelRequest(_message.Message):
 class UpdateRequest(_message.Message):
     __slots__ = ("model", "changes", "publisher", "sequence")
     class TableChange(_message.Message):
-        __slots__ = ("table", "ids", "rows", "deleted_ids")
+        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         IDS_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         DELETED_IDS_FIELD_NUMBER: _ClassVar[int]
+        SCORES_FIELD_NUMBER: _ClassVar[int]
         table: str
         ids: Tensor
         rows: Tensor
         deleted_ids: Tensor
-        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+        scores: Tensor
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
@@ -300,9 +306,92 @@ class UpdateRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Iterable[_Union[UpdateRequest.TableChange, _Mapping]]] = ..., publisher: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
-    __slots__ = ("update_sequence", "duplicate")
+    __slots__ = ("update_sequence", "duplicate", "publisher_sequence")
     UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     DUPLICATE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     update_sequence: int
     duplicate: bool
-    def __init__(self, update_sequence: _Optional[int] = ..., duplicate: _Optional[bool] = ...) -> None: ...
+    publisher_sequence: int
+    def __init__(self, update_sequence: _Optional[int] = ..., duplicate: _Optional[bool] = ..., publisher_sequence: _Optional[int] = ...) -> None: ...
+
+class CompactModelRequest(_message.Message):
+    __slots__ = ("model", "evict")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    EVICT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    evict: bool
+    def __init__(self, model: _Optional[str] = ..., evict: _Optional[bool] = ...) -> None: ...
+
+class CompactModelResponse(_message.Message):
+    __slots__ = ("name", "evicted_rows")
+    class EvictedRowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    evicted_rows: _containers.ScalarMap[str, int]
+    def __init__(self, name: _Optional[str] = ..., evicted_rows: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class DiscardUpdatesRequest(_message.Message):
+    __slots__ = ("model", "after_sequence")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    AFTER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    after_sequence: int
+    def __init__(self, model: _Optional[str] = ..., after_sequence: _Optional[int] = ...) -> None: ...
+
+class DiscardUpdatesResponse(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class CreateSnapshotRequest(_message.Message):
+    __slots__ = ("model", "name")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class SnapshotInfo(_message.Message):
+    __slots__ = ("name", "path", "model", "version", "update_sequence", "created", "tables")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: str
+    model: str
+    version: int
+    update_sequence: int
+    created: str
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., update_sequence: _Optional[int] = ..., created: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListSnapshotsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSnapshotsResponse(_message.Message):
+    __slots__ = ("snapshots",)
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    snapshots: _containers.RepeatedCompositeFieldContainer[SnapshotInfo]
+    def __init__(self, snapshots: _Optional[_Iterable[_Union[SnapshotInfo, _Mapping]]] = ...) -> None: ...
+
+class ClearSnapshotRequest(_message.Message):
+    __slots__ = ("name", "tables")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -229,6 +229,31 @@ class AdminStub:
                 request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RollBackModelRequest.SerializeToString,
                 response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.FromString,
                 _registered_method=True)
+        self.CompactModel = channel.unary_unary(
+                '/coldrow.v1.Admin/CompactModel',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelResponse.FromString,
+                _registered_method=True)
+        self.DiscardUpdates = channel.unary_unary(
+                '/coldrow.v1.Admin/DiscardUpdates',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesResponse.FromString,
+                _registered_method=True)
+        self.CreateSnapshot = channel.unary_unary(
+                '/coldrow.v1.Admin/CreateSnapshot',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CreateSnapshotRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.SnapshotInfo.FromString,
+                _registered_method=True)
+        self.ListSnapshots = channel.unary_unary(
+                '/coldrow.v1.Admin/ListSnapshots',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.FromString,
+                _registered_method=True)
+        self.ClearSnapshot = channel.unary_unary(
+                '/coldrow.v1.Admin/ClearSnapshot',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ClearSnapshotRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -276,6 +301,40 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompactModel(self, request, context):
+        """Folds a model's live updates into its tables' files, and may evict from its virtual tables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DiscardUpdates(self, request, context):
+        """Undoes the live updates after a given one, for good and in every version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateSnapshot(self, request, context):
+        """Takes a snapshot of the serving version with its updates, in the server's state folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListSnapshots(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearSnapshot(self, request, context):
+        """Lets go of a snapshot's tables, and lists the snapshots that are left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -308,6 +367,31 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RollBackModel,
                     request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RollBackModelRequest.FromString,
                     response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.SerializeToString,
+            ),
+            'CompactModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompactModel,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelResponse.SerializeToString,
+            ),
+            'DiscardUpdates': grpc.unary_unary_rpc_method_handler(
+                    servicer.DiscardUpdates,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesResponse.SerializeToString,
+            ),
+            'CreateSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateSnapshot,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CreateSnapshotRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.SnapshotInfo.SerializeToString,
+            ),
+            'ListSnapshots': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListSnapshots,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.SerializeToString,
+            ),
+            'ClearSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearSnapshot,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ClearSnapshotRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -483,9 +567,144 @@ class Admin:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def CompactModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/CompactModel',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DiscardUpdates(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/DiscardUpdates',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.DiscardUpdatesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/CreateSnapshot',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.CreateSnapshotRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.SnapshotInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListSnapshots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/ListSnapshots',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/ClearSnapshot',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.ClearSnapshotRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.ListSnapshotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class UpdatesStub:
-    """Live changes to rows. A server without them answers UNIMPLEMENTED.
+    """Live changes to rows. A server without a state folder answers FAILED_PRECONDITION.
     """
 
     def __init__(self, channel):
@@ -507,7 +726,7 @@ class UpdatesStub:
 
 
 class UpdatesServicer:
-    """Live changes to rows. A server without them answers UNIMPLEMENTED.
+    """Live changes to rows. A server without a state folder answers FAILED_PRECONDITION.
     """
 
     def Update(self, request, context):
@@ -518,7 +737,7 @@ class UpdatesServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StreamUpdates(self, request_iterator, context):
-        """The same for many batches, in order, with one response for each.
+        """The same for many batches, in order, with one response for each. A bad one ends the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -546,7 +765,7 @@ def add_UpdatesServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Updates:
-    """Live changes to rows. A server without them answers UNIMPLEMENTED.
+    """Live changes to rows. A server without a state folder answers FAILED_PRECONDITION.
     """
 
     @staticmethod

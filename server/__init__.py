@@ -25,10 +25,12 @@ from .errors import (
 if TYPE_CHECKING:
     from .clients.client import AsyncClient, Client
     from .clients.connection import Tls
+    from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
     from .result import Result
     from .runtime.local import Model, load
+    from .updates.snapshots import open_snapshot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
     "ResourceExhaustedError",
     "Result",
     "StorageError",
+    "Streamer",
     "Table",
     "Tls",
     "UnauthenticatedError",
@@ -52,6 +55,7 @@ __all__ = [
     "export",
     "export_tables",
     "load",
+    "open_snapshot",
 ]
 
 _HOMES = {
@@ -59,11 +63,13 @@ _HOMES = {
     "Client": ".clients.client",
     "Model": ".runtime.local",
     "Result": ".result",
+    "Streamer": ".clients.streamer",
     "Table": ".export.arrays",
     "Tls": ".clients.connection",
     "export": ".export.model",
     "export_tables": ".export.arrays",
     "load": ".runtime.local",
+    "open_snapshot": ".updates.snapshots",
 }
 
 

@@ -57,7 +57,7 @@ class Settings(BaseModel):
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: Port = _setting(50051, "The gRPC port. 0 takes a free one.")
     metrics_port: Port = _setting(9090, "The HTTP port of Prometheus metrics. 0 takes a free one.")
-    state_dir: File | None = _setting(None, "Where the hot set is kept across restarts.")
+    state_dir: File | None = _setting(None, "Where live updates, snapshots and the hot set are kept.")
 
     cache_size: Size = _setting("1GiB", "Memory for the cached rows of all SSD tables, with their index.")
     device: str = _setting("auto", "Where the dense part and cuda tables run: auto, cpu, cuda or cuda:N.")
@@ -80,6 +80,15 @@ class Settings(BaseModel):
         2, "How many other versions of a model requests may have loaded, by asking for them."
     )
 
+    update_index_size: Annotated[Size, Field(ge=1 << 14, le=1 << 35)] = _setting(
+        "128MiB", "Memory for the index of a version's updated rows, at 48 bytes each. Half of it starts a compaction."
+    )
+    update_log_size: Size = _setting("8GiB", "How much of a model's past updates to keep, for swaps and rollbacks.")
+    compaction_rate: Annotated[Size, Field(gt=0)] = _setting("64MiB", "The most bytes a second that compaction writes.")
+    evict_seconds: Duration = _setting(0, "How often to evict from virtual tables that have a policy. 0 is never.")
+    evict_rows: Annotated[int, Field(ge=0)] = _setting(0, "Evict from such a table when it passes this many rows.")
+    evict_size: Size = _setting(0, "Evict from such a table when its rows pass this size.")
+
     workers: Annotated[int, Field(gt=0, le=256)] = _setting(
         1, "Processes that share the port, the row cache and the tables in DRAM."
     )
@@ -89,6 +98,7 @@ class Settings(BaseModel):
     dense_threads: Annotated[int, Field(ge=0, le=256)] = _setting(
         0, "Batches whose dense part runs at once, on one core each. 0 follows the cores."
     )
+    prefetch: bool = _setting(True, "Read the next batch's rows while a dense part runs: true or false.")
     max_batch: Positive = _setting(256, "Requests are merged up to this many samples.")
     max_wait_ms: Duration = _setting(1, "How long a batch may fill while another runs. An idle server never waits.")
     max_queue: Annotated[int, Field(gt=0, le=10000)] = _setting(256, "Waiting requests, past which more are refused.")

@@ -84,7 +84,7 @@ def _read_group(group: pb.FeatureGroup) -> FeatureGroup:
             names,
             _read_integers(group.values, "the ids"),
             _read_integers(group.lengths, "the lengths"),
-            as_weights(_read_flat(group.weights, "the weights"), "the weights") if group.HasField("weights") else None,
+            as_weights(read_flat(group.weights, "the weights"), "the weights") if group.HasField("weights") else None,
             _read_integers(group.id_counts, "the id counts") if group.HasField("id_counts") else None,
         )
     except InvalidArgumentError as error:
@@ -92,11 +92,11 @@ def _read_group(group: pb.FeatureGroup) -> FeatureGroup:
 
 
 def _read_integers(tensor: pb.Tensor, what: str) -> np.ndarray:
-    array = _read_flat(tensor, what)
+    array = read_flat(tensor, what)
     return array if array.dtype in _INDEX_TYPES and array.ndim == 1 else as_integers(array, what)
 
 
-def _read_flat(tensor: pb.Tensor, what: str) -> np.ndarray:
+def read_flat(tensor: pb.Tensor, what: str) -> np.ndarray:
     if tensor.shape:
         return read_tensor(tensor, what)
     data = tensor.data

@@ -1,10 +1,11 @@
 """A bundle's small files: versioned, checksummed JSON documents, and files that one vouches for."""
 
+import hashlib
 import json
 import os
 import stat
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import IO, Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -63,6 +64,11 @@ def check_format_version(found: int, known: int, path: Path) -> None:
         )
 
 
+def file_name_for(text: str) -> str:
+    """Safe in a path, whatever the user's text is."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
 def crc32c(data: bytes) -> int:
     return _native.crc32c(np.frombuffer(data, np.uint8), 0)
 
@@ -97,8 +103,12 @@ def read_file(path: Path, most_bytes: int) -> bytes:
 def write_file(path: Path, data: bytes) -> None:
     with path.open("wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        sync_file(file)
+
+
+def sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

@@ -1,7 +1,9 @@
 """Bundles on disk. A model is a folder of numbered versions, and each version is a bundle."""
 
+import errno
 import os
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +12,12 @@ from typing import Self
 import numpy as np
 import safetensors.numpy
 
+from .. import _native
 from ..errors import BundleError, NotFoundError, StorageError, listed
-from .documents import RESTORE, crc32c, read_file
+from .documents import RESTORE, crc32c, open_regular_file, read_file, sync_file
 from .manifest import MANIFEST_NAME, FileSpec, Manifest, ShardSpec, TableSpec
 from .table_file import PAGE_BYTES, Geometry, TableFile
+from .virtual import TAIL
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
 
@@ -90,6 +94,37 @@ class Bundle:
             raise StorageError(f"{path} {fault}. {RESTORE}")
         return data
 
+    def read_into(self, spec: FileSpec, buffer: np.ndarray) -> None:
+        path = self.path / spec.file
+        try:
+            with open(open_regular_file(path), "rb") as file:
+                sound = file.readinto(buffer.data) == spec.size_bytes and not file.read(1)
+        except OSError as error:
+            raise StorageError(f"{path} cannot be read: {error.strerror}. {RESTORE}") from None
+        if not sound or _native.crc32c(buffer, 0) != spec.crc32c:
+            raise StorageError(f"{path} is truncated or fails its checksum. {RESTORE}")
+
+    def link(self, file: str, target: Path, may_point: bool = False) -> None:
+        """Gives a file a second name. On another disk that takes a copy, or with `may_point` a symbolic link."""
+        source = (self.path / file).resolve(strict=True)
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EEXIST):
+                raise
+            if may_point:
+                target.symlink_to(source)
+                return
+            with source.open("rb") as original, target.open("xb") as copy:
+                shutil.copyfileobj(original, copy, 1 << 20)
+                sync_file(copy)
+
+    def link_files(self, folder: Path, may_point: bool) -> None:
+        """All but the manifest."""
+        shards = [shard for table in self.manifest.tables for shard in table.row_files()]
+        for file in [*(spec.file for spec in self.manifest.small_files()), *(shard.file for shard in shards)]:
+            self.link(file, folder / file, may_point)
+
     def read_tensors(self) -> dict[str, np.ndarray]:
         spec = self.manifest.tensors
         try:
@@ -106,7 +141,7 @@ class Bundle:
             except BundleError as error:
                 faults.append(str(error))
         for table in self.manifest.tables:
-            for shard in table.shards:
+            for shard in table.row_files():
                 damaged: list[int] = []
                 try:
                     with self.open_shard(table, shard) as file:
@@ -125,4 +160,6 @@ class Bundle:
 
 
 def geometry_of(table: TableSpec, shard: ShardSpec) -> Geometry:
-    return Geometry(bytes.fromhex(shard.file_id), table.dtype, shard.rows, shard.columns)
+    return Geometry(
+        bytes.fromhex(shard.file_id), table.dtype, shard.rows, shard.columns, TAIL.itemsize if shard.index else 0
+    )

@@ -1,5 +1,6 @@
 """The manifest: what a bundle holds, and how features, tables and the dense part connect."""
 
+import hashlib
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
@@ -8,6 +9,7 @@ from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
 
 MANIFEST_NAME = "manifest.json"
+BUCKETS = 1 << 16  # A virtual table's ids fall into these by their hashes, and each shard has a range of them.
 
 Storage = Literal["ssd", "cpu", "cuda"]
 Pooling = Literal["sum", "mean", "none"]
@@ -21,6 +23,22 @@ Count = Annotated[int, Field(ge=0, lt=2**48)]
 Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
 
 
+class FileSpec(Record):
+    file: FileName
+    size_bytes: Count
+    crc32c: int
+
+
+class IndexSpec(Record):
+    """Finds the ids of a virtual table's shard. docs/format.md has the arrays."""
+
+    data: FileSpec
+    first_hash: Annotated[int, Field(ge=0, lt=2**64)]
+    shift: Annotated[int, Field(ge=0, le=48)]
+    groups: Count
+    twins: Count
+
+
 class ShardSpec(Record):
     """A rectangle of a table, in a file of its own."""
 
@@ -32,6 +50,32 @@ class ShardSpec(Record):
     first_column: Count
     columns: Width
     storage: Storage
+    # In a virtual table only.
+    first_bucket: Annotated[int, Field(ge=0, lt=BUCKETS)] = 0
+    index: IndexSpec | None = None
+
+
+class DeltaSpec(Record):
+    """Rows that replace those of the shards, and of earlier deltas."""
+
+    ids: FileSpec  # int64: one for each row, and then those that are deleted.
+    time: Count
+    shards: list[ShardSpec]  # One for each band of columns.
+
+    @property
+    def rows(self) -> int:
+        return self.shards[0].rows
+
+
+class EvictionSpec(Record):
+    """A rule with a zero is off. `count_and_timestamp` needs both of its rules to hold."""
+
+    kind: Literal["count", "timestamp", "count_and_timestamp", "l2_norm", "feature_score"]
+    threshold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    decay_rate: Annotated[float, Field(ge=0, le=1)] = 1
+    ttl_minutes: Annotated[float, Field(ge=0, le=1e9)] = 0
+    keep_rows: Count = 0
+    trigger_rows: Count = 0
 
 
 class TableSpec(Record):
@@ -40,10 +84,31 @@ class TableSpec(Record):
     dim: Width
     dtype: RowType
     shards: list[ShardSpec]
+    deltas: list[DeltaSpec] = []  # Oldest first.
+    eviction: EvictionSpec | None = None
+
+    @property
+    def virtual(self) -> bool:
+        """Then `rows` are those that the shards store, and any int64 is an id."""
+        return self.shards[0].index is not None
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(self.shard_bytes, self.shards))
+        return sum(map(self.shard_bytes, self.row_files()))
+
+    @property
+    def row_bytes(self) -> int:
+        return row_bytes(self.dtype, self.dim)
+
+    def row_files(self) -> list[ShardSpec]:
+        return [*self.shards, *(shard for delta in self.deltas for shard in delta.shards)]
+
+    def small_files(self) -> list[FileSpec]:
+        return [*(shard.index.data for shard in self.shards if shard.index), *(delta.ids for delta in self.deltas)]
+
+    def band_spans(self) -> list[tuple[int, int]]:
+        """The first column and the width of each band."""
+        return [(band[0].first_column, band[0].columns) for band in self.column_bands()]
 
     def shard_bytes(self, shard: ShardSpec) -> int:
         return shard.rows * row_bytes(self.dtype, shard.columns)
@@ -51,7 +116,7 @@ class TableSpec(Record):
     def column_bands(self) -> list[list[ShardSpec]]:
         """The shards that share their columns, left to right, each band from top to bottom."""
         bands: dict[int, list[ShardSpec]] = {}
-        for shard in sorted(self.shards, key=lambda s: (s.first_column, s.first_row, s.rows)):
+        for shard in sorted(self.shards, key=lambda s: (s.first_column, s.first_bucket, s.first_row, s.rows)):
             bands.setdefault(shard.first_column, []).append(shard)
         return list(bands.values())
 
@@ -67,6 +132,20 @@ class TableSpec(Record):
             column += width
         if not sound or column != self.dim:
             raise ValueError(f"the shards of table {self.name!r} do not cover it exactly")
+        for delta in self.deltas:
+            spans = [(s.first_column, s.columns) for s in delta.shards if s.rows == delta.rows and not s.index]
+            if spans != self.band_spans() or delta.ids.size_bytes % 8 or delta.ids.size_bytes < 8 * delta.rows:
+                raise ValueError(f"a delta of table {self.name!r} does not fit it")
+        return self
+
+    @model_validator(mode="after")
+    def _buckets_are_in_order(self) -> Self:
+        firsts = [shard.first_bucket for shard in self.shards]
+        for shard in self.shards if any(shard.index for shard in self.shards) else ():
+            index = shard.index
+            sound = index and index.data.size_bytes == 16 * index.twins + 4 * (index.groups + 1) + 2 * shard.rows
+            if not (sound and shard.columns == self.dim and shard.storage != "cuda" and firsts == sorted({0, *firsts})):
+                raise ValueError(f"the shards of virtual table {self.name!r} do not fit their buckets or indexes")
         return self
 
 
@@ -116,12 +195,6 @@ class TensorSpec(Record):
     shape: list[Annotated[int, Field(ge=-1)]]
 
 
-class FileSpec(Record):
-    file: FileName
-    size_bytes: Count
-    crc32c: int
-
-
 class DenseSpec(Record):
     graph: FileSpec
     weights: FileSpec
@@ -140,13 +213,17 @@ class Manifest(Document):
     embeddings: list[EmbeddingSpec]  # The pooled ones lie side by side, in this order.
     tensors: FileSpec | None = None  # Remappings and position weights, as safetensors.
     dense: DenseSpec | None = None
+    update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # The last live update that the rows contain.
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
 
     def small_files(self) -> list[FileSpec]:
         dense = [self.dense.graph, self.dense.weights] if self.dense else []
-        return dense + ([self.tensors] if self.tensors else [])
+        return dense + ([self.tensors] if self.tensors else []) + [f for t in self.tables for f in t.small_files()]
 
     def stored_bytes(self, storage: Storage) -> int:
-        return sum(t.shard_bytes(s) for t in self.tables for s in t.shards if s.storage == storage)
+        return sum(t.shard_bytes(s) for t in self.tables for s in t.row_files() if s.storage == storage)
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:

@@ -5,6 +5,7 @@ place is arithmetic and a miss is one read. docs/format.md has the bytes.
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import mmap
 import os
@@ -19,16 +20,16 @@ import numpy as np
 
 from .. import _native
 from ..errors import StorageError
-from .documents import RESTORE, check_format_version, open_regular_file
+from .documents import RESTORE, check_format_version, open_regular_file, sync_file
 from .encoding import RowType, row_bytes
 
 PAGE_BYTES = 4096
 FORMAT_VERSION = 1
 _MAGIC = b"coldrow\0"
-_HEADER = struct.Struct("<8sI4s16sQI")
+_HEADER = struct.Struct("<8sI4s16sQII")
 _CHECKSUM_BYTES = 4
 _SCAN_BYTES = 1 << 20
-_SYNC_BYTES = 256 << 20
+_SYNC_BYTES = 16 << 20  # A larger burst of writes would hold up the reads of a server on the same disk.
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,11 @@ class Geometry:
     dtype: RowType
     rows: int
     dim: int
+    tail_bytes: int = 0  # After each row, and counted in `row_bytes`.
 
     @cached_property
     def row_bytes(self) -> int:
-        return row_bytes(self.dtype, self.dim)
+        return row_bytes(self.dtype, self.dim) + self.tail_bytes
 
     @cached_property
     def block_bytes(self) -> int:
@@ -65,9 +67,20 @@ class Geometry:
     def offset_of(self, block: int) -> int:
         return PAGE_BYTES + block * self.block_bytes
 
+    def sealed_blocks(self, rows: np.ndarray, first_block: int) -> np.ndarray:
+        """The last block is filled up with zeros."""
+        if spare := -len(rows) % self.rows_per_block:
+            rows = np.pad(rows, ((0, spare), (0, 0)))
+        used_bytes = self.rows_per_block * self.row_bytes
+        blocks = np.empty((len(rows) // self.rows_per_block, self.block_bytes), np.uint8)
+        blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
+        blocks[:, used_bytes:] = 0
+        _native.seal_blocks(blocks, self.salt + first_block)
+        return blocks
+
     def header_page(self) -> np.ndarray:
         page = np.zeros((1, PAGE_BYTES), np.uint8)
-        fields = (_MAGIC, FORMAT_VERSION, self.dtype.encode(), self.file_id, self.rows, self.dim)
+        fields = (_MAGIC, FORMAT_VERSION, self.dtype.encode(), self.file_id, self.rows, self.dim, self.tail_bytes)
         _HEADER.pack_into(page.data, 0, *fields)
         _native.seal_blocks(page, 0)
         return page
@@ -76,8 +89,8 @@ class Geometry:
 class TableWriter:
     """Takes encoded rows in order. The file is complete and durable once `finish` returns."""
 
-    def __init__(self, path: Path, geometry: Geometry) -> None:
-        self._geometry = geometry
+    def __init__(self, path: Path, geometry: Geometry, rows_known: bool = True) -> None:
+        self._geometry, self._rows_known = geometry, rows_known
         self._file = path.open("xb")
         self._file.write(geometry.header_page().data)
         self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # Rows short of a whole block.
@@ -101,25 +114,21 @@ class TableWriter:
             self._sync()
 
     def finish(self) -> None:
-        assert self._rows == self._geometry.rows
-        padding = -len(self._spare) % self._geometry.rows_per_block
-        self._write_blocks(np.pad(self._spare, ((0, padding), (0, 0))))
+        assert self._rows == self._geometry.rows or not self._rows_known
+        self._write_blocks(self._spare)
+        if not self._rows_known:
+            self._file.seek(0)
+            self._file.write(dataclasses.replace(self._geometry, rows=self._rows).header_page().data)
         self._sync()
 
     def _write_blocks(self, rows: np.ndarray) -> None:
-        geometry = self._geometry
-        used_bytes = geometry.rows_per_block * geometry.row_bytes
-        blocks = np.empty((len(rows) // geometry.rows_per_block, geometry.block_bytes), np.uint8)
-        blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
-        blocks[:, used_bytes:] = 0
-        _native.seal_blocks(blocks, geometry.salt + self._blocks)
+        blocks = self._geometry.sealed_blocks(rows, self._blocks)
         self._file.write(blocks.ravel().data)
         self._blocks += len(blocks)
         self._unsynced_bytes += blocks.nbytes
 
     def _sync(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        sync_file(self._file)
         self._unsynced_bytes = 0
         # The server reads around the page cache, so these pages would only crowd others out.
         if hasattr(os, "posix_fadvise"):
@@ -129,12 +138,12 @@ class TableWriter:
 class TableFile:
     """An open table file whose header and size match the manifest. Opening reads one page."""
 
-    def __init__(self, path: Path, geometry: Geometry) -> None:
-        self.path = path
+    def __init__(self, path: Path, geometry: Geometry, growing: bool = False) -> None:
+        self.path, self._growing = path, growing
         self.geometry = geometry
         self.fd = open_regular_file(path)
         try:
-            self.direct = self._bypass_page_cache()
+            self.direct = bypass_page_cache(self.fd)
             self._check()
         except BaseException:
             os.close(self.fd)
@@ -151,13 +160,16 @@ class TableFile:
 
         With `every` above 1 it is a spot check: only each such chunk, counted back from the last.
         """
+        return (self._rows_in(blocks, first) for first, blocks in self._blocks(every))
+
+    def read_rows(self, first: int, count: int) -> np.ndarray:
         geometry = self.geometry
-        for first, blocks in self._blocks(every):
-            if damaged := _native.damaged_blocks(blocks, geometry.salt + first):
-                offset = geometry.offset_of(first + damaged[0])
-                raise StorageError(f"{self.path}: the page at byte {offset} fails its checksum. {RESTORE}")
-            rows = blocks[:, : geometry.rows_per_block * geometry.row_bytes].reshape(-1, geometry.row_bytes)
-            yield rows[: geometry.rows - first * geometry.rows_per_block]
+        if not count:
+            return np.empty((0, geometry.row_bytes), np.uint8)
+        block, skipped = divmod(first, geometry.rows_per_block)
+        blocks = aligned(-(-(skipped + count) // geometry.rows_per_block), geometry.block_bytes)
+        self._read(blocks, geometry.offset_of(block))
+        return self._rows_in(blocks, block)[skipped : skipped + count]
 
     def read_into(self, rows: np.ndarray) -> None:
         filled = 0
@@ -174,7 +186,7 @@ class TableFile:
     def _blocks(self, every: int = 1) -> Iterator[tuple[int, np.ndarray]]:
         geometry = self.geometry
         step = max(1, min(geometry.blocks, _SCAN_BYTES // geometry.block_bytes))
-        buffer = _aligned(step, geometry.block_bytes)
+        buffer = aligned(step, geometry.block_bytes)
         for first in range(0, geometry.blocks, step)[::-every][::-1]:
             blocks = buffer[: geometry.blocks - first]
             self._read(blocks, geometry.offset_of(first))
@@ -188,21 +200,16 @@ class TableFile:
         if count != buffer.nbytes:
             raise StorageError(f"{self.path} is truncated at byte {offset + count}. {RESTORE}")
 
-    def _bypass_page_cache(self) -> bool:
-        flags = fcntl.fcntl(self.fd, fcntl.F_GETFL)
-        try:
-            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags | os.O_DIRECT)
-            # Some file systems take the flag and then refuse the read.
-            os.preadv(self.fd, [_aligned(1, PAGE_BYTES).data], 0)
-        except (OSError, AttributeError):
-            fcntl.fcntl(self.fd, fcntl.F_SETFL, flags)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)
-            return False
-        return True
+    def _rows_in(self, blocks: np.ndarray, first: int) -> np.ndarray:
+        geometry = self.geometry
+        if damaged := _native.damaged_blocks(blocks, geometry.salt + first):
+            offset = geometry.offset_of(first + damaged[0])
+            raise StorageError(f"{self.path}: the page at byte {offset} fails its checksum. {RESTORE}")
+        rows = blocks[:, : geometry.rows_per_block * geometry.row_bytes].reshape(-1, geometry.row_bytes)
+        return rows[: geometry.rows - first * geometry.rows_per_block]
 
     def _check(self) -> None:
-        page = _aligned(1, PAGE_BYTES)
+        page = aligned(1, PAGE_BYTES)
         self._read(page, 0)
         magic, version, *_ = _HEADER.unpack_from(page.data)
         if magic != _MAGIC or _native.damaged_blocks(page, 0):
@@ -211,10 +218,25 @@ class TableFile:
         if not np.array_equal(page, self.geometry.header_page()):
             raise StorageError(f"{self.path} is another table's file than the manifest names. {RESTORE}")
         size, expected = os.fstat(self.fd).st_size, self.geometry.file_bytes
-        if size != expected:
+        if size != expected and not self._growing:
             fault = "is truncated" if size < expected else "is too long"
             raise StorageError(f"{self.path} {fault}: it has {size} bytes instead of {expected}. {RESTORE}")
 
 
-def _aligned(rows: int, columns: int) -> np.ndarray:
+def bypass_page_cache(fd: int) -> bool:
+    """Turns direct I/O on, if the file system has it."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        # Some file systems take the flag and then refuse the read.
+        os.preadv(fd, [aligned(1, PAGE_BYTES).data], 0)
+    except (OSError, AttributeError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+        return False
+    return True
+
+
+def aligned(rows: int, columns: int) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, rows * columns, mmap.MAP_PRIVATE), np.uint8).reshape(rows, columns)

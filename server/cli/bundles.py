@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..bundle.folder import ModelFolder, geometry_of
-from ..bundle.manifest import STORAGES, EmbeddingSpec
+from ..bundle.manifest import STORAGES, EmbeddingSpec, TableSpec
 from ..errors import StorageError
 from ..progress import byte_progress
 from ..sizes import format_size
@@ -33,6 +33,8 @@ def inspect(
 
     versions = ", ".join(map(str, folder.versions()))
     show(f"{folder.name}, version {bundle.version} (of {versions}), exported {manifest.created}")
+    if manifest.update_sequence:
+        show(f"It contains the live updates up to {manifest.update_sequence}.")
     sizes = {storage: manifest.stored_bytes(storage) for storage in STORAGES}
     show("Rows: " + ", ".join(f"{format_size(size)} on {storage}" for storage, size in sizes.items() if size))
     show_table(
@@ -44,7 +46,7 @@ def inspect(
                 t.dim,
                 t.dtype,
                 format_size(t.size_bytes),
-                _storage([s.storage for s in t.shards]),
+                ", ".join([_storage([s.storage for s in t.shards]), *_notes(t)]),
             )
             for t in manifest.tables
         ],
@@ -68,7 +70,7 @@ def inspect(
 def verify(path: ModelPath, version: Version = None) -> None:
     """Check every page and file of a bundle against its checksum."""
     bundle = ModelFolder.at(path).open(version)
-    files = [geometry_of(table, shard) for table in bundle.manifest.tables for shard in table.shards]
+    files = [geometry_of(table, shard) for table in bundle.manifest.tables for shard in table.row_files()]
     with byte_progress("Verifying", sum(file.file_bytes for file in files)) as advance:
         faults = bundle.verify(advance)
     if faults:
@@ -80,6 +82,13 @@ def _storage(storages: list[str]) -> str:
     if len(storages) == 1:
         return storages[0]
     return "shards: " + ", ".join(f"{count} on {storage}" for storage, count in Counter(storages).items())
+
+
+def _notes(table: TableSpec) -> list[str]:
+    notes = ["virtual"] if table.virtual else []
+    notes += [f"evicts by {table.eviction.kind}"] if table.eviction else []
+    changed = sum(delta.ids.size_bytes // 8 for delta in table.deltas)
+    return notes + ([f"{changed:,} rows in {len(table.deltas)} delta(s)"] if table.deltas else [])
 
 
 def _pooling(embedding: EmbeddingSpec) -> str:

@@ -38,6 +38,7 @@ def export(
     shard_dir: Annotated[
         list[Path] | None, typer.Option(help="A folder on another disk, to spread SSD shards over.")
     ] = None,
+    update_sequence: Annotated[int | None, typer.Option(help="The last live update that the rows contain.")] = None,
 ) -> None:
     """Export a TorchRec model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
@@ -60,6 +61,7 @@ def export(
         shard_dirs=shard_dir or (),
         checkpoint=checkpoint,
         checkpoint_prefix=checkpoint_prefix,
+        update_sequence=update_sequence,
         **options,
     )
     show(version)

@@ -52,9 +52,19 @@ def unpin(remote: Remote, model: ModelName = "") -> None:
 
 @commands.command()
 @remote_command
-def rollback(remote: Remote, model: ModelName = "") -> None:
+def rollback(
+    remote: Remote,
+    model: ModelName = "",
+    discard_after: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**62, help="Then undo the live updates after this one. They stay otherwise."),
+    ] = None,
+) -> None:
     """Pin the version before the one that is serving."""
     _change(remote, lambda client: client.roll_back(model))
+    if discard_after is not None:
+        with remote.admin(timeout=None) as client:
+            client.discard_updates(model, discard_after)
 
 
 def _change(remote: Remote, change: Callable[[AdminClient], pb.ModelStatus]) -> None:

@@ -31,18 +31,21 @@ def command(config: Path | None, **flags: Any) -> None:
 
     if settings.state_dir:
         _check_state_dir(settings.state_dir)
-    if settings.workers > 1:
-        from ..rpc.supervisor import supervise
+    from ..updates.link import running_writer
 
-        supervise(settings)
-    else:
-        from ..rpc.server import Server
+    with running_writer(settings) as writer:
+        if settings.workers > 1:
+            from ..rpc.supervisor import supervise
 
-        Server(settings).run()
+            supervise(settings, writer)
+        else:
+            from ..rpc.server import Server
+
+            Server(settings, writer).run()
 
 
 def _check_state_dir(folder: Path) -> None:
-    """Otherwise the fault would show only at shutdown, when the hot set is lost."""
+    """Before anything is loaded."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

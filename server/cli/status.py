@@ -60,6 +60,13 @@ def status(
     )
     show_table(["Model", "SSD table", ">Lookups", ">Hit rate", ">Reads"], _table_rows(counted, names))
 
+    if sequences := now.by("model", "update_sequence"):
+        figures = ("update_batches_total", "update_upserts_total", "update_deletes_total", "update_evicted_rows_total")
+        show_table(
+            ["Model", ">Update sequence", ">Batches", ">Upserts", ">Deletes", ">Evicted"],
+            [(m, int(last), *(int(counted.total(f, model=m)) for f in figures)) for m, last in sequences.items()],
+        )
+
     statuses = counted.by("status", "requests_total")
     show("Calls: " + (", ".join(f"{count:,.0f} {name}" for name, count in statuses.items() if count) or "none"))
     show(f"Queue: {now.total('queue_depth'):.0f} waiting")

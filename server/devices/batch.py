@@ -25,6 +25,7 @@ class Batch:
     samples: list[int]
     # Output 0 has all pooled embeddings side by side. The others are one unpooled embedding each.
     outputs: tuple[np.ndarray, ...]
+    sequence: int  # The last update that every group sees.
     # Shares that were computed on the GPU: (output, columns, part).
     device_parts: list[tuple[int, "torch.Tensor", "torch.Tensor"]] = field(default_factory=list)
     reads: int = 0

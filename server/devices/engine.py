@@ -10,6 +10,7 @@ import torch
 
 from ..bundle.folder import Bundle
 from ..bundle.manifest import STORAGES, EmbeddingSpec, Storage
+from ..bundle.overlay import Overlay
 from ..kernels.slot import POOLED_OUTPUT, Slot
 from ..kernels.store import RowStore
 from .batch import Batch, SparseRequest
@@ -39,12 +40,21 @@ class Embedded(NamedTuple):
     outputs: list[Any]  # numpy arrays, or tensors on the GPU.
     reads: int
     read_seconds: float
+    sequence: int
 
 
 class SparseEngine:
-    def __init__(self, bundle: Bundle, store: RowStore, gpu: Transfers | None, cpu_kernel: CpuKernel) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        store: RowStore,
+        gpu: Transfers | None,
+        cpu_kernel: CpuKernel,
+        overlay: Overlay | None = None,
+    ) -> None:
         self.streams = Streams(bundle.manifest, bundle.read_tensors())
-        self.placement = Placement(bundle, store, has_gpu=gpu is not None)
+        self.placement = Placement(bundle, store, gpu is not None, overlay)
+        self._overlay, self._first_sequence = overlay, bundle.manifest.update_sequence
         self.places: dict[str, Place] = {}
         self._gpu = gpu
         self._outputs = [_Output()]
@@ -60,6 +70,10 @@ class SparseEngine:
                 torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device) for output in self._outputs
             ]
 
+    def sequence(self) -> int:
+        """The last update that a batch which starts now would see."""
+        return self._overlay.changes.sequence if self._overlay else self._first_sequence
+
     def heights_of(self, request: SparseRequest) -> list[int]:
         """How many rows of each output belong to one request."""
         return [request.samples] + [_unpooled_rows(place, request) for place in self._unpooled]
@@ -73,7 +87,7 @@ class SparseEngine:
         shapes = [(rows, len(out.host_columns)) for rows, out in zip(heights, self._outputs, strict=True)]
         pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu else []
         host = [buffer.numpy() for buffer in pinned] or [np.empty(shape, np.float32) for shape in shapes]
-        batch = Batch(bags, samples, tuple(host))
+        batch = Batch(bags, samples, tuple(host), self.sequence())
 
         # The SSD group starts first and ends last, so the others work while its reads are in flight.
         started = [(group, group.input_dist(batch)) for group in self._groups]
@@ -83,7 +97,7 @@ class SparseEngine:
         outputs: list[Any] = self._merge_on_gpu(pinned, batch) if pinned else host
         if any(request.shared for request in requests):
             self._repeat_shared(outputs, requests)
-        return Embedded(outputs, batch.reads, batch.read_seconds)
+        return Embedded(outputs, batch.reads, batch.read_seconds, batch.sequence)
 
     def _lay_out(self, embedding: EmbeddingSpec, slots: dict[Storage, list[Slot]]) -> None:
         table = self.placement.tables[embedding.table]
@@ -97,13 +111,15 @@ class SparseEngine:
         self.places[embedding.name] = Place(
             embedding.feature, stream, index, slice(output.width, output.width + table.dim)
         )
-        for band in table.column_bands():
+        for band, layers in zip(table.column_bands(), self.placement.layers[table.name], strict=True):
             dim = band[0].columns
-            for group, shards in self.placement.groups_of(band).items():
+            for group, shards in self.placement.groups_of(table, band).items():
                 column = output.width if group == "cuda" else len(output.host_columns)
                 if group != "cuda":
                     output.host_columns += range(output.width, output.width + dim)
-                slots[group].append(Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards))
+                slots[group].append(
+                    Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards, layers)
+                )
             output.width += dim
 
     def _make_groups(self, slots: dict[Storage, list[Slot]], cpu_kernel: CpuKernel) -> list[DeviceGroup]:

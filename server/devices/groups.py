@@ -19,7 +19,7 @@ class DeviceGroup(Protocol):
 
 
 class SsdGroup:
-    """Tables with rows on SSD. It computes on the CPU.
+    """Tables with rows on SSD, changed rows among them, and virtual tables. It computes on the CPU.
 
     A row-wise table that keeps some shards in DRAM brings those along, so that each bag is summed
     once and in id order. Adding up partial sums would change the last bits.
@@ -30,7 +30,7 @@ class SsdGroup:
 
     def input_dist(self, batch: Batch) -> _native.PendingLookup:
         """Routes ids to shards, pools what the cache holds, and starts one read for each missing page."""
-        return self._kernel.start(batch.bags, batch.outputs)
+        return self._kernel.start(batch.bags, batch.outputs, batch.sequence)
 
     def output_dist(self, batch: Batch, pending: _native.PendingLookup) -> None:
         """Waits for the reads, and pools the bags that needed them into their places."""
@@ -44,7 +44,7 @@ class CpuGroup:
         self._kernel = NativeKernel(slots)
 
     def input_dist(self, batch: Batch) -> None:
-        self._kernel.start(batch.bags, batch.outputs)
+        self._kernel.start(batch.bags, batch.outputs, batch.sequence)
 
     def output_dist(self, batch: Batch, pending: None) -> None:
         """The kernel has written straight into the outputs."""
@@ -60,7 +60,7 @@ class FbgemmGroup:
         self._parts_stay_on_device = parts_stay_on_device
 
     def input_dist(self, batch: Batch) -> list[tuple[int, "torch.Tensor", "torch.Tensor"]]:
-        return list(self._kernel.run(batch.bags, batch.samples))
+        return list(self._kernel.run(batch.bags, batch.samples, batch.sequence))
 
     def output_dist(self, batch: Batch, pending: list[tuple[int, "torch.Tensor", "torch.Tensor"]]) -> None:
         if self._parts_stay_on_device:

@@ -32,7 +32,7 @@ class Streams:
         # For each feature, the table that takes the fewest ids, and how many.
         self._bounds: dict[int, tuple[int, str]] = {}
 
-        rows = {table.name: table.rows for table in manifest.tables}
+        rows = {table.name: None if table.virtual else table.rows for table in manifest.tables}
         for embedding in manifest.embeddings:
             try:
                 self._add(embedding, rows[embedding.table], tensors)
@@ -78,7 +78,7 @@ class Streams:
             added = bags.add(derived.target, rows, lengths, weights, None)
             assert added
 
-    def _add(self, embedding: EmbeddingSpec, table_rows: int, tensors: dict[str, np.ndarray]) -> None:
+    def _add(self, embedding: EmbeddingSpec, table_rows: int | None, tensors: dict[str, np.ndarray]) -> None:
         stream = source = self.index[embedding.feature]
         remap = make_remap(embedding.remap, tensors) if embedding.remap else None
         limit = remap.id_limit if remap else table_rows

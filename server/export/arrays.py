@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,13 @@ from ..bundle.manifest import POOLINGS, EmbeddingSpec
 from ..errors import ExportError, listed, quoted
 from ..inputs import gather_inputs
 from .assemble import Contents, assemble, embedding_names
+from .deltas import lineage_of
+from .keyed import KeyedRows
+from .kv_zch import kv_zch_columns
 from .layout import choose, plan_table
 from .reference import embed
 from .samples import Jagged, Samples
-from .sources import FloatRows
+from .sources import FloatRows, RowSource
 from .trace import GraphValues, trace_dense
 
 
@@ -28,7 +31,8 @@ class Table:
 
     `weights` is `[rows, dim]` floats: an array (memory-mapped too), a tensor, or a handle with
     `shape`, `dtype` and `narrow`. `features` default to one with the table's name. `storage` is
-    "ssd", "cpu" or "cuda", or a list with one for each shard.
+    "ssd", "cpu" or "cuda", or a list with one for each shard. `ids`, one for each row, make it a
+    virtual table, whose `eviction` policy goes by the rows' `timestamps` and `scores`.
     """
 
     name: str
@@ -41,6 +45,36 @@ class Table:
     _: KW_ONLY
     weighted: bool = False
     sharding: Any = None
+    eviction: Any = None
+    timestamps: Any = None
+    scores: Any = None
+
+    @classmethod
+    def from_parquet(
+        cls,
+        name: str,
+        path: str | os.PathLike[str],
+        id_column: str = "id",
+        row_column: str = "embedding",
+        **options: Any,
+    ) -> Self:
+        """A virtual table from a file or a folder of files, with a column of ids and one of lists of floats."""
+        from .parquet import ParquetColumn
+
+        return cls(name, ParquetColumn(path, row_column), ids=ParquetColumn(path, id_column), **options)
+
+    @classmethod
+    def from_state_dict(cls, name: str, state: Mapping[str, Any], dim: int | None = None, **options: Any) -> Self:
+        """A virtual table from TorchRec's KV-ZCH keys, such as `embeddings.NAME.weight_id`, or just `weight_id`."""
+        found = [key for key in state if key == "weight_id" or f".{key}".endswith(f".{name}.weight_id")]
+        if len(found) != 1:
+            raise ExportError(
+                f"The state dict needs one key that ends in {quoted(name + '.weight_id')}. It has {listed(state, 10)}."
+            )
+        stem = found[0].removesuffix("weight_id")
+        return cls(
+            name, **kv_zch_columns(name, lambda part: state.get(stem + part), dim, options.get("eviction")) | options
+        )
 
 
 def export_tables(
@@ -50,20 +84,23 @@ def export_tables(
     dense: torch.nn.Module | None = None,
     example_dense: Any = None,
     shard_dirs: Sequence[str | os.PathLike[str]] = (),
+    base: int | str | os.PathLike[str] | None = None,
+    changed: Mapping[str, Any] | None = None,
+    update_sequence: int | None = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
     Without `dense`, the model answers `lookup` only. With it, `predict` returns
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
-    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled.
+    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last three are as in `export`.
     """
     if not isinstance(dense, torch.nn.Module | None):
         raise ExportError(f"dense= must be a torch.nn.Module, not a {type(dense).__name__}. Wrap it in one.")
     if dense is None and example_dense is not None:
         raise ExportError("example_dense= means nothing without dense=. Pass the dense module too.")
     tables = [tables] if isinstance(tables, Table) else tuple(tables)
-    embeddings = _embeddings(tables)
-    plans = {t.name: plan_table(t.name, FloatRows(t.name, t.weights), t.dtype, t.sharding, t.storage) for t in tables}
+    embeddings, lineage = _embeddings(tables), lineage_of(path, base, changed, update_sequence)
+    plans = {t.name: plan_table(t.name, _source(t), t.dtype, t.sharding, t.storage) for t in tables}
     example = _example(embeddings, example_dense)
     module = None if dense is None else copy.deepcopy(dense).cpu().eval()
 
@@ -94,7 +131,16 @@ def export_tables(
 
     dims = {name: plan.source.dim for name, plan in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
-    return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs)
+    return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage)
+
+
+def _source(table: Table) -> RowSource:
+    extras = (table.timestamps, table.scores, table.eviction)
+    if table.ids is not None:
+        return KeyedRows(table.name, table.weights, table.ids, *extras)
+    if any(extra is not None for extra in extras):
+        raise ExportError(f"Table {quoted(table.name)} needs ids= for eviction=, timestamps= and scores=.")
+    return FloatRows(table.name, table.weights)
 
 
 def _embeddings(tables: Sequence[Table]) -> list[EmbeddingSpec]:
@@ -105,11 +151,6 @@ def _embeddings(tables: Sequence[Table]) -> list[EmbeddingSpec]:
         features = [table.features] if isinstance(table.features, str) else table.features or [table.name]
         if not all(isinstance(name, str) and name for name in (table.name, *features)):
             raise ExportError(f"Table {quoted(table.name)} and its features need names that are text.")
-        if table.ids is not None:
-            raise ExportError(
-                f"Table {quoted(table.name)} has ids=, but this version of coldrow has no virtual tables. "
-                "Number the rows from 0, and send those numbers as ids."
-            )
         uses += [(feature, table) for feature in features]
 
     names = embedding_names([(feature, table.name) for feature, table in uses])

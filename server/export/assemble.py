@@ -14,6 +14,7 @@ import torch
 
 from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from .check import BundleCheck, Reference
+from .deltas import Lineage, write_deltas
 from .layout import TablePlan
 from .samples import Samples
 from .spread import SpreadRows
@@ -46,6 +47,7 @@ def assemble(
     path: str | os.PathLike[str],
     contents: Contents,
     shard_dirs: Sequence[str | os.PathLike[str]],
+    lineage: Lineage,
     team: Team | None = None,
 ) -> Path:
     """Every rank writes the shards that it holds. The leader does the rest."""
@@ -53,7 +55,10 @@ def assemble(
     team.agree("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
     spread = [plan.source for plan in contents.plans if isinstance(plan.source, SpreadRows)]
     with staged(path, shard_dirs, team) as staging:
-        tables = write_tables(staging, contents.plans, team)
+        if lineage.base:
+            tables = write_deltas(staging, contents.plans, lineage.base, lineage.changed)
+        else:
+            tables = write_tables(staging, contents.plans, team)
         if not team.leads:
             for source in spread:
                 source.fetch_asked_rows()
@@ -62,6 +67,7 @@ def assemble(
         tensors = contents.tensors
         draft = staging.draft(
             tables=tables,
+            update_sequence=lineage.update_sequence,
             features=_features(contents),
             embeddings=contents.embeddings,
             tensors=staging.add("tensors.safetensors", safetensors.numpy.save(tensors)) if tensors else None,
@@ -72,12 +78,14 @@ def assemble(
             check.rehearse(contents.reference)
         for source in spread:
             source.fetch_asked_rows()
-        return team.share(staging.publish(_checked(draft.manifest, contents, check)))[0]
+        return team.share(staging.publish(_checked(draft.manifest, contents, check, lineage)))[0]
 
 
-def _checked(manifest: Manifest, contents: Contents, check: BundleCheck) -> Manifest:
+def _checked(manifest: Manifest, contents: Contents, check: BundleCheck, lineage: Lineage) -> Manifest:
     weights = contents.dense.weights.values() if contents.dense else ()
-    check.compare(contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights))
+    check.compare(
+        contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights), lineage.base is not None
+    )
     if not (contents.dense and manifest.dense):
         return manifest
     if contents.dense.has_row_for_each_sample and check.samples_are_independent():

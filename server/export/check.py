@@ -24,6 +24,11 @@ _LOADED_BYTES = 1 << 20
 # Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 5e-2
+_UNTRACEABLE = (
+    "Its forward does something that a trace cannot hold, such as Python code that depends on sizes, "
+    "values or earlier calls. Write that part with tensor operations."
+)
+_ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= does not name. Name every such row."
 
 
 class BundleCheck:
@@ -51,8 +56,8 @@ class BundleCheck:
             with torch.no_grad(), contextlib.suppress(Exception):
                 reference(samples)
 
-    def compare(self, reference: Reference, half_precision: bool = False) -> None:
-        example = self._example
+    def compare(self, reference: Reference, half_precision: bool = False, is_delta: bool = False) -> None:
+        example, cause = self._example, _ROWS_LEFT_OUT if is_delta else _UNTRACEABLE
         try:
             self._model.check(self._call, example.inputs())
         except InvalidArgumentError as error:
@@ -74,9 +79,7 @@ class BundleCheck:
                     answer[name], tensor.numpy(force=True), _HALF_TOLERANCE if half_precision else _TOLERANCE
                 ):
                     raise ExportError(
-                        f"On {title}, the bundle's output {quoted(name)} differs from the model's. Its forward "
-                        "does something that a trace cannot hold, such as Python code that depends on sizes, "
-                        "values or earlier calls. Write that part with tensor operations."
+                        f"On {title}, the bundle's output {quoted(name)} differs from the model's. {cause}"
                     )
 
     def samples_are_independent(self) -> bool:

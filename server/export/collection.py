@@ -135,8 +135,6 @@ class Collection:
         return self.module._fused_params["output_dtype"].as_dtype() if self.sharded else self.module.output_dtype()
 
     def _pooling(self, config: Any) -> Pooling:
-        if getattr(config, "use_virtual_table", False):
-            raise ExportError(f"Table {quoted(config.name)} is virtual, which this version of coldrow cannot serve.")
         return (
             choose(config.pooling, POOLINGS, f"The pooling of table {quoted(config.name)}") if self.pooled else "none"
         )

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..bundle.encoding import MAX_DIM, ROW_TYPES, RowType, codes_per_byte
-from ..bundle.manifest import STORAGES, Storage
+from ..bundle.manifest import BUCKETS, STORAGES, Storage
 from ..errors import ExportError, listed, quoted, suggestion
+from .keyed import KeyedRows
 from .sources import RowSource
 
 SSD_TABLES_KEY = "__register_ssd_table_list"
@@ -36,7 +37,7 @@ class TablePlan:
     name: str
     source: RowSource
     dtype: RowType
-    shards: list[tuple[Rectangle, Storage]]
+    shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets for rows.
 
 
 def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage: Any) -> TablePlan:
@@ -50,7 +51,8 @@ def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage:
             f"The rows of {what} are {source.fixed_dtype} already and cannot become {row_type}. "
             "Leave dtype= out, or export the float model."
         )
-    if not (source.rows > 0 and 0 < source.dim <= MAX_DIM):
+    is_virtual = isinstance(source, KeyedRows)
+    if not ((source.rows > 0 or is_virtual) and 0 < source.dim <= MAX_DIM):
         raise ExportError(
             f"The shape of {what} is [{source.rows}, {source.dim}]. It needs rows, and 1 to {MAX_DIM} columns."
         )
@@ -61,11 +63,13 @@ def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage:
             "Choose int8 for this table."
         )
 
-    rectangles = _cut(what, source, step, sharding)
+    rectangles = _cut_buckets(what, source.dim, sharding) if is_virtual else _cut(what, source, step, sharding)
     storages = storage if isinstance(storage, list | tuple) else [storage] * len(rectangles)
     if len(storages) != len(rectangles):
         raise ExportError(f"There are {len(rectangles)} shard(s) of {what}, but {len(storages)} storages for them.")
     chosen = [choose(item, STORAGES, f"The storage of {what}") for item in storages]
+    if is_virtual and "cuda" in chosen:
+        raise ExportError(f"The storage of virtual {what} is 'ssd' or 'cpu', not 'cuda'.")
     return TablePlan(name, source, row_type, list(zip(rectangles, chosen, strict=True)))
 
 
@@ -124,6 +128,17 @@ def _cut(what: str, source: RowSource, column_step: int, sharding: Any) -> list[
             f"and {quoted(sharding)} gives {listed(size for _, size in spans)}. Use fewer or wider shards."
         )
     return [Rectangle(0, source.rows, *span) for span in spans]
+
+
+def _cut_buckets(what: str, dim: int, sharding: Any) -> list[Rectangle]:
+    kind, count, *rest = (*sharding, 1) if isinstance(sharding, list | tuple) else (sharding or "table_wise", 1)
+    kind = choose(kind, ("table_wise", "row_wise"), f"The sharding of virtual {what}")
+    if len(rest) > 1 or not (
+        isinstance(count, numbers.Integral) and 0 < int(count) <= (MAX_SHARDS if kind == "row_wise" else 1)
+    ):
+        raise ExportError(f"Virtual {what} is cut by bucket. Give ('row_wise', N), with N from 1 to {MAX_SHARDS}.")
+    edges = [BUCKETS * index // int(count) for index in range(int(count) + 1)]
+    return [Rectangle(first, end - first, 0, dim) for first, end in itertools.pairwise(edges)]
 
 
 def _checked(what: str, source: RowSource, column_step: int, areas: list[Rectangle]) -> list[Rectangle]:

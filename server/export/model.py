@@ -10,6 +10,7 @@ import torch
 
 from ..errors import ExportError
 from .assemble import Contents, assemble
+from .deltas import lineage_of
 from .samples import Samples
 from .team import teamed
 from .trace import GraphValues, trace_dense
@@ -44,6 +45,9 @@ def export(
     index_remapping: Mapping[str, Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_prefix: str | None = None,
+    base: int | str | os.PathLike[str] | None = None,
+    changed: Mapping[str, Any] | None = None,
+    update_sequence: int | None = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
@@ -51,7 +55,8 @@ def export(
     tables or by name; without it, float tables become int8 and quantized ones stay as they are.
     Tables named in `fused_params["__register_ssd_table_list"]` go to SSD, and the others to DRAM
     unless `storage` says otherwise. With `checkpoint`, all weights come from there. Every rank of
-    a DistributedModelParallel model must make this call. docs/export.md has the rest.
+    a DistributedModelParallel model must make this call. With `base` and `changed`, only those rows are
+    written. `update_sequence` is the last live update that the rows contain. docs/export.md has the rest.
     """
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -62,6 +67,7 @@ def export(
         )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
+    lineage = lineage_of(path, base, changed, update_sequence)
     with teamed(training_group(model)) as team:
         model = unwrapped(model)
         found = find_collections(model)
@@ -100,4 +106,4 @@ def export(
         dims = {plan.name: plan.source.dim for plan in plans}
         dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if team.leads else None
         contents = Contents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
-        return assemble(path, contents, shard_dirs, team)
+        return assemble(path, contents, shard_dirs, lineage, team)

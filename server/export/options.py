@@ -8,6 +8,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from ..errors import ExportError, quoted
 from .collection import Collection
+from .keyed import KeyedRows
 from .layout import SSD_TABLES_KEY, Rectangle, TablePlan, check_table_names, plan_table, ssd_table_names
 from .sources import RowSource
 
@@ -47,7 +48,9 @@ class TableOptions:
         planned: Any = "cpu"
         if sharding is None:
             sharding = _own_sharding(*key)
-        if hasattr(sharding, "sharding_spec"):
+        if hasattr(sharding, "sharding_spec") and isinstance(source, KeyedRows):
+            sharding = ("row_wise", len(sharding.sharding_spec.shards) if sharding.sharding_spec else 1)
+        elif hasattr(sharding, "sharding_spec"):
             sharding, planned = _shards(sharding, source, key[0].configs[key[1]].num_embeddings)
         plan = plan_table(name, source, self.get("dtype", key), sharding, self.get("storage", key) or on_ssd or planned)
         if on_ssd and all(own != "ssd" for _, own in plan.shards):

@@ -5,6 +5,7 @@ import torch
 
 from ..bundle.encoding import decode
 from ..bundle.manifest import Pooling
+from .keyed import KeyedRows
 from .layout import TablePlan
 from .samples import Jagged
 
@@ -12,8 +13,9 @@ from .samples import Jagged
 def embed(plan: TablePlan, pooling: Pooling, bags: Jagged, weighted: bool) -> torch.Tensor:
     """Reads only the rows that the bags name, and quantizes them as the bundle does."""
     distinct, inverse = np.unique(bags.values, return_inverse=True)
+    places = plan.source.rows_of(distinct) if isinstance(plan.source, KeyedRows) else distinct
     table = np.zeros((len(distinct), plan.source.dim))
-    for index, row in enumerate(distinct.tolist()):
+    for index, row in enumerate(places.tolist()):
         if 0 <= row < plan.source.rows:
             table[index] = decode(plan.source.read(row, 1, plan.dtype), plan.dtype)[0]
     rows = table[inverse]

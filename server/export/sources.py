@@ -26,6 +26,14 @@ class RowSource(Protocol):
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
         """Encoded rows: uint8 `[count, row_bytes]`."""
 
+    def take(self, rows: np.ndarray, dtype: RowType) -> np.ndarray:
+        """The same for distinct rows in order."""
+
+
+def _in_runs(source: RowSource, rows: np.ndarray, dtype: RowType) -> np.ndarray:
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return np.concatenate([source.read(int(run[0]), len(run), dtype) for run in runs])
+
 
 class FloatRows:
     """An array, a tensor, or any handle with `shape`, `dtype` and `narrow(0, first, count)`."""
@@ -53,13 +61,21 @@ class FloatRows:
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
         weights = self._weights
         rows = weights.narrow(0, first, count) if hasattr(weights, "narrow") else weights[first : first + count]
+        return self._encoded(rows, range(first, first + count), dtype)
+
+    def take(self, rows: np.ndarray, dtype: RowType) -> np.ndarray:
+        if isinstance(self._weights, np.ndarray | torch.Tensor):
+            return self._encoded(self._weights[rows], rows, dtype)
+        return _in_runs(self, rows, dtype)
+
+    def _encoded(self, rows: Any, numbers: range | np.ndarray, dtype: RowType) -> np.ndarray:
         if isinstance(rows, torch.Tensor):
             rows = rows.detach().cpu().float().numpy()
         try:
             return encode(rows, dtype)
         except UnencodableRowError as error:
             raise ExportError(
-                f"Row {first + error.row} of table {quoted(self._table)} holds a NaN, an infinity or a value "
+                f"Row {numbers[error.row]} of table {quoted(self._table)} holds a NaN, an infinity or a value "
                 f"beyond ±65504, which {dtype} cannot store. Mend the row, or export the table as fp32."
             ) from None
 
@@ -76,3 +92,6 @@ class QuantizedRows:
         assert dtype == self.fixed_dtype
         parts = [part.narrow(0, first, count).cpu().contiguous().view(torch.uint8) for part in self._parts]
         return torch.cat(parts, dim=1)[:, : row_bytes(dtype, self.dim)].contiguous().numpy()
+
+    def take(self, rows: np.ndarray, dtype: RowType) -> np.ndarray:
+        return _in_runs(self, rows, dtype)

@@ -18,11 +18,13 @@ from ..bundle.manifest import ShardSpec, TableSpec
 from ..bundle.table_file import TableWriter
 from ..errors import BundleError
 from ..progress import byte_progress
+from .keyed import KeyedRows
 from .layout import Rectangle, TablePlan
 from .sources import row_ranges
 from .spread import SpreadRows
 from .staging import Staging
 from .team import Team
+from .virtual import write_virtual
 
 Advance = Callable[[int], None]
 _SCRATCH = ".extremes"
@@ -30,7 +32,10 @@ _SCRATCH = ".extremes"
 
 def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[TableSpec]:
     """Each rank writes its own shards. All return when all are written."""
-    drafts = [_draft(index, plan) for index, plan in enumerate(plans)]
+    stems = {plan.name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:64]}.{n}" for n, plan in enumerate(plans)}
+    virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and team.leads]
+    plans = [plan for plan in plans if not isinstance(plan.source, KeyedRows)]
+    drafts = [_draft(stems[plan.name], plan) for plan in plans]
     own = {
         shard.file: table.shard_bytes(shard)
         for plan, table in zip(plans, drafts, strict=True)
@@ -44,9 +49,11 @@ def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[T
     writer = _Writer(staging, own)
     written: dict[str, ShardSpec] = {}
     quiet: Any = contextlib.nullcontext(lambda _: None)
-    with byte_progress("Writing tables", sum(own.values())) if team.leads else quiet as advance:
+    size_bytes = sum(own.values()) + sum(plan.source.rows * row_bytes(plan.dtype, plan.source.dim) for plan in virtual)
+    with byte_progress("Writing tables", size_bytes) if team.leads else quiet as advance:
         for plan, draft in zip(plans, drafts, strict=True):
             written |= writer.write(plan, draft, advance)
+        tables = {plan.name: write_virtual(staging, plan, stems[plan.name], writer.disks, advance) for plan in virtual}
     for folder in (*staging.disks, staging.path):
         sync_folder(folder)
     shards = {file: shard for share in team.share(written) for file, shard in share.items()}
@@ -55,18 +62,18 @@ def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[T
         source.end_writing()
     for scratch in staging.path.glob(f"{_SCRATCH}-*") if team.leads else ():
         scratch.unlink()
-    return [draft.model_copy(update={"shards": [shards[s.file] for s in draft.shards]}) for draft in drafts]
+    tables |= {own.name: own.model_copy(update={"shards": [shards[s.file] for s in own.shards]}) for own in drafts}
+    return [tables[name] for name in stems if name in tables]
 
 
 def _writer_of(plan: TablePlan, area: Rectangle) -> int:
     return plan.source.writer_of(area) if isinstance(plan.source, SpreadRows) else 0
 
 
-def _draft(index: int, plan: TablePlan) -> TableSpec:
-    stem = re.sub(r"[^A-Za-z0-9_]+", "_", plan.name)[:64]
+def _draft(stem: str, plan: TablePlan) -> TableSpec:
     shards = [
         ShardSpec(
-            file=f"{stem}.{index}.{number}.rows",
+            file=f"{stem}.{number}.rows",
             file_id=secrets.token_hex(16),
             storage=storage,
             **area._asdict(),
@@ -84,7 +91,7 @@ class _Writer:
     def __init__(self, staging: Staging, own_files: Container[str]) -> None:
         self._staging, self._own_files = staging, own_files
         self._previous = staging.previous()
-        self._disks: Iterator[Path | None] = itertools.cycle(staging.disks or [None])
+        self.disks: Iterator[Path | None] = itertools.cycle(staging.disks or [None])
 
     def write(self, plan: TablePlan, table: TableSpec, advance: Advance) -> dict[str, ShardSpec]:
         """This rank's shards of the table, by file."""
@@ -92,7 +99,7 @@ class _Writer:
         # Column shards of the same rows are written together, so each row is read and quantized once.
         unwritten: dict[tuple[int, int], list[tuple[ShardSpec, Path]]] = {}
         for shard in table.shards:
-            disk = next(self._disks) if shard.storage == "ssd" else None
+            disk = next(self.disks) if shard.storage == "ssd" else None
             if shard.file not in self._own_files:
                 continue
             path = self._staging.place(shard.file, disk)
@@ -121,7 +128,7 @@ def _link_unchanged(previous: Bundle, plan: TablePlan, shard: ShardSpec, path: P
     twins = [
         (table, old)
         for table in previous.manifest.tables
-        if (table.name, table.dtype) == (plan.name, plan.dtype)
+        if (table.name, table.dtype, table.virtual) == (plan.name, plan.dtype, False)
         for old in table.shards
         if old.model_dump(include=area) == shard.model_dump(include=area)
     ]

@@ -12,6 +12,8 @@ from ..bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ..errors import ExportError, quoted
 from .checkpoint import Checkpoint
 from .collection import Collection
+from .keyed import KeyedRows
+from .kv_zch import kv_zch_columns
 from .layout import choose
 from .mosaic import Mosaic, Tile, whole
 from .sources import FloatRows, QuantizedRows, RowSource
@@ -26,14 +28,16 @@ class Weights:
         self._state = cache(lambda module: module.state_dict())
 
     def table(self, collection: Collection, table: str) -> RowSource:
+        if collection.configs[table].use_virtual_table:
+            return _virtual_table(self._checkpoint, collection, table)
         if self._checkpoint:
             return _stored_table(self._checkpoint, collection, table)
         if collection.quantized:
             return _quantized_table(collection, table)
         config, rows = collection.configs[table], _kept_rows(collection, table)
         if not collection.sharded:
-            return FloatRows(table, getattr(collection.inner, _folder(collection))[table].weight, rows)
-        tiles = _local_tiles(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
+            return FloatRows(table, weights_of(collection, table), rows)
+        tiles = local_tiles(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
         shape = (config.num_embeddings, config.embedding_dim)
         return SpreadRows(table, shape, tiles, rows or shape[0], self._team)
 
@@ -48,10 +52,17 @@ class Weights:
         if collection.sharded and not collection.quantized:
             spread = self._state(collection.module).get(_joined(path, name))
             if isinstance(spread, ShardedTensor):
-                shares = self._team.collect([Tile(offsets, whole(data)) for offsets, data in _local_tiles(spread)])
+                shares = self._team.collect([Tile(offsets, whole(data)) for offsets, data in local_tiles(spread)])
                 tiles = {tile.offsets: tile for share in shares for tile in share}
                 return whole(Mosaic(quoted(key), spread.size(), value.dtype, [*tiles.values()])) if shares else None
         return value.detach().cpu()
+
+
+def weights_of(collection: Collection, table: str) -> Any:
+    """Of a float collection, sharded or not."""
+    if collection.sharded:
+        return collection.inner.state_dict()[f"{_folder(collection)}.{table}.weight"]
+    return getattr(collection.inner, _folder(collection))[table].weight
 
 
 def table_key(collection: Collection, table: str) -> str:
@@ -76,13 +87,25 @@ def _row_type(config: Any) -> RowType:
     return choose(config.data_type, ROW_TYPES, f"The data type of table {quoted(config.name)}")
 
 
-def _local_tiles(value: Any) -> list[Tile]:
+def local_tiles(value: Any) -> list[Tile]:
     if isinstance(value, ShardedTensor):
         return [Tile(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
     if isinstance(value, DTensor):
         local: Any = value._local_tensor
         return list(map(Tile, map(tuple, local.local_offsets()), local.local_shards()))
     return [Tile((0, 0), value)]
+
+
+def _virtual_table(checkpoint: Checkpoint | None, collection: Collection, table: str) -> RowSource:
+    if checkpoint is None or collection.collisions is not None:
+        raise ExportError(
+            f"Table {quoted(table)} is virtual, so its ids and rows come from a checkpoint. Build the model on the "
+            "meta device, without managed collisions for that table, and pass checkpoint=."
+        )
+    config, stem = collection.configs[table], table_key(collection, table).removesuffix("weight")
+    policy = config.virtual_table_eviction_policy
+    columns = kv_zch_columns(table, lambda part: checkpoint.find(stem + part), config.embedding_dim, policy)
+    return KeyedRows(table, **columns, eviction=policy)
 
 
 def _stored_table(checkpoint: Checkpoint, collection: Collection, table: str) -> RowSource:

@@ -13,6 +13,7 @@ from ..errors import BundleError, ResourceExhaustedError
 from ..sizes import format_size
 from .slot import Slot
 
+Part = tuple[int, torch.Tensor, torch.Tensor]
 # The CUDA kernel keeps rows in a block's shared memory, which bounds their width.
 _WIDEST_ON_GPU = {"fp32": 2048, "fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}
 # A copy into padded rows is staged on the device, so a whole table at once would need its size twice.
@@ -63,10 +64,10 @@ class FbgemmKernel:
             alike.setdefault((slot.pooling, slot.weighted, *layout), []).append(slot)
         self._batches = [_TableBatch(members, device) for members in alike.values()]
 
-    def run(self, requests: list[_native.Bags], samples: list[int]) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+    def run(self, requests: list[_native.Bags], samples: list[int], sequence: int) -> Iterator[Part]:
         """Yields (output, columns, part): `part` is this kernel's share of those columns."""
         for batch in self._batches:
-            yield from batch.run(requests, samples)
+            yield from batch.run(requests, samples, sequence)
 
 
 class _RowMap:
@@ -75,9 +76,12 @@ class _RowMap:
     def __init__(self, slot: Slot) -> None:
         self._starts = np.array([first_row for first_row, _ in slot.shards])
         self._sizes = np.array([len(shard.resident) for _, shard in slot.shards if shard.resident is not None])
+        self._layers = [layer[:2] for layer in slot.layers]
         self._bases = np.cumsum(self._sizes) - self._sizes
 
-    def local(self, ids: np.ndarray) -> np.ndarray:
+    def local(self, ids: np.ndarray, sequence: int) -> np.ndarray:
+        for changes, table in self._layers:  # The host's kernel adds the rows that have changed.
+            ids = np.where(changes.has_changed(table, ids, sequence), -1, ids)
         shard = np.searchsorted(self._starts[1:], ids, side="right") if len(self._starts) > 1 else 0
         rows = ids - self._starts[shard]
         return np.where((rows >= 0) & (rows < self._sizes[shard]), rows + self._bases[shard], -1)
@@ -102,8 +106,8 @@ class _TableBatch:
         self._kept = None if len(kept) == starts[-1] else torch.from_numpy(kept).to(device)
         self._all_columns = torch.cat(self._columns)
 
-    def run(self, requests: list[_native.Bags], samples: list[int]) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        ids = [rows.local(np.concatenate([r.ids(s) for r in requests])) for s, rows in self._streams]
+    def run(self, requests: list[_native.Bags], samples: list[int], sequence: int) -> Iterator[Part]:
+        ids = [rows.local(np.concatenate([r.ids(s) for r in requests]), sequence) for s, rows in self._streams]
         # A shared feature has one bag, which fills its request's first row, as in the native kernel.
         lengths = np.zeros((len(ids), sum(samples)), np.int64)
         for row, (stream, _) in zip(lengths, self._streams, strict=True):

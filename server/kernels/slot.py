@@ -1,12 +1,23 @@
 """The unit of work that every kernel takes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from .. import _native
 from ..bundle.encoding import RowType
 from ..bundle.manifest import Pooling
 from .store import OpenShard
 
 POOLED_OUTPUT = 0
+ShardList = tuple[tuple[int, OpenShard], ...]
+
+
+class Layer(NamedTuple):
+    """Changed rows of one band, which hide those below. The index numbers them through the shards."""
+
+    changes: _native.ChangeIndex
+    table: int
+    shards: ShardList
 
 
 @dataclass(frozen=True)
@@ -21,5 +32,6 @@ class Slot:
     # Where the result goes: the matrix of all pooled embeddings, or an unpooled embedding's own.
     output: int
     column: int
-    # The first row of each shard that this kernel holds, in order. Other ids add nothing.
-    shards: tuple[tuple[int, OpenShard], ...]
+    # The first row, or the first hash, of each shard that this kernel holds, in order. Other ids add nothing.
+    shards: ShardList
+    layers: tuple[Layer, ...] = ()  # Oldest first.

@@ -1,6 +1,7 @@
 """The row store: one cache and one reader a disk, shared by every model of a process."""
 
 import contextlib
+import functools
 import logging
 import os
 import threading
@@ -15,9 +16,9 @@ from .. import _native
 from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
-from ..bundle.table_file import Geometry, TableFile
+from ..bundle.table_file import TableFile
 from ..errors import StorageError
-from .memory import Memory, PrivateMemory
+from .memory import Fill, Memory, PrivateMemory
 
 log = logging.getLogger(__name__)
 
@@ -50,43 +51,60 @@ class RowStore:
         self._io = io
         self._cache: _native.RowCache | None = None
         self._readers: dict[tuple[int, bool], _native.Reader] = {}
-        self._resident: weakref.WeakValueDictionary[Geometry, np.ndarray] = weakref.WeakValueDictionary()
+        self._resident: weakref.WeakValueDictionary[tuple[str, int], np.ndarray] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
     def prepare_cache(self, manifests: list[Manifest]) -> None:
         """Makes the cache, with an index sized for these models' rows, unless there is one already."""
-        rows = sum(s.rows for m in manifests for t in m.tables for s in t.shards if s.storage == "ssd")
-        with self._lock:
-            if self._cache is None and rows:
-                mean_row_bytes = sum(manifest.stored_bytes("ssd") for manifest in manifests) // rows
-                self._cache = self._make_cache(mean_row_bytes)
+        files = [(t, s) for m in manifests for t in m.tables for s in t.row_files() if s.storage == "ssd"]
+        if rows := sum(shard.rows for _, shard in files):
+            self._cache_for(sum(t.shard_bytes(s) + (8 * s.rows if s.index else 0) for t, s in files) // rows)
 
-    def open_on_ssd(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
-        self.prepare_cache([bundle.manifest])
-        assert self._cache is not None
+    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+        index = None
+        if spec := shard.index:
+            purpose, fill = f"the index of table {table.name!r}", functools.partial(bundle.read_into, spec.data)
+            data = self.shared_bytes(f"{shard.file_id}-index", spec.data.size_bytes, purpose, fill)
+            index = _native.IdIndex(data, spec.first_hash, spec.shift, spec.groups, spec.twins, shard.rows)
         with bundle.open_shard(table, shard) as file:
-            native = _native.Shard(
-                _native.RowType.__members__[table.dtype],
-                shard.columns,
-                shard.rows,
-                self._cache,
-                self._reader_for(file),
-                file.fd,
-                os.fsencode(file.path).decode(errors="backslashreplace"),
-                file.geometry.file_id,
-                file.geometry.salt,
-            )
+            if shard.storage == "ssd" and shard.rows:
+                self.prepare_cache([bundle.manifest])
+                return self.open_on_ssd(file, index)
+            shape, purpose = (shard.rows, file.geometry.row_bytes), f"table {table.name!r}. Put it on SSD"
+            rows = self.shared_bytes(
+                shard.file_id, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape))
+            ).reshape(shape)
+        return OpenShard(_native.Shard(_native.RowType.__members__[table.dtype], shard.columns, rows, index), rows)
+
+    def open_on_ssd(self, file: TableFile, index: _native.IdIndex | None = None) -> OpenShard:
+        geometry = file.geometry
+        native = _native.Shard(
+            _native.RowType.__members__[geometry.dtype],
+            geometry.dim,
+            geometry.rows,
+            self._cache_for(geometry.row_bytes),
+            self._reader_for(file),
+            file.fd,
+            os.fsencode(file.path).decode(errors="backslashreplace"),
+            geometry.file_id,
+            geometry.salt,
+            index,
+        )
         return OpenShard(native, None)
 
-    def open_in_memory(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
-        with bundle.open_shard(table, shard) as file:
-            rows = self._resident.get(file.geometry)  # Versions that share a file share its rows.
-            if rows is None:
-                rows = self._resident[file.geometry] = self._read_rows(file, table.name)
-        return OpenShard(_native.Shard(_native.RowType.__members__[table.dtype], shard.columns, rows), rows)
+    def shared_bytes(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
+        """Versions and workers that ask with one key get the same memory."""
+        if not size_bytes:
+            return np.empty(0, np.uint8)
+        memory = self._resident.get((key, size_bytes))
+        if memory is None:
+            memory = self._memory.obtain(key, size_bytes, purpose, fill)
+            # Views of this array keep it alive, which they would not do for a mere slice of another.
+            memory = self._resident[key, size_bytes] = np.frombuffer(memory.data, np.uint8)
+        return memory
 
     def hot_rows(self, shards: list[OpenShard]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each SSD shard, its cached rows, and a small count of how much each was used lately."""
+        """For each SSD shard, its cached rows or virtual ids, and a small count of how much each was used lately."""
         return self._cache.hot_rows([shard.native for shard in shards]) if self._cache and shards else []
 
     def warm(self, shard: OpenShard, rows: np.ndarray, uses: np.ndarray) -> None:
@@ -106,20 +124,17 @@ class RowStore:
     def io_modes(self) -> list[str]:
         return sorted({"aio" if reader.uses_aio else "pread" for reader in self._readers.values()})
 
-    def _make_cache(self, mean_row_bytes: int) -> _native.RowCache:
-        size_bytes = _native.RowCache.mapping_bytes(min(self.cache_bytes, 2**60))
-
+    def _cache_for(self, mean_row_bytes: int) -> _native.RowCache:
         def cache_in(mapping: np.ndarray) -> _native.RowCache:
             return _native.RowCache(mapping, self.cache_bytes, mean_row_bytes)
 
-        # The first call lays the cache out, and later ones join it.
-        return cache_in(self._memory.obtain("cache", size_bytes, "the row cache. Give a smaller cache size", cache_in))
-
-    def _read_rows(self, file: TableFile, table: str) -> np.ndarray:
-        shape = (file.geometry.rows, file.geometry.row_bytes)
-        key, purpose = file.geometry.file_id.hex(), f"table {table!r}. Put it on SSD"
-        rows = self._memory.obtain(key, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape)))
-        return rows.reshape(shape)
+        with self._lock:
+            if self._cache is None:
+                size_bytes = _native.RowCache.mapping_bytes(min(self.cache_bytes, 2**60))
+                # The first call lays the cache out, and later ones join it.
+                mapping = self._memory.obtain("cache", size_bytes, "the row cache. Give a smaller cache size", cache_in)
+                self._cache = cache_in(mapping)
+            return self._cache
 
     def _reader_for(self, file: TableFile) -> _native.Reader:
         want_aio = file.direct and self._io == "auto"

@@ -5,7 +5,7 @@ import logging
 import queue
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -14,8 +14,9 @@ from google.protobuf.message import DecodeError, Message
 
 from ..errors import ColdrowError, InvalidArgumentError, StorageError
 from ..inputs import Inputs
+from ..result import Result
 from ..runtime.batcher import Batcher, Job
-from ..runtime.model import Answer, LoadedModel
+from ..runtime.model import LoadedModel
 from ..runtime.repository import Repository
 from ..runtime.request import Call as CallKind
 from .access import Access, header
@@ -36,7 +37,7 @@ class Work(NamedTuple):
     model: LoadedModel
     kind: CallKind
     inputs: Inputs
-    reply: Callable[[Answer], Message]
+    reply: Callable[[Result], Message]
 
 
 class Method(NamedTuple):
@@ -145,7 +146,7 @@ class Calls:
         expired = call.deadline is not None and time.monotonic() >= call.deadline
         self._finish(call, Outcome("DEADLINE_EXCEEDED" if expired else "CANCELLED", "The request did not arrive."))
 
-    def threaded_handler(self, route: Route) -> Any:
+    def threaded_handler(self, route: Route, streams: bool) -> Any:
         """For grpcio's own server, where a thread waits for each call."""
 
         def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
@@ -154,13 +155,18 @@ class Calls:
                 self.start(call, data)
             outcome = outcomes.get()
             if outcome.status != "OK":
-                context.set_code(grpc.StatusCode[outcome.status])
-                context.set_details(outcome.details)
+                context.abort(grpc.StatusCode[outcome.status], outcome.details)
             return outcome.reply
 
+        def handle_each(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            for data in messages:
+                yield handle(data, context)
+
+        if streams:
+            return grpc.stream_stream_rpc_method_handler(handle_each)
         return grpc.unary_unary_rpc_method_handler(handle)
 
-    def _reply(self, call: Call, make: Callable[[Answer], Message], job: Job, result: Answer | Exception) -> None:
+    def _reply(self, call: Call, make: Callable[[Result], Message], job: Job, result: Result | Exception) -> None:
         if isinstance(result, Exception):
             return self.fail(call, result, job)
         try:

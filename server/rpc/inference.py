@@ -7,7 +7,7 @@ import numpy as np
 
 from ..bundle.manifest import TensorSpec
 from ..protos import coldrow_v1_pb2 as pb
-from ..runtime.model import Answer
+from ..result import Result
 from ..runtime.request import Call as CallKind
 from ..wire import DATA_TYPES, read_inputs, write_tensors
 from .calls import Call, Method, Work
@@ -18,8 +18,8 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 def _compute(kind: CallKind, response_type: Any, request: Any, call: Call) -> Work:
     model = call.model(request.model, request.version)
 
-    def reply(answer: Answer) -> Any:
-        response = response_type(version=model.version)
+    def reply(answer: Result) -> Any:
+        response = response_type(version=model.version, update_sequence=answer.update_sequence)
         write_tensors(response.outputs, answer)
         return response
 
@@ -29,7 +29,9 @@ def _compute(kind: CallKind, response_type: Any, request: Any, call: Call) -> Wo
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
     model = call.model(request.model, request.version)
     manifest, streams = model.manifest, model.engine.streams
-    metadata = pb.ModelMetadata(name=model.name, version=model.version, batchable=True)
+    metadata = pb.ModelMetadata(
+        name=model.name, version=model.version, batchable=True, update_sequence=model.engine.sequence()
+    )
     for feature in manifest.features:
         metadata.features.add(
             name=feature.name,
@@ -46,6 +48,7 @@ def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
             **table.model_dump(include={"name", "rows", "dim", "dtype"}),
             storage=[model.engine.placement.storage_of(shard) for shard in table.shards],
             size_bytes=table.size_bytes,
+            virtual=table.virtual,
         )
     if manifest.dense:
         metadata.batchable = manifest.dense.batchable

@@ -12,10 +12,12 @@ from typing import Any
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from ..errors import UnavailableError
 from ..kernels.store import RowStore
 from ..runtime.batcher import Job
 from ..runtime.model import BatchCost
 from ..runtime.repository import Repository
+from ..updates.link import WriterLink
 
 Labels = tuple[str, ...]
 _SECONDS = [scale * step for scale in (1e-4, 1e-3, 1e-2, 1e-1, 1) for step in (1, 1.5, 2.5, 4, 6)] + [10, 30]
@@ -24,8 +26,22 @@ _TABLE_COUNTERS = {
     "lookups": "Ids looked up in SSD shards.",
     "cache_hits": "Of those, the ones that the cache held.",
     "cache_misses": "Of those, the ones that it did not.",
+    "unknown_ids": "Of those, the ones that a virtual table has no row for.",
     "ssd_reads": "Pages read, warm-ups included.",
 }
+_UPDATE_COUNTERS = {
+    "batches": "Update batches applied.",
+    "duplicates": "Update batches that their publisher had sent before.",
+    "upserts": "Rows written.",
+    "deletes": "Rows deleted.",
+    "compactions": "Compactions, those that evict included.",
+}
+_UPDATE_GAUGES = {
+    "sequence": ("sequence", "The last update."),
+    "log_bytes": ("size_bytes", "The batches that the update log keeps."),
+    "overlay_fullness": ("fullness", "From 0 to 1. Compaction starts at a half, and updates wait at 1."),
+}
+_WRITER_PATIENCE_SECONDS = 2
 _CACHE_GAUGES = {
     "size_bytes": "The cache's budget, for rows and index.",
     "used_bytes": "How much of the budget is in use.",
@@ -57,7 +73,10 @@ class _Histogram:
 class Metrics:
     """Labels hold only the names of served models and their tables, never text from a request."""
 
-    def __init__(self, repository: Repository, store: RowStore, queue_depth: Callable[[], int]) -> None:
+    def __init__(
+        self, repository: Repository, store: RowStore, queue_depth: Callable[[], int], writer: WriterLink | None
+    ) -> None:
+        self._writer = writer
         self._repository = repository
         self._store = store
         self._queue_depth = queue_depth
@@ -111,6 +130,7 @@ class Metrics:
         yield from families
         yield _gauge("queue_depth", "Requests waiting for a batch.", (), {(): self._queue_depth()})
         yield from self._of_models()
+        yield from self._of_updates()
         cache = self._store.cache_stats()
         for name, description in _CACHE_GAUGES.items():
             yield _gauge(f"cache_{name}", description, (), {(): cache[name]})
@@ -123,6 +143,22 @@ class Metrics:
         )
         yield _counter("cpu_seconds", "CPU time of the server.", (), {(): time.process_time()})
         yield from self._process.collect()
+
+    def _of_updates(self) -> Iterator[Metric]:
+        try:
+            models = self._writer.ask("figures", patience_seconds=_WRITER_PATIENCE_SECONDS) if self._writer else None
+        except UnavailableError:
+            return
+        if models is None:
+            return
+        for name, description in _UPDATE_COUNTERS.items():
+            yield _counter(
+                f"update_{name}", description, ("model",), {(m,): own.get(name, 0) for m, own in models.items()}
+            )
+        for name, (key, description) in _UPDATE_GAUGES.items():
+            yield _gauge(f"update_{name}", description, ("model",), {(m,): own[key] for m, own in models.items()})
+        evicted = {(model, table): rows for model, own in models.items() for table, rows in own["evicted_rows"].items()}
+        yield _counter("update_evicted_rows", "Rows that eviction has removed.", ("model", "table"), evicted)
 
     def _of_models(self) -> Iterator[Metric]:
         models = self._repository.models

@@ -1,19 +1,15 @@
-"""How the processes of one server talk: over Unix sockets in a folder that only their user can enter."""
+"""The workers of one server, as each other and their supervisor reach them."""
 
 import contextlib
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any
 
 from prometheus_client.core import Metric
 
-from ..errors import ColdrowError, UnavailableError
-
-log = logging.getLogger(__name__)
+from .. import sockets
+from ..errors import UnavailableError
 
 _METRICS_PATIENCE_SECONDS = 5
 # Every worker reports the same figure for these, so one report is taken.
@@ -35,30 +31,12 @@ class Peers:
     folder: Path
     count: int
 
-    def answer(self, worker: int, handlers: Mapping[str, Callable[..., Any]]) -> None:
-        """Answers questions to `worker` from now on, each in a thread of its own."""
-        self._socket(worker).unlink(missing_ok=True)
-        listener = Listener(str(self._socket(worker)), "AF_UNIX", backlog=64)
-
-        def accept() -> None:
-            with contextlib.suppress(OSError):
-                while True:
-                    threading.Thread(target=_reply, args=(listener.accept(), handlers), daemon=True).start()
-
-        threading.Thread(target=accept, name="coldrow-peers", daemon=True).start()
+    def answer(self, worker: int, handlers: sockets.Handlers) -> None:
+        sockets.answer(self._socket(worker), handlers)
 
     def ask(self, worker: int, question: str, *arguments: Any, patience_seconds: float | None = None) -> Any:
-        try:
-            with Client(str(self._socket(worker)), "AF_UNIX") as connection:
-                connection.send((question, arguments))
-                if not connection.poll(patience_seconds):
-                    raise TimeoutError
-                answer = connection.recv()
-        except (OSError, EOFError):
-            raise UnavailableError(f"Worker {worker} does not answer. It may be restarting: try again.") from None
-        if isinstance(answer, ColdrowError):
-            raise answer
-        return answer
+        socket, whom = self._socket(worker), f"Worker {worker}"
+        return sockets.ask(socket, whom, question, *arguments, patience_seconds=patience_seconds)
 
     def metrics(self) -> Iterator[Metric]:
         """The metrics of all workers, told apart by the label `worker`, so that one's restart resets its own only."""
@@ -66,7 +44,7 @@ class Peers:
         for worker in range(self.count):
             with contextlib.suppress(UnavailableError):
                 for family in self.ask(worker, "metrics", patience_seconds=_METRICS_PATIENCE_SECONDS):
-                    if family.name in _OF_THE_WHOLE_SERVER:
+                    if family.name in _OF_THE_WHOLE_SERVER or family.name.startswith("coldrow_update_"):
                         merged.setdefault(family.name, family)
                         continue
                     own = [sample._replace(labels=sample.labels | {"worker": str(worker)}) for sample in family.samples]
@@ -76,16 +54,3 @@ class Peers:
 
     def _socket(self, worker: int) -> Path:
         return self.folder / f"{worker}.sock"
-
-
-def _reply(connection: Connection, handlers: Mapping[str, Callable[..., Any]]) -> None:
-    with connection, contextlib.suppress(OSError, EOFError):
-        question, arguments = connection.recv()
-        try:
-            answer = handlers[question](*arguments)
-        except ColdrowError as error:
-            answer = error
-        except Exception as error:
-            log.exception("a worker's question failed", extra={"question": question})
-            answer = ColdrowError(f"The server failed with {type(error).__name__}. Its log has the details.")
-        connection.send(answer)

@@ -24,7 +24,8 @@ from ..runtime.repository import Repository
 from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
-from . import admin, event_loop, inference, kserve, predictor
+from ..updates.link import WriterLink
+from . import admin, event_loop, inference, kserve, predictor, updates
 from .access import Access, server_credentials
 from .allocator import keep_freed_memory
 from .calls import Calls, Method, Route
@@ -44,7 +45,13 @@ _TICK_SECONDS = 0.25
 class Server:
     """A server of one process. `Worker` overrides the steps that differ when there are several."""
 
-    def __init__(self, settings: Settings, memory: Memory | None = None, loader_type: type[Loader] = Loader) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        writer: WriterLink | None,
+        memory: Memory | None = None,
+        loader_type: type[Loader] = Loader,
+    ) -> None:
         self._settings = settings
         self._last_batch_at = 0.0
         self._draining = False
@@ -52,10 +59,11 @@ class Server:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
         host = _make_host(settings, memory)
-        loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy)
+        loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
         self._repository = Repository(settings.path, loader, self._first_wishes(), settings.max_side_versions)
         self._batcher = Batcher(_batch_policy(settings, host), self._on_batch)
-        self._metrics = Metrics(self._repository, host.store, lambda: self._batcher.queue_depth)
+        self._metrics = Metrics(self._repository, host.store, lambda: self._batcher.queue_depth, writer)
+        self._updates = updates.Updates(self._repository, writer)
 
         most_calls = settings.max_queue + _SPARE_CALLS
         self._grpc = grpc.server(
@@ -113,7 +121,7 @@ class Server:
         return Registry(self._metrics.collect)
 
     def _admin_methods(self) -> dict[str, Method]:
-        return admin.Admin(self._repository, self._registry().text).methods()
+        return admin.Admin(self._repository, self._registry().text).methods() | self._updates.admin_methods()
 
     def _is_busy(self) -> bool:
         return time.monotonic() - self._last_batch_at < 0.5
@@ -136,6 +144,7 @@ class Server:
         services = {
             inference.SERVICE: inference.METHODS,
             admin.SERVICE: self._admin_methods(),
+            updates.SERVICE: self._updates.methods(),
             predictor.SERVICE: predictor.METHODS,
             kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
         }
@@ -146,12 +155,14 @@ class Server:
         for service, methods in services.items():
             threaded = {}
             for name, method in methods.items():
-                request_type = message_factory.GetMessageClass(service.methods_by_name[name].input_type)
-                route = Route(f"{service.full_name}/{name}", request_type, method)
+                declared = service.methods_by_name[name]
+                route = Route(
+                    f"{service.full_name}/{name}", message_factory.GetMessageClass(declared.input_type), method
+                )
                 if use_loop and method.level == "compute":
                     looped.append(route)
                 else:
-                    threaded[name] = calls.threaded_handler(route)
+                    threaded[name] = calls.threaded_handler(route, declared.client_streaming)
             self._grpc.add_registered_method_handlers(service.full_name, threaded)
         most_arriving = max(self._settings.max_queue, _SPARE_CALLS)
         self._loop = event_loop.EventLoop(self._grpc, calls, looped, most_arriving) if looped else None
@@ -203,6 +214,7 @@ def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
     return BatchPolicy(
         dense_threads=settings.dense_threads
         or (1 if host.gpu else min(max(1, cores // settings.workers), _MOST_DENSE_THREADS)),
+        prefetch=settings.prefetch,
         max_batch_samples=settings.max_batch,
         max_batch_ids=_MAX_BATCH_IDS,
         max_wait_seconds=settings.max_wait_ms / 1e3,

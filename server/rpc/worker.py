@@ -6,13 +6,11 @@ admin calls. It writes down which versions it serves, and the others follow.
 
 import contextlib
 import functools
-import hashlib
 import json
 import logging
 import multiprocessing
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from ..runtime.loader import Loader
 from ..runtime.model import LoadedModel
 from ..runtime.versions import Wish
 from ..settings import Settings
+from ..updates.link import WriterLink
 from .calls import Method
 from .listen import Registry
 from .peers import Peers
@@ -38,7 +37,7 @@ class _State(NamedTuple):
     pinned: int | None = None
     unloaded: bool = False
     serving: int | None = None
-    contents: str = ""  # A version's number can come back with other contents.
+    contents: str = ""  # A version's number can come back with other contents, or with a new overlay.
 
     def wish(self, of_leader: bool) -> Wish:
         if of_leader:
@@ -48,6 +47,8 @@ class _State(NamedTuple):
 
 class _FollowingLoader(Loader):
     """The leader has checked the files, and the cache that it warmed is everyone's."""
+
+    leads = False
 
     def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
         return None
@@ -60,16 +61,22 @@ class _FollowingLoader(Loader):
 
 
 class Worker(Server):
-    def __init__(self, settings: Settings, peers: Peers, index: int, on_ready: Callable[[list[str]], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        writer: WriterLink | None,
+        peers: Peers,
+        index: int,
+        on_ready: Callable[[list[str]], None],
+    ) -> None:
         self._peers, self._index, self._on_ready = peers, index, on_ready
         self._leads = index == _LEADER
         self._state_file = peers.folder / "state.json"
         self._syncing = threading.Lock()
-        self._digests: weakref.WeakKeyDictionary[LoadedModel, str] = weakref.WeakKeyDictionary()
         self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
         if not self._leads:
             settings = settings.model_copy(update={"poll_seconds": 0})
-        super().__init__(settings, SharedMemory(peers.folder), Loader if self._leads else _FollowingLoader)
+        super().__init__(settings, writer, SharedMemory(peers.folder), Loader if self._leads else _FollowingLoader)
         if self._state_file.exists():
             # A leader that replaces a dead one takes over its pins. A model whose folder has gone is left out.
             states = self._read_states()
@@ -123,7 +130,7 @@ class Worker(Server):
             status = handle(request, None)
         finally:
             faults = self._sync_everyone()
-        if status.name in faults:
+        if getattr(status, "name", None) in faults:
             raise BundleError(faults[status.name])
         return status
 
@@ -147,7 +154,7 @@ class Worker(Server):
         for name, served in self._repository.models.items():
             wish, serving = served.wish, served.serving
             version = serving.version if serving else None
-            states[name] = _State(wish.pinned, wish.unloaded, version, self._contents_of(serving))
+            states[name] = _State(wish.pinned, wish.unloaded, version, _contents_of(serving))
         if not self._state_file.exists() or self._read_states() != states:
             draft = self._state_file.with_suffix(".tmp")
             draft.write_text(json.dumps(states))
@@ -166,23 +173,20 @@ class Worker(Server):
             # A restarted leader does not know a model whose folder has gone, so no command could unload it.
             state = states.get(name, _State(unloaded=served.serving is not None or served.wish.unloaded))
             wish = state.wish(of_leader=False)
-            if wish != served.wish or (state.serving and state.contents != self._contents_of(served.serving)):
+            if wish != served.wish or (state.serving and state.contents != _contents_of(served.serving)):
                 retry = on_command or wish != served.wish
                 served.wish = wish
                 served.follow(retry=retry)
+                served.refresh_if_due()
             elif poll:
                 served.drop_stale_side_versions()
             if reason := served.failures().get(state.serving or 0):
                 faults[name] = f"Worker {self._index} cannot load version {state.serving}, which others serve: {reason}"
         return faults
 
-    def _contents_of(self, model: LoadedModel | None) -> str:
-        if model is None:
-            return ""
-        if model not in self._digests:
-            contents = f"{model.version} {model.manifest.model_dump_json()}"
-            self._digests[model] = hashlib.sha256(contents.encode()).hexdigest()
-        return self._digests[model]
+
+def _contents_of(model: LoadedModel | None) -> str:
+    return f"{model.version} {model.digest} {model.overlay and model.overlay.folder.name}" if model else ""
 
 
 def _supervisor_lives() -> bool:

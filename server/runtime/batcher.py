@@ -13,7 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
-from .model import Answer, BatchCost, LoadedModel
+from ..result import Result
+from .model import BatchCost, LoadedModel
 from .request import Request
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class BatchPolicy:
     max_wait_seconds: float
     max_queue_requests: int
     max_queue_seconds: float
+    prefetch: bool = True
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +43,7 @@ class Job:
     request: Request
     deadline: float | None  # On the clock of time.monotonic.
     is_wanted: Callable[[], bool]
-    on_done: Callable[["Job", Answer | Exception], None]  # Called once, from a lane.
+    on_done: Callable[["Job", Result | Exception], None]  # Called once, from a lane.
     queued_at: float = 0.0
     expected_seconds: float = 0.0
     queue_seconds: float = 0.0
@@ -62,7 +64,7 @@ class Batcher:
         self._seconds_per_unit: weakref.WeakKeyDictionary[LoadedModel, dict[str, float]] = weakref.WeakKeyDictionary()
         self._lanes = [
             threading.Thread(target=self._run_lane, name=f"coldrow-lane-{index}", daemon=True)
-            for index in range(policy.dense_threads + 1)
+            for index in range(policy.dense_threads + policy.prefetch)
         ]
         for lane in self._lanes:
             lane.start()
@@ -213,7 +215,7 @@ def _drop_if_unwanted(job: Job) -> bool:
     return True
 
 
-def _deliver(job: Job, result: Answer | Exception) -> None:
+def _deliver(job: Job, result: Result | Exception) -> None:
     try:
         job.on_done(job, result)
     except Exception:

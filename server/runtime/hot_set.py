@@ -1,9 +1,7 @@
 """Which rows are hot, by table and id, so that a new version or a restart can read them in first."""
 
-import hashlib
 import json
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +11,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..bundle.documents import sync_folder, write_file
+from ..bundle.documents import file_name_for, sync_folder, write_file
 from ..bundle.encoding import row_bytes
+from ..bundle.manifest import ShardSpec
+from ..bundle.virtual import buckets_of
 from ..kernels.store import RowStore
 from .model import LoadedModel
 
@@ -35,7 +35,7 @@ class HotSet:
         shards = model.engine.placement.on_ssd()
         found: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
         for (table, shard, _), (rows, uses) in zip(shards, store.hot_rows([s[2] for s in shards]), strict=True):
-            found.setdefault(table.name, []).append((rows + shard.first_row, uses))
+            found.setdefault(table.name, []).append((rows + _first_id(shard), uses))
         tables = {}
         for name, parts in found.items():
             ids, first = np.unique(np.concatenate([ids for ids, _ in parts]), return_index=True)
@@ -64,10 +64,15 @@ class HotSet:
             if table.name not in self.tables or shard.file_id in skip:
                 continue
             ids, uses = self.tables[table.name]
-            first, end = np.searchsorted(ids, [shard.first_row, shard.first_row + shard.rows])
+            if table.virtual:
+                firsts = [own.first_bucket for own in table.shards]
+                own = np.searchsorted(firsts, buckets_of(ids), side="right") == firsts.index(shard.first_bucket) + 1
+                ids, uses = ids[own], uses[own]
+            span = [shard.first_row, shard.first_row + shard.rows]
+            first, end = (0, len(ids)) if table.virtual else np.searchsorted(ids, span)
             for start in range(first, end, _ROWS_AT_ONCE):
                 part = slice(start, min(end, start + _ROWS_AT_ONCE))
-                store.warm(opened, ids[part] - shard.first_row, uses[part])
+                store.warm(opened, ids[part] - _first_id(shard), uses[part])
                 if not pace():
                     return
 
@@ -106,5 +111,9 @@ class HotSet:
         return cls(tables)
 
 
+def _first_id(shard: ShardSpec) -> int:
+    return 0 if shard.index else shard.first_row
+
+
 def hot_set_path(state_dir: Path, model: str) -> Path:
-    return state_dir / "hot" / f"{hashlib.sha256(os.fsencode(model)).hexdigest()[:32]}.safetensors"
+    return state_dir / "hot" / f"{file_name_for(model)}.safetensors"

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ..bundle.folder import Bundle
-from ..bundle.manifest import ShardSpec
+from ..bundle.manifest import ShardSpec, TableSpec
 from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
 from ..inputs import gather_inputs
+from ..updates.link import WriterLink
 from .hot_set import HotSet, hot_set_path
 from .model import Host, LoadedModel
 
@@ -25,15 +26,24 @@ _CACHE_SHARE_BEFORE_SWITCH = 0.4
 
 
 class Loader:
-    def __init__(self, host: Host, check_bytes: int, state_dir: Path | None, is_busy: Callable[[], bool]) -> None:
-        self.host = host
+    leads = True  # Whether it moves on to a new overlay unasked.
+
+    def __init__(
+        self,
+        host: Host,
+        check_bytes: int,
+        state_dir: Path | None,
+        is_busy: Callable[[], bool],
+        writer: WriterLink | None,
+    ) -> None:
+        self.host, self._writer = host, writer
         self.stopping = threading.Event()
         self._check_bytes = check_bytes
         self._state_dir = state_dir
         self._is_busy = is_busy
 
-    def open(self, bundle: Bundle) -> LoadedModel:
-        model = LoadedModel(bundle, self.host)
+    def open(self, bundle: Bundle, like: LoadedModel | None = None) -> LoadedModel:
+        model = LoadedModel(bundle, self.host, self._writer.open_overlay(bundle) if self._writer else None, like)
         _rehearse(model)
         return model
 
@@ -44,8 +54,8 @@ class Loader:
         before their contents, as some copying tools leave them.
         """
         # A file with a known id may still be a new copy, so only the very same file is passed over.
-        known = {_inode(old, shard) for _, shard, _ in old.engine.placement.on_ssd()} - {None} if old else set()
-        fresh = [(t, s) for t, s, _ in model.engine.placement.on_ssd() if _inode(model, s) not in known]
+        known = {_inode(old, shard) for _, shard in _on_ssd(old)} - {None} if old else set()
+        fresh = [(t, s) for t, s in _on_ssd(model) if _inode(model, s) not in known]
         if not (fresh and self._check_bytes):
             return
         every = -(-sum(table.shard_bytes(shard) for table, shard in fresh) // self._check_bytes)
@@ -98,6 +108,10 @@ class Loader:
             return not self.stopping.is_set()
 
         return pace
+
+
+def _on_ssd(model: LoadedModel) -> list[tuple[TableSpec, ShardSpec]]:
+    return [(t, s) for t in model.manifest.tables for s in t.row_files() if s.storage == "ssd" and s.rows]
 
 
 def _file_ids(model: LoadedModel | None) -> set[str]:

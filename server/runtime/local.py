@@ -20,7 +20,7 @@ from .request import Call, OutOfRange
 
 DEFAULT_CACHE_SIZE = "1GiB"
 _COUNTS = ("requests", "ids", "out_of_range_ids")
-_SSD_COUNTS = ("lookups", "cache_hits", "cache_misses", "ssd_reads", "ssd_rows_read")
+_SSD_COUNTS = ("lookups", "cache_hits", "cache_misses", "unknown_ids", "ssd_reads", "ssd_rows_read")
 
 
 def load(
@@ -84,7 +84,7 @@ class Model:
                 totals.update(counts)
         return {
             **{name: totals[name] for name in _COUNTS + _SSD_COUNTS},
-            "hit_rate": totals["cache_hits"] / max(1, totals["lookups"]),
+            "hit_rate": totals["cache_hits"] / max(1, totals["cache_hits"] + totals["cache_misses"]),
             **{f"cache_{name}": value for name, value in store.cache_stats().items()},
             "io": store.io_modes(),
             "tables": {name: dict(counts) for name, counts in tables.items()},
@@ -106,7 +106,7 @@ class Model:
         version = self.version if version is None else _as_version(version)
         loaded = self._versions.get(version) or self._load(version)
         (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
-        return Result(answer, loaded.version)
+        return answer
 
     def _load(self, version: int) -> LoadedModel:
         with self._loading:

@@ -12,6 +12,7 @@ import torch
 
 from ..bundle.folder import Bundle
 from ..bundle.graph import GraphInput
+from ..bundle.overlay import Overlay
 from ..devices.engine import SparseEngine
 from ..devices.placement import CpuKernel
 from ..devices.transfers import Transfers
@@ -19,6 +20,7 @@ from ..errors import InvalidArgumentError
 from ..inputs import Inputs
 from ..kernels.slot import POOLED_OUTPUT
 from ..kernels.store import RowStore
+from ..result import Result
 from .dense import DenseProgram
 from .request import Call, Limits, OutOfRange, Request, RequestChecker
 
@@ -47,19 +49,28 @@ class BatchCost(NamedTuple):
 class LoadedModel:
     """Safe to call from many threads. Its files and memory go when the last reference does."""
 
-    def __init__(self, bundle: Bundle, host: Host) -> None:
-        self.bundle = bundle
+    def __init__(
+        self, origin: Bundle, host: Host, overlay: Overlay | None = None, like: "LoadedModel | None" = None
+    ) -> None:
+        """An overlay's base is the version, or what compaction made of it. `like` may lend its dense part."""
+        self.origin, self.overlay, self.digest = origin, overlay, origin.manifest.digest()
+        self.bundle = bundle = overlay.base if overlay else origin
         self.name, self.version = bundle.name, bundle.version
         self.manifest = bundle.manifest
-        self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel)
+        self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay)
         self._gpu = host.gpu
         self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range)
         self._totals: Counter[str] = Counter()
         self._totals_lock = threading.Lock()
         self._dense: DenseProgram | None = None
         if self.manifest.dense:
-            self._dense = DenseProgram.load(bundle, host.gpu.device if host.gpu else torch.device("cpu"))
+            lent = like._dense if like and like.digest == self.digest else None
+            self._dense = lent or DenseProgram.load(bundle, host.gpu.device if host.gpu else torch.device("cpu"))
             self._dense_index = {spec.name: index for index, spec in enumerate(self.manifest.dense.inputs)}
+
+    @property
+    def is_superseded(self) -> bool:
+        return self.overlay is not None and self.overlay.changes.superseded
 
     def check(self, call: Call, inputs: Inputs) -> Request:
         return self._checker.check(call, inputs)
@@ -70,10 +81,12 @@ class LoadedModel:
 
     def run(
         self, requests: list[Request], dense_gate: contextlib.AbstractContextManager[Any] = _NO_GATE
-    ) -> tuple[list[Answer], BatchCost]:
+    ) -> tuple[list[Result], BatchCost]:
         """Answers requests of one kind. The dense part runs inside `dense_gate`, and the reads do not."""
         if not requests[0].sparse.samples:
-            return [self._empty_answer(request) for request in requests], BatchCost(0, 0, 0, 0)
+            return [
+                Result(self._empty_answer(own), self.version, self.engine.sequence()) for own in requests
+            ], BatchCost(0, 0, 0, 0)
         started = time.perf_counter()
         embedded = self.engine.run([request.sparse for request in requests])
         sparse_seconds, dense_seconds = time.perf_counter() - started, 0.0
@@ -92,24 +105,29 @@ class LoadedModel:
             for request in requests:
                 self._totals["ids"] += request.ids
                 self._totals["out_of_range_ids"] += request.ids_out_of_range
-        return answers, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads)
+        results = [Result(answer, self.version, embedded.sequence) for answer in answers]
+        return results, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads)
 
     def totals(self) -> Counter[str]:
         with self._totals_lock:
             return self._totals.copy()
 
     def table_counters(self) -> dict[str, Counter[str]]:
-        """For each table with rows on SSD: lookups, cache_hits, cache_misses, ssd_reads, ssd_rows_read."""
+        """For each table that is virtual or may have rows on SSD."""
         tables: dict[str, Counter[str]] = {}
-        for table, _, opened in self.engine.placement.on_ssd():
-            counts = opened.native.counters()
-            tables.setdefault(table.name, Counter()).update(
-                lookups=counts["lookups"],
-                cache_hits=max(0, counts["lookups"] - counts["misses"]),
-                cache_misses=counts["misses"],
-                ssd_reads=counts["reads"],
-                ssd_rows_read=counts["rows_read"],
-            )
+        for name, shards in self.engine.placement.counted.items():
+            counts: Counter[str] = Counter()
+            for shard in shards:
+                counts.update(shard.native.counters())
+            if shards:
+                tables[name] = Counter(
+                    lookups=counts["lookups"],
+                    cache_hits=max(0, counts["lookups"] - counts["misses"] - counts["unknown"]),
+                    cache_misses=counts["misses"],
+                    unknown_ids=counts["unknown"],
+                    ssd_reads=counts["reads"],
+                    ssd_rows_read=counts["rows_read"],
+                )
         return tables
 
     def _score(self, embedded: list[Any], requests: list[Request]) -> list[np.ndarray]:

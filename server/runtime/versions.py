@@ -1,17 +1,19 @@
 """One served model: which of its versions takes the traffic, and the changes from one to another."""
 
 import contextlib
+import gc
 import logging
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..bundle.folder import ModelFolder
+from ..bundle.folder import Bundle, ModelFolder
 from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
 from .loader import Loader
 from .model import LoadedModel
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _SIDE_VERSION_IDLE_SECONDS = 300
 _RETRY_SECONDS = 300
+_REFRESH_PAUSE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class ServedModel:
         self._failures: dict[int, _Failure] = {}
         self._past_counters: dict[str, Counter[str]] = {}
         self._after_switch: Callable[[], None] | None = None
+        self._refresh_at = 0.0
+        self._retired: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
         self._changing = threading.RLock()
         self._side_lock = threading.Lock()
         # Not `_changing`: a request must not wait for the minutes that a swap may take.
@@ -120,8 +125,29 @@ class ServedModel:
                 )
             self.wish = Wish(pinned=self.get().version)
 
+    def refresh(self) -> None:
+        """Moves on to the overlay that has replaced the serving one, as after a compaction."""
+        with self._changing:
+            if self.serving and self.serving.is_superseded:
+                self._take_over(self.serving.origin, check=False)
+
+    def refresh_if_due(self) -> None:
+        """A failure is logged, and tried again after a pause."""
+        if self.serving and self.serving.is_superseded and time.monotonic() > self._refresh_at:
+            try:
+                self.refresh()
+            except ColdrowError as error:
+                self._refresh_at = time.monotonic() + _REFRESH_PAUSE_SECONDS
+                log.error("cannot reopen updates", extra={"model": self.folder.name, "error": str(error)})
+
     def tidy(self) -> None:
-        """The work that no caller waits for: the rest of a warm-up, and letting idle versions go."""
+        """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
+        if self._retired:  # An error's traceback may hold one, and with it an overlay that updates wait for.
+            gc.collect()
+        with self._side_lock:
+            self._drop_side_versions(lambda version, _: self._side[version][0].is_superseded)
+        if self._loader.leads:
+            self.refresh_if_due()
         finish, self._after_switch = self._after_switch, None
         if finish:
             finish()
@@ -148,7 +174,7 @@ class ServedModel:
     def _is_replaced(self, model: LoadedModel) -> bool:
         """Deleting the newest version and exporting again gives the same number to other contents."""
         try:
-            return self.folder.open(model.version).manifest != model.manifest
+            return self.folder.open(model.version).manifest != model.origin.manifest
         except ColdrowError:
             return False
 
@@ -157,7 +183,7 @@ class ServedModel:
         if failure and not insist and failure.files == files and time.monotonic() - failure.at < _RETRY_SECONDS:
             return False
         try:
-            self._take_over(version, check)
+            self._take_over(self.folder.open(version), check)
         except UnavailableError:
             raise
         except Exception as error:
@@ -168,10 +194,11 @@ class ServedModel:
         self._failures.pop(version, None)
         return True
 
-    def _take_over(self, version: int, check: bool) -> None:
-        started, old = time.monotonic(), self.serving
-        bundle, side = self.folder.open(version), self._side.get(version)
-        model = side[0] if side and side[0].manifest == bundle.manifest else self._loader.open(bundle)
+    def _take_over(self, bundle: Bundle, check: bool) -> None:
+        started, old, version = time.monotonic(), self.serving, bundle.version
+        model = self._side.get(version, (None,))[0]
+        if model is None or model.origin.manifest != bundle.manifest or model.is_superseded:
+            model = self._loader.open(bundle, like=old)
         if check:
             self._loader.check_pages(model, old)
         after_switch = self._loader.warm(self.folder.name, model, old)
@@ -185,7 +212,7 @@ class ServedModel:
         with self._side_lock:
             old, self.serving, self._after_switch = self.serving, model, None
             if old:
-                _add_counters(self._past_counters, old)
+                self._retire(old)
             if model and self._side.get(model.version, (None,))[0] is model:
                 del self._side[model.version]  # Its counters go on.
             self._drop_side_versions(lambda version, _: model is None or version == model.version)
@@ -214,8 +241,12 @@ class ServedModel:
     def _drop_side_versions(self, unwanted: Callable[[int, float], bool]) -> None:
         for version, (model, used) in list(self._side.items()):
             if unwanted(version, used):
-                _add_counters(self._past_counters, model)
+                self._retire(model)
                 del self._side[version]
+
+    def _retire(self, model: LoadedModel) -> None:
+        _add_counters(self._past_counters, model)
+        self._retired.add(model)
 
 
 def _add_counters(totals: dict[str, Counter[str]], model: LoadedModel) -> None:

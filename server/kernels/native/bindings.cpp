@@ -85,7 +85,21 @@ struct OwnedBags : Bags {
 
 struct Kernel {
   std::vector<Slot> slots;
-  py::list shards;  // Their Python objects own the memory that the slots point into.
+  py::list owners;  // The Python objects that own the memory which the slots point into.
+
+  using GivenRanges = std::vector<std::pair<uint64_t, py::object>>;
+  std::vector<Slot::Range> take(const GivenRanges& given, const Shard* like) {
+    require(!given.empty(), "a slot or a layer needs a shard");
+    std::vector<Slot::Range> ranges;
+    for (const auto& [first, object] : given) {
+      ranges.push_back({first, object.cast<std::shared_ptr<Shard>>()});
+      const Shard &model = like ? *like : *ranges.front().shard, &last = *ranges.back().shard;
+      require(model.type == last.type && model.dim == last.dim, "a slot's shards must be alike");
+      require(last.index.has_value() == (!like && model.index), "only whole bases are virtual");
+      owners.append(object);
+    }
+    return ranges;
+  }
 };
 
 struct PendingLookup {
@@ -94,7 +108,7 @@ struct PendingLookup {
 };
 
 std::unique_ptr<PendingLookup> start(py::object self, const std::vector<const OwnedBags*>& owned,
-                                     const py::tuple& matrices) {
+                                     const py::tuple& matrices, int64_t sequence) {
   const Kernel& kernel = self.cast<const Kernel&>();
   const std::vector<const Bags*> requests(owned.begin(), owned.end());
   std::vector<Output> outputs;
@@ -108,7 +122,7 @@ std::unique_ptr<PendingLookup> start(py::object self, const std::vector<const Ow
   pending->outputs = matrices;
   {
     py::gil_scoped_release unlocked;
-    pending->lookup.emplace(kernel.slots, requests, outputs);
+    pending->lookup.emplace(kernel.slots, requests, outputs, sequence);
   }
   return pending;
 }
@@ -144,6 +158,44 @@ void bind_checksums(py::module_& module) {
     }
     return damaged;
   });
+}
+
+void bind_indexes(py::module_& module) {
+  py::class_<IdIndex>(module, "IdIndex")
+      .def(py::init([](const Array<uint8_t>& data, uint64_t first_hash, unsigned shift, size_t groups, size_t twins,
+                       size_t rows) {
+             const uint8_t *starts = data.data() + 16 * twins, *prints = starts + 4 * (groups + 1);
+             require(shift <= 48 && prints + 2 * rows == data.data() + data.size(), "the index has another size");
+             return IdIndex{first_hash, shift, groups, twins, rows, reinterpret_cast<const uint64_t*>(data.data()),
+                            reinterpret_cast<const uint32_t*>(starts), reinterpret_cast<const uint16_t*>(prints)};
+           }),
+           py::keep_alive<1, 2>());
+
+  py::class_<ChangeIndex, std::shared_ptr<ChangeIndex>>(module, "ChangeIndex")
+      .def_static("bytes_for", &ChangeIndex::bytes_for)
+      .def(py::init([](const Array<uint8_t>& memory) {  // A reader's mapping is read-only, and it writes nothing.
+             return std::make_shared<ChangeIndex>(const_cast<uint8_t*>(memory.data()), memory.size());
+           }),
+           "memory"_a.noconvert(), py::keep_alive<1, 2>())
+      .def_property_readonly("capacity", &ChangeIndex::capacity)
+      .def_property_readonly("used", &ChangeIndex::used)
+      .def_property_readonly("sequence", &ChangeIndex::sequence)
+      .def_property_readonly("superseded", &ChangeIndex::superseded)
+      .def("publish", &ChangeIndex::publish)
+      .def("supersede", &ChangeIndex::supersede)
+      .def("add", [](ChangeIndex& index, uint32_t table, const Array<int64_t>& ids, const Array<int64_t>& rows,
+                     int64_t sequence) {
+        require(ids.size() == rows.size(), "a row for each id");
+        py::gil_scoped_release unlocked;
+        index.add(table, ids.data(), rows.data(), ids.size(), sequence);
+      })
+      .def("has_changed", [](const ChangeIndex& index, uint32_t table, const Array<int64_t>& ids, int64_t sequence) {
+        std::vector<int64_t> rows(ids.size(), ChangeIndex::kUnchanged);
+        if (index.may_hold(table)) index.find(table, ids.data(), rows.size(), sequence, rows.data());
+        Array<bool> changed(rows.size());
+        for (size_t at = 0; at < rows.size(); ++at) changed.mutable_data()[at] = rows[at] != ChangeIndex::kUnchanged;
+        return changed;
+      });
 }
 
 void bind_storage(py::module_& module) {
@@ -183,29 +235,31 @@ void bind_storage(py::module_& module) {
       .def_property_readonly("uses_aio", &Reader::uses_aio);
 
   py::class_<Shard, std::shared_ptr<Shard>>(module, "Shard")
-      .def(py::init([](RowType type, size_t dim, const Array<uint8_t>& rows) {
-             auto shard = std::make_shared<Shard>(type, dim, rows.shape(0));
-             require(size_t(rows.shape(1)) == shard->row_bytes, "wrong row size");
+      .def(py::init([](RowType type, size_t dim, const Array<uint8_t>& rows, std::optional<IdIndex> index) {
+             auto shard = std::make_shared<Shard>(type, dim, rows.shape(0), index);
+             require(size_t(rows.shape(1)) == shard->record_bytes, "wrong row size");
              shard->resident = rows.data();
              return shard;
            }),
-           "type"_a, "dim"_a, "rows"_a.noconvert(), py::keep_alive<1, 4>())
+           "type"_a, "dim"_a, "rows"_a.noconvert(), "index"_a = py::none(), py::keep_alive<1, 4>(),
+           py::keep_alive<1, 5>())
       .def(py::init([](RowType type, size_t dim, uint64_t rows, std::shared_ptr<RowCache> cache,
                        std::shared_ptr<Reader> reader, int fd, std::string name,
-                       const std::string& file_id, uint32_t salt) {
+                       const std::string& file_id, uint32_t salt, std::optional<IdIndex> index) {
              FileId id;
              require(file_id.size() == id.size() && dim > 0, "bad file id or width");
              std::copy(file_id.begin(), file_id.end(), id.begin());
-             auto shard = std::make_shared<Shard>(type, dim, rows);
-             shard->file = std::make_shared<TableFile>(fd, std::move(name), salt, shard->row_bytes);
+             auto shard = std::make_shared<Shard>(type, dim, rows, index);
+             shard->file = std::make_shared<TableFile>(fd, std::move(name), salt, shard->record_bytes);
              shard->first_key = cache->keys_for(id, rows);
              shard->cache = std::move(cache);
              shard->reader = std::move(reader);
              return shard;
            }),
-           py::keep_alive<1, 5>())
+           py::keep_alive<1, 5>(), py::keep_alive<1, 11>())
       .def("counters", [](const Shard& shard) {
         return py::dict("lookups"_a = shard.lookups.load(), "misses"_a = shard.misses.load(),
+                        "unknown"_a = shard.unknown.load(),
                         "rows_read"_a = shard.rows_read.load(), "reads"_a = shard.reads.load());
       })
       .def("warm", [](Shard& shard, const Array<int64_t>& rows, const Array<uint8_t>& uses,
@@ -213,8 +267,9 @@ void bind_storage(py::module_& module) {
         require(shard.cache && rows.size() == uses.size(), "a cached shard, and a count for each row");
         Fetch fetch;
         for (py::ssize_t index = 0; index < rows.size(); ++index) {
-          const uint64_t row = rows.data()[index];
-          if (row < shard.rows) fetch.wants.push_back({shard.first_key + row, &shard, uses.data()[index], 0});
+          const int64_t id = rows.data()[index];
+          const uint64_t row = shard.index ? shard.index->find(hash_of(id)) : id;
+          if (row < shard.rows) fetch.wants.push_back({&shard, row, id, uses.data()[index], 0});
         }
         py::gil_scoped_release unlocked;
         fetch.start();
@@ -259,16 +314,13 @@ void bind_lookup(py::module_& module) {
   py::class_<Kernel>(module, "Kernel")
       .def(py::init<>())
       .def("add_slot", [](Kernel& kernel, size_t stream, Pooling pooling, bool weighted, size_t output,
-                          size_t column, const std::vector<std::pair<uint64_t, py::object>>& ranges) {
-        Slot slot{stream, pooling, weighted, output, column, {}};
-        require(!ranges.empty(), "a slot needs a shard");
-        for (const auto& [first_row, object] : ranges) {
-          slot.ranges.push_back({first_row, object.cast<std::shared_ptr<Shard>>()});
-          const Shard &first = *slot.ranges.front().shard, &last = *slot.ranges.back().shard;
-          require(first.type == last.type && first.dim == last.dim, "a slot's shards must be alike");
-          kernel.shards.append(object);
-        }
-        kernel.slots.push_back(std::move(slot));
+                          size_t column, const Kernel::GivenRanges& ranges) {
+        kernel.slots.push_back({stream, pooling, weighted, output, column, kernel.take(ranges, nullptr), {}});
+      })
+      .def("add_layer", [](Kernel& kernel, py::object index, uint32_t table, const Kernel::GivenRanges& ranges) {
+        Slot& slot = kernel.slots.at(kernel.slots.size() - 1);
+        slot.layers.push_back({index.cast<std::shared_ptr<ChangeIndex>>(), table, kernel.take(ranges, &slot.shape())});
+        kernel.owners.append(index);
       })
       .def("start", &start);
 }
@@ -289,6 +341,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", &instruction_sets);
   module.def("use_instruction_set", &use_instruction_set);
   bind_checksums(module);
+  bind_indexes(module);
   bind_storage(module);
   bind_lookup(module);
 }

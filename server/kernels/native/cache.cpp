@@ -5,6 +5,8 @@
 #include <map>
 #include <system_error>
 
+#include "indexes.h"
+
 #if defined(__SSE2__) && !defined(__SANITIZE_THREAD__)
 #include <emmintrin.h>
 #define COLDROW_SSE_TAGS
@@ -151,12 +153,17 @@ size_t RowCache::find(const uint64_t* keys, size_t count, const uint8_t** rows) 
 
 uint64_t RowCache::keys_for(const FileId& file, uint64_t rows) {
   Lock lock(*this);
-  for (size_t index = 0; index < std::min<uint64_t>(header_->files_seen, kKnownFiles); ++index) {
-    const KnownFile& known = header_->files[index];
-    if (known.id == file && known.rows == rows) return known.first_key;
+  uint64_t first_key = 0;
+  for (size_t age = 1; !first_key && age <= std::min<uint64_t>(header_->files_seen, kKnownFiles); ++age) {
+    const KnownFile& known = header_->files[(header_->files_seen - age) % kKnownFiles];
+    if (known.id != file || known.rows != rows) continue;
+    first_key = known.first_key;
+    if (age < kKnownFiles / 4) return first_key;  // An older one is noted again, so that it is not forgotten.
   }
-  const uint64_t first_key = header_->next_key;
-  header_->next_key += rows;
+  if (!first_key) {
+    first_key = header_->next_key;
+    header_->next_key += rows;
+  }
   // The row count goes last: a record that its writer's death left half made matches no file.
   KnownFile& known = header_->files[header_->files_seen++ % kKnownFiles];
   __atomic_store_n(&known.rows, 0, __ATOMIC_SEQ_CST);
@@ -325,10 +332,14 @@ void RowCache::scan(const std::vector<KeyRange>& files, Visit visit) {
       Bucket& bucket = buckets_[index];
       for (int way = 0; way < kWays; ++way) {
         if (!bucket.tags[way]) continue;
-        const uint64_t key = key_at(entries_ + (uint64_t{bucket.places[way]} << unit_shift_));
+        const uint64_t offset = uint64_t{bucket.places[way]} << unit_shift_;
+        uint64_t key = key_at(entries_ + offset);
+        const bool of_id = is_of_id(key);
+        const int64_t id = of_id ? id_at(entries_ + offset + kEntryHeaderBytes + row_bytes_at(offset) - sizeof id) : 0;
+        if (of_id) key = (key - hash_of(id)) & ~kIdKeyBit;
         const auto found = by_end.upper_bound(key);
         if (found != by_end.end() && key >= files[found->second].first_key)
-          visit(found->second, key - files[found->second].first_key, bucket.uses[way]);
+          visit(found->second, of_id ? id : key - files[found->second].first_key, bucket.uses[way]);
       }
     }
   }

@@ -57,6 +57,11 @@ class RowCache {
   // so nothing has to be invalidated. The same file gets the same keys.
   uint64_t keys_for(const FileId& file, uint64_t rows);
 
+  // A virtual table's rows have keys made from their id's hash, so that a hit needs no index. Such a
+  // key may occur twice, but not with the same id, which is stored in the row's last eight bytes.
+  static uint64_t key_of(uint64_t first_key, uint64_t hash) { return (first_key + hash) | kIdKeyBit; }
+  static bool is_of_id(uint64_t key) { return key & kIdKeyBit; }
+
   // Reading. Take a `mark`, `find` rows and use them, then check each with `holds` and all with
   // `intact_since`. If a check fails, do it again under a `Lock`, where only `holds` can fail.
   uint64_t mark() const { return header_->written_bytes.load(std::memory_order_acquire); }
@@ -67,7 +72,7 @@ class RowCache {
 
   // `proven` rows are known to be hot, and skip the small ring.
   void insert(const std::vector<Row>& rows, bool proven);
-  // The cached rows of each of some files.
+  // The cached rows of each of some files, or for a virtual table their ids.
   std::vector<HotRows> hot_rows(const std::vector<KeyRange>& files);
   // Lets those rows go first, because nobody will ask for them again.
   void demote(const std::vector<KeyRange>& files);
@@ -84,6 +89,7 @@ class RowCache {
   };
 
  private:
+  static constexpr uint64_t kIdKeyBit = uint64_t{1} << 63;
   static constexpr int kWays = 8;
   static constexpr uint8_t kMaxUses = 7;
   static constexpr size_t kKnownFiles = 4096;

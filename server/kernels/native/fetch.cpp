@@ -6,13 +6,13 @@ namespace coldrow {
 
 void Fetch::start() {
   if (wants.empty()) return;
-  // Keys follow files and rows, so sorting brings duplicates and rows of one block together.
-  std::sort(wants.begin(), wants.end(), [](const Want& a, const Want& b) { return a.key < b.key; });
+  // Sorting by file and row brings duplicates and rows of one block together.
+  std::sort(wants.begin(), wants.end(), [](const Want& a, const Want& b) { return a.order() < b.order(); });
 
   size_t buffer_bytes = 0;
   for (size_t index = 0; index < wants.size(); ++index) {
-    if (index == 0 || wants[index].key != wants[index - 1].key)
-      buffer_bytes += wants[index].shard->row_bytes;
+    if (index == 0 || wants[index].order() != wants[index - 1].order())
+      buffer_bytes += wants[index].shard->record_bytes;
   }
   job_ = std::make_shared<ReadJob>();
   ReadJob& job = *job_;
@@ -25,7 +25,7 @@ void Fetch::start() {
   std::vector<Run> runs;
   size_t filled = 0;
   for (Want& want : wants) {
-    if (!rows_.empty() && rows_.back().key == want.key) {
+    if (!rows_.empty() && rows_.back().key == want.order()) {
       rows_.back().uses += 1;
       want.row = rows_.back().data;
       continue;
@@ -36,7 +36,7 @@ void Fetch::start() {
       job.files.push_back(want.shard->file);
     }
     Run& run = runs.back();
-    const uint64_t row = want.key - want.shard->first_key, block = row / file.rows_per_block;
+    const uint64_t row = want.place, block = row / file.rows_per_block;
     if (run.reads == 0 || job.reads.back().block != block) {
       job.reads.push_back({&file, block, job.copies.size(), 0});
       run.reads += 1;
@@ -44,7 +44,7 @@ void Fetch::start() {
     job.reads.back().copies += 1;
     job.copies.push_back({static_cast<uint32_t>(row % file.rows_per_block) * file.row_bytes, filled});
     want.row = job.rows.get() + filled;
-    rows_.push_back({want.key, want.row, file.row_bytes, want.uses});
+    rows_.push_back({want.order(), want.row, uint32_t(want.shard->cached_bytes), want.uses});
     filled += file.row_bytes;
     run.rows += 1;
   }
@@ -63,6 +63,15 @@ void Fetch::start() {
 void Fetch::finish(std::chrono::milliseconds patience, bool proven) {
   if (!job_) return;
   job_->wait(patience);
+  // The cache knows a virtual table's row by the id that came with it.
+  auto fetched = rows_.begin();
+  for (Want& want : wants) {
+    if (!want.shard->index) continue;
+    while (fetched->data != want.row) ++fetched;
+    const int64_t id = id_at(want.row + want.shard->row_bytes);
+    fetched->key = RowCache::key_of(want.shard->first_key, hash_of(id));
+    if (id != want.id) want.row = nullptr;
+  }
   wants.front().shard->cache->insert(rows_, proven);
 }
 

@@ -12,11 +12,14 @@ namespace coldrow {
 class Fetch {
  public:
   struct Want {
-    uint64_t key;
     Shard* shard;
+    uint64_t place;  // The row in the shard.
+    int64_t id;  // In a virtual table, the id that the row should have.
     uint32_t uses;  // How often the row counts as asked for, beyond this once.
     size_t ticket;  // The caller's own.
-    const uint8_t* row = nullptr;  // Set by `start`, and filled by the time `finish` returns.
+    const uint8_t* row = nullptr;  // Valid after `finish`. Null if the row has another id.
+
+    uint64_t order() const { return shard->first_key + place; }
   };
 
   Fetch() = default;

@@ -22,71 +22,12 @@ const std::array<int64_t, kChunkIds + 1> one_id_bags = [] {
 struct Scratch {
   std::vector<const uint8_t*> rows;
   std::vector<uint64_t> keys;  // Zero unless the row belongs in the cache.
-  std::vector<uint64_t> lookups;  // This one is for each shard.
+  std::vector<int64_t> places;  // Only for the misses of virtual tables: the row in its shard.
 };
 thread_local Scratch scratch;
 
-const Slot::Range& range_of(const Slot& slot, uint64_t id) {
-  const auto after = std::upper_bound(
-      slot.ranges.begin() + 1, slot.ranges.end(), id,
-      [](uint64_t row, const Slot::Range& range) { return row < range.first_row; });
-  return after[-1];
-}
-
-RowCache* cache_of(const Slot& slot) {
-  for (const Slot::Range& range : slot.ranges) {
-    if (range.shard->cache) return range.shard->cache.get();
-  }
-  return nullptr;
-}
-
-// All ones if row < rows, else zero. Unlike a comparison, baseline x86-64 can vectorize this.
-inline uint64_t mask_below(uint64_t row, uint64_t rows) { return 0 - ((~row & (row - rows)) >> 63); }
-
-// For each id, either the address of its row or its key in the cache, or neither if it has no row.
-void locate(const Slot& slot, const int64_t* ids, size_t count, const uint8_t** rows, uint64_t* keys) {
-  if (slot.ranges.size() > 1) {
-    std::vector<uint64_t>& lookups = scratch.lookups;
-    lookups.assign(slot.ranges.size(), 0);
-    for (size_t index = 0; index < count; ++index) {
-      const uint64_t id = ids[index];
-      const Slot::Range& range = range_of(slot, id);
-      const Shard& shard = *range.shard;
-      const uint64_t row = id - range.first_row;
-      rows[index] = row < shard.rows && shard.resident ? shard.resident + row * shard.row_bytes : nullptr;
-      keys[index] = row < shard.rows && !shard.resident ? shard.first_key + row : 0;
-      lookups[&range - slot.ranges.data()] += keys[index] != 0;
-    }
-    for (size_t index = 0; index < lookups.size(); ++index) {
-      if (lookups[index]) slot.ranges[index].shard->lookups.fetch_add(lookups[index], std::memory_order_relaxed);
-    }
-    return;
-  }
-
-  // The usual case, with everything about the shard in registers.
-  Shard& shard = *slot.ranges.front().shard;
-  const uint64_t first_row = slot.ranges.front().first_row, shard_rows = shard.rows;
-  if (const uint8_t* const resident = shard.resident) {
-    const size_t row_bytes = shard.row_bytes;
-    for (size_t index = 0; index < count; ++index) {
-      const uint64_t row = ids[index] - first_row;
-      rows[index] = row < shard_rows ? resident + row * row_bytes : nullptr;
-    }
-    return;
-  }
-  const uint64_t first_key = shard.first_key;
-  uint64_t lookups = 0;
-  for (size_t index = 0; index < count; ++index) {
-    const uint64_t row = ids[index] - first_row, mask = mask_below(row, shard_rows);
-    keys[index] = (first_key + row) & mask;
-    lookups -= mask;
-  }
-  std::fill_n(rows, count, nullptr);
-  shard.lookups.fetch_add(lookups, std::memory_order_relaxed);
-}
-
 PoolTask task_for(const Slot& slot) {
-  const Shard& shard = *slot.ranges.front().shard;
+  const Shard& shard = slot.shape();
   PoolTask task{};
   task.type = shard.type;
   task.dim = shard.dim;
@@ -104,10 +45,19 @@ struct Lookup::Chunk {
   PoolTask task;
   const uint8_t** rows = nullptr;
   uint64_t* keys = nullptr;
+  int64_t* places = nullptr;
+
+  // Whether the cache has given another row than was asked for.
+  bool is_mistaken(size_t index, size_t row_bytes) const {
+    const uint8_t* row = rows[index];
+    const uint64_t key = keys[index];
+    return key && row && (!RowCache::holds(row, key) || (RowCache::is_of_id(key) && id_at(row + row_bytes) != ids[index]));
+  }
 };
 
 Lookup::Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
-               const std::vector<Output>& outputs) {
+               const std::vector<Output>& outputs, int64_t sequence)
+    : sequence_(sequence) {
   for (const Slot& slot : slots) {
     const Output& output = outputs.at(slot.output);
     size_t row = 0;
@@ -115,7 +65,7 @@ Lookup::Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& r
       const Bags::Stream& stream = bags->streams.at(slot.stream);
       const size_t rows = slot.pooling == Pooling::none ? stream.id_count : bags->samples;
       if ((slot.weighted && stream.id_count && !stream.weights) || stream.bags > bags->samples ||
-          row + rows > output.rows || slot.column + slot.ranges.front().shard->dim > output.columns)
+          row + rows > output.rows || slot.column + slot.shape().dim > output.columns)
         throw std::invalid_argument("the bags or the output do not fit the slot");
       run_stream(slot, *bags, output.data + row * output.columns + slot.column, output.columns);
       row += rows;
@@ -129,7 +79,7 @@ void Lookup::run_stream(const Slot& slot, const Bags& bags, float* out, size_t o
   const int64_t* offsets = bags.offsets.data() + stream.first_offset;
   const bool pooled = slot.pooling != Pooling::none;
   const size_t total = pooled ? stream.bags : stream.id_count;
-  Chunk chunk{slot, cache_of(slot), nullptr, 0, task_for(slot)};
+  Chunk chunk{slot, slot.cache(), nullptr, 0, task_for(slot)};
   chunk.task.out_stride = out_stride;
   chunk.task.lead_bytes = chunk.cache ? RowCache::kEntryHeaderBytes : 0;
 
@@ -155,10 +105,12 @@ void Lookup::run_chunk(Chunk& chunk) {
   if (space.rows.size() < chunk.id_count) {
     space.rows.resize(chunk.id_count);
     space.keys.resize(chunk.id_count);
+    space.places.resize(chunk.id_count);
   }
   chunk.task.rows = chunk.rows = space.rows.data();
   chunk.keys = space.keys.data();
-  locate(chunk.slot, chunk.ids, chunk.id_count, chunk.rows, chunk.keys);
+  chunk.places = space.places.data();
+  chunk.slot.locate(chunk.ids, chunk.id_count, sequence_, chunk.rows, chunk.keys);
   if (!chunk.cache) return pool(chunk.task);
 
   const size_t wants = fetch_.wants.size(), bags = waiting_.size();
@@ -175,33 +127,48 @@ void Lookup::run_chunk(Chunk& chunk) {
   attempt(chunk, true);
 }
 
-bool Lookup::attempt(const Chunk& chunk, bool locked) {
-  const size_t count = chunk.id_count;
-  const uint8_t** rows = chunk.rows;
-  const uint64_t* keys = chunk.keys;
-  const RowCache* cache = chunk.cache;
+bool Lookup::attempt(const Chunk& original, bool locked) {
+  const Chunk chunk = original;  // A copy stays in registers.
+  const size_t count = chunk.id_count, row_bytes = chunk.slot.shape().row_bytes;
 
-  const uint64_t mark = cache->mark();
-  size_t misses = cache->find(keys, count, rows);
+  const uint64_t mark = chunk.cache->mark();
+  size_t misses = chunk.cache->find(chunk.keys, count, chunk.rows);
   for (size_t index = 0; locked && index < count; ++index) {
-    if (!keys[index] || !rows[index] || RowCache::holds(rows[index], keys[index])) continue;
-    rows[index] = nullptr;
+    if (!chunk.is_mistaken(index, row_bytes)) continue;
+    chunk.rows[index] = nullptr;
     misses += 1;
   }
-  pool(chunk.task);
-  if (misses) set_aside(chunk);
+  if (misses && chunk.slot.shape().index) misses -= drop_unknown(original);
+  pool(original.task);
+  if (misses) set_aside(original);
 
   for (size_t index = 0; index < count; ++index) {
-    if (keys[index] && rows[index] && !RowCache::holds(rows[index], keys[index])) return false;
+    if (chunk.is_mistaken(index, row_bytes)) return false;
   }
-  return cache->intact_since(mark);
+  return chunk.cache->intact_since(mark);
+}
+
+// Finds the rows of a virtual table's misses. Ids that have none lose their key, and are counted.
+size_t Lookup::drop_unknown(const Chunk& chunk) {
+  size_t unknown = 0;
+  for (size_t index = 0; index < chunk.id_count; ++index) {
+    if (chunk.rows[index] || !RowCache::is_of_id(chunk.keys[index])) continue;
+    const int64_t id = chunk.ids[index];
+    const Shard& shard = chunk.slot.virtual_shard_of(id);
+    chunk.places[index] = shard.cache ? shard.index->find(hash_of(id)) : kNoRow;
+    if (chunk.places[index] != kNoRow) continue;
+    chunk.keys[index] = 0;
+    unknown += 1;
+  }
+  chunk.slot.ranges.front().shard->unknown.fetch_add(unknown, std::memory_order_relaxed);
+  return unknown;
 }
 
 void Lookup::set_aside(const Chunk& chunk) {
   const uint8_t* const* rows = chunk.rows;
   const uint64_t* keys = chunk.keys;
   const PoolTask& task = chunk.task;
-  const size_t row_bytes = chunk.slot.ranges.front().shard->row_bytes;
+  const size_t row_bytes = chunk.slot.shape().row_bytes;
 
   for (size_t bag = 0; bag < task.bags; ++bag) {
     const size_t first = task.offsets[bag] - task.offsets[0];
@@ -212,14 +179,15 @@ void Lookup::set_aside(const Chunk& chunk) {
 
     waiting_.push_back({&chunk.slot, task.out + bag * task.out_stride, term_offsets_.size(), end - first});
     for (size_t index = first; index < end; ++index) {
-      if (!rows[index] && keys[index]) {
-        // By key, not by id: the caller's ids are read once, in case another thread changes them.
-        for (const Slot::Range& range : chunk.slot.ranges) {
-          Shard* shard = range.shard.get();
-          if (!shard->cache || keys[index] - shard->first_key >= shard->rows) continue;
-          fetch_.wants.push_back({keys[index], shard, 0, term_offsets_.size()});
-          break;
-        }
+      if (!rows[index] && RowCache::is_of_id(keys[index])) {
+        const int64_t id = chunk.ids[index];
+        Shard& shard = chunk.slot.virtual_shard_of(id);
+        // The test holds unless another thread has changed the caller's ids meanwhile.
+        if (shard.cache && uint64_t(chunk.places[index]) < shard.rows)
+          fetch_.wants.push_back({&shard, uint64_t(chunk.places[index]), id, 0, term_offsets_.size()});
+      } else if (!rows[index] && keys[index]) {
+        Shard& shard = chunk.slot.shard_of(keys[index]);
+        fetch_.wants.push_back({&shard, keys[index] - shard.first_key, 0, 0, term_offsets_.size()});
       }
       term_offsets_.push_back(rows[index] ? held_rows_.size() : kNotHeld);
       term_weights_.push_back(task.weights ? task.weights[index] : 1.0f);
@@ -238,7 +206,7 @@ void Lookup::finish(std::chrono::milliseconds patience) {
   }
   for (const Fetch::Want& want : fetch_.wants) {
     rows[want.ticket] = want.row;
-    want.shard->misses.fetch_add(1, std::memory_order_relaxed);
+    (want.row ? want.shard->misses : want.shard->unknown).fetch_add(1, std::memory_order_relaxed);
   }
   for (const WaitingBag& bag : waiting_) {
     const int64_t offsets[] = {0, static_cast<int64_t>(bag.terms)};

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fetch.h"
+#include "slot.h"
 
 namespace coldrow {
 
@@ -21,22 +22,6 @@ struct Bags {
   size_t samples = 0;
 };
 
-enum class Pooling { sum, mean, none };
-
-// One stream looked up in one column range of one table.
-struct Slot {
-  struct Range {
-    uint64_t first_row;
-    std::shared_ptr<Shard> shard;
-  };
-  size_t stream;
-  Pooling pooling;
-  bool weighted;
-  size_t output, column;
-  // In row order, all of one type and width. An id that none of them holds adds nothing.
-  std::vector<Range> ranges;
-};
-
 // A matrix to fill. A pooled one has a row for each sample, request after request, and a stream
 // with a single bag fills its request's first row only. An unpooled one has a row for each id.
 struct Output {
@@ -48,9 +33,10 @@ class Lookup {
  public:
   // Pools every bag whose rows are all in memory, and queues the reads for the other bags. Their
   // cached rows are copied aside, so that each bag is summed in id order whatever the cache held.
-  // Only `slots` and the outputs have to outlive the call.
+  // Rows are as they were after update batch `sequence`. Only `slots` and
+  // the outputs have to outlive the call.
   Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
-         const std::vector<Output>& outputs);
+         const std::vector<Output>& outputs, int64_t sequence);
 
   // Waits for the reads and pools the remaining bags.
   void finish(std::chrono::milliseconds patience);
@@ -69,8 +55,10 @@ class Lookup {
   void run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride);
   void run_chunk(Chunk& chunk);
   bool attempt(const Chunk& chunk, bool locked);
+  size_t drop_unknown(const Chunk& chunk);
   void set_aside(const Chunk& chunk);
 
+  const int64_t sequence_;
   Fetch fetch_;
   std::vector<WaitingBag> waiting_;
   std::vector<size_t> term_offsets_;  // Into `held_rows_`, for the waiting bags' terms.

@@ -3,30 +3,43 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include "cache.h"
+#include "indexes.h"
 #include "pool.h"
 #include "reader.h"
 
 namespace coldrow {
 
 struct Shard {
-  Shard(RowType type, size_t dim, uint64_t rows)
-      : type(type), dim(dim), row_bytes(encoded_bytes(type, dim)), rows(rows) {}
+  // In a virtual table, each row is followed by its id, a time and a score. The cache keeps the id.
+  static constexpr size_t kTailBytes = 16;
+
+  Shard(RowType type, size_t dim, uint64_t rows, std::optional<IdIndex> index)
+      : type(type),
+        dim(dim),
+        row_bytes(encoded_bytes(type, dim)),
+        record_bytes(row_bytes + (index ? kTailBytes : 0)),
+        cached_bytes(row_bytes + (index ? sizeof(int64_t) : 0)),
+        rows(rows),
+        index(index) {}
 
   const RowType type;
-  const size_t dim, row_bytes;
+  const size_t dim, row_bytes, record_bytes, cached_bytes;
   const uint64_t rows;
+  const std::optional<IdIndex> index;
 
   // Either this,
   const uint8_t* resident = nullptr;
-  // or these. Row r has the cache key first_key + r.
+  // or these. Row r has the cache key first_key + r, unless the table is virtual.
   std::shared_ptr<TableFile> file;
   std::shared_ptr<Reader> reader;
   std::shared_ptr<RowCache> cache;
   uint64_t first_key = 0;
 
-  std::atomic<uint64_t> lookups{0}, misses{0}, rows_read{0}, reads{0};
+  // Each lookup is a hit, a miss or unknown.
+  std::atomic<uint64_t> lookups{0}, misses{0}, unknown{0}, rows_read{0}, reads{0};
 };
 
 }  // namespace coldrow

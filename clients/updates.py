@@ -1,0 +1,58 @@
+"""Turns the arguments of `update` into a request."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InvalidArgumentError, quoted
+from ..inputs import as_array, as_integers, as_weights
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire import write_tensor
+
+
+class Acknowledgement(NamedTuple):
+    update_sequence: int  # The model's, after this batch. Answers from now on have this one or a later one.
+    duplicate: bool  # The publisher had got this far already, so nothing was changed.
+
+
+def unpacked(table: str, given: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
+    """The ids and the scores on the host, and the rows as they came."""
+    if not (isinstance(table, str) and isinstance(given, tuple | list) and len(given) in (2, 3)):
+        raise InvalidArgumentError(
+            f"Table {quoted(table)} must be named by text and given as (ids, rows) or (ids, rows, scores)."
+        )
+    ids, rows, scores = (*given, None)[:3]
+    ids = as_integers(ids, f"The ids of table {quoted(table)}")
+    if scores is not None and len(scores := as_weights(scores, f"The scores of table {quoted(table)}")) != len(ids):
+        raise InvalidArgumentError(f"Table {quoted(table)} has {len(ids)} ids but {len(scores)} scores.")
+    return ids, rows, scores
+
+
+def update_request(
+    model: str, rows: Any, deletes: Any, publisher: str | None, sequence: int | None
+) -> pb.UpdateRequest:
+    rows, deletes = ({} if own is None else own for own in (rows, deletes))
+    if not (isinstance(rows, Mapping) and isinstance(deletes, Mapping)):
+        raise InvalidArgumentError("An update is {table: (ids, rows)}, and its `deletes` are {table: ids}.")
+    try:
+        request = pb.UpdateRequest(model=model, publisher=publisher, sequence=sequence)
+        changes = {name: request.changes.add(table=name) for name in dict.fromkeys([*rows, *deletes])}
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(
+            "Tables and `publisher` are named by text, and `sequence` is a 64-bit integer."
+        ) from None
+    for name, given in rows.items():
+        ids, values, scores = unpacked(name, given)
+        values = as_array(values, f"The rows of table {quoted(name)}")
+        if values.dtype.kind not in "fiub":
+            raise InvalidArgumentError(f"The rows of table {quoted(name)} must be numbers, not {values.dtype}.")
+        write_tensor(changes[name].ids, ids, flat=True)
+        write_tensor(changes[name].rows, values if values.dtype == np.uint8 else values.astype(np.float32, copy=False))
+        if scores is not None:
+            write_tensor(changes[name].scores, scores, flat=True)
+    for name, given in deletes.items():
+        write_tensor(
+            changes[name].deleted_ids, as_integers(given, f"The deleted ids of table {quoted(name)}"), flat=True
+        )
+    return request

@@ -1,0 +1,60 @@
+"""A snapshot as a new version, or as the state of another server."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+from ..bundle.documents import sync_file, sync_folder
+from ..bundle.folder import ModelFolder
+from ..errors import ExportError, quoted
+from ..updates.fold import Folding
+from ..updates.log import UpdateLog
+from ..updates.snapshots import Snapshot
+from ..updates.writer import folder_of, lock_state_dir
+from .staging import staged
+from .team import Team
+
+
+def publish(snapshot: Snapshot, path: Path) -> Path:
+    """A version that contains the snapshot's updates, and says so."""
+    snapshot._require(snapshot._holds)
+    with staged(path, (), Team()) as staging:
+        folding = Folding(staging.path, lambda _: None, may_point=False)
+        manifest, _ = folding.run(snapshot._base, snapshot._changes(staging.path), snapshot.update_sequence)
+        return staging.publish(manifest.model_copy(update={"created": snapshot.created}))
+
+
+def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
+    """The snapshot's base becomes a version, and its log, with the publishers' sequences, that model's log."""
+    snapshot._require(snapshot._holds)
+    model = ModelFolder.at(path)
+    folder = folder_of(state_dir, model.name)
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, lock_state_dir(state_dir))
+            if (folder / "log").exists():
+                raise ExportError(
+                    f"{state_dir} has an update log of model {quoted(model.name)}. Give a new state folder."
+                )
+            # Among the bases, where a server removes whatever it does not know.
+            draft = folder / "bases" / secrets.token_hex(8)
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            for file in (snapshot.path / "log").iterdir():
+                with file.open("rb") as original, (draft / file.name).open("xb") as copy:
+                    shutil.copyfileobj(original, copy)
+                    sync_file(copy)
+            with contextlib.closing(UpdateLog(draft)) as log:
+                log.record(bases=[])
+            with staged(path, (), Team()) as staging:
+                snapshot._base.link_files(staging.path, may_point=False)
+                version = staging.publish(snapshot._base.manifest)
+            draft.rename(folder / "log")
+            for own in (folder, folder.parent, state_dir):
+                sync_folder(own)
+        except OSError as error:
+            raise ExportError(f"The snapshot cannot be restored: {error}. Mend that and run it again.") from None
+    return version

@@ -1,0 +1,44 @@
+// What a lookup reads from, and where in it each id lies.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "shard.h"
+
+namespace coldrow {
+
+enum class Pooling { sum, mean, none };
+
+// One stream looked up in one column range of one table.
+struct Slot {
+  struct Range {
+    uint64_t first;  // Its first row, or in a virtual table its first hash.
+    std::shared_ptr<Shard> shard;
+  };
+  // Changed rows, which hide those below them. The index numbers them through the ranges.
+  struct Layer {
+    std::shared_ptr<ChangeIndex> index;
+    uint32_t table;
+    std::vector<Range> ranges;
+  };
+  size_t stream;
+  Pooling pooling;
+  bool weighted;
+  size_t output, column;
+  // In order, all of one type and width. An id that none of them holds adds nothing.
+  std::vector<Range> ranges;
+  std::vector<Layer> layers;  // Oldest first.
+
+  const Shard& shape() const { return *ranges.front().shard; }
+  RowCache* cache() const;
+  Shard& virtual_shard_of(int64_t id) const;
+  // The shard with that key among its rows. Not for the keys of virtual tables.
+  Shard& shard_of(uint64_t key) const;
+
+  // For each id, either the address of its row or its key in the cache, or neither if it has no row.
+  // Rows are as they were after batch `sequence`.
+  void locate(const int64_t* ids, size_t count, int64_t sequence, const uint8_t** rows, uint64_t* keys) const;
+};
+
+}  // namespace coldrow

@@ -1,0 +1,1 @@
+"""Live updates: the log, overlays, compaction, eviction and snapshots. Nothing here needs torch."""

@@ -1,0 +1,88 @@
+"""The bases that compaction has made of a model's versions, in the state folder."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from ..bundle.documents import sync_folder, write_file
+from ..bundle.folder import Bundle
+from ..bundle.manifest import MANIFEST_NAME, Manifest
+from ..errors import BundleError
+from .batch import Batch
+from .changes import net_changes
+from .fold import Folding
+from .log import BaseRecord, UpdateLog
+
+
+class Bases:
+    """A base counts once the log records it. Any other folder here is a leftover, or is still being made."""
+
+    def __init__(self, folder: Path, log: UpdateLog, bytes_a_second: int, most_changes: int) -> None:
+        self.folder, self._log = folder, log
+        self._bytes_a_second, self._most_changes = bytes_a_second, most_changes
+        folder.mkdir(exist_ok=True)
+
+    def newest_of(self, origin: Bundle) -> Bundle:
+        """The version itself, if it has none."""
+        base, digest, state = origin, origin.manifest.digest(), self._log.state
+        if records := [record for record in state.bases if record.origin == digest]:
+            path = self.folder / records[-1].folder
+            base = Bundle(origin.name, path, origin.version, Manifest.read(path / MANIFEST_NAME))
+        if base.manifest.update_sequence < state.trimmed:
+            raise BundleError(
+                f"Version {origin.version} contains the updates up to {base.manifest.update_sequence}, but those up to "
+                f"{state.trimmed} have left the log (--update-log-size). Export it with update_sequence= set to the "
+                "last update that it stands for, or publish a snapshot."
+            )
+        return base
+
+    def make(
+        self, base: Bundle, name: str, evict: Collection[str], check: Callable[[], None]
+    ) -> tuple[Bundle, dict[str, int]]:
+        """Folds the log's batches in, as many as memory allows. Returns the rows evicted too. `check` may raise."""
+        path, through = self.folder / name, self._log.state.sequence
+        started, written_bytes = time.monotonic(), 0
+
+        def batches() -> Iterator[Batch]:
+            nonlocal through
+            size = 0
+            for batch in self._log.between(base.manifest.update_sequence, through):
+                if size >= self._most_changes:
+                    through = batch.sequence - 1
+                    return
+                size += batch.size
+                yield batch
+
+        def pace(size_bytes: int) -> None:
+            nonlocal started, written_bytes
+            check()
+            written_bytes += size_bytes
+            early = started + written_bytes / self._bytes_a_second - time.monotonic()
+            started -= min(0, early)  # Lost time is not made up in a burst.
+            time.sleep(max(0, early))
+
+        path.mkdir()
+        changes = net_changes(base, batches(), path)
+        manifest, evicted = Folding(path, pace, may_point=True).run(base, changes, through, evict)
+        write_file(path / MANIFEST_NAME, manifest.to_bytes())
+        sync_folder(path)
+        sync_folder(self.folder)
+        return Bundle(base.name, path, base.version, manifest), evicted
+
+    def record(self, digest: str, base: Bundle, evicted: dict[str, int], loaded: Collection[str]) -> None:
+        """The bases of the `loaded` versions stay, and the newest of the others, for a rollback."""
+        state = self._log.state
+        others = [own for own in state.bases if own.origin != digest]
+        spare = [own for own in others if own.origin not in loaded and own.sequence >= state.trimmed][-1:]
+        record = BaseRecord(origin=digest, folder=base.path.name, sequence=base.manifest.update_sequence)
+        totals = state.evicted_rows | {name: state.evicted_rows.get(name, 0) + n for name, n in evicted.items()}
+        self._log.record(
+            bases=[*(own for own in others if own.origin in loaded or own in spare), record],
+            compactions=state.compactions + 1,
+            evicted_rows=totals,
+            evicted_at=time.time() if evicted else state.evicted_at,
+        )
+
+    def leftovers(self, in_use: Collection[str]) -> list[Path]:
+        kept = {*in_use, *(record.folder for record in self._log.state.bases)}
+        return [path for path in self.folder.iterdir() if path.name not in kept]

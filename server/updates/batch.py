@@ -1,0 +1,141 @@
+"""An update batch: checked and encoded from a request, and as the log keeps it."""
+
+import json
+import struct
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..bundle.encoding import RowType, UnencodableRowError, decode, encode, header_bytes, row_bytes
+from ..bundle.manifest import Manifest, TableSpec
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..inputs import as_integers
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire import read_flat, read_tensor
+
+_HEAD_SIZE = struct.Struct("<I")
+
+
+class TableChange(NamedTuple):
+    table: str
+    dtype: RowType
+    dim: int
+    ids: np.ndarray
+    deleted_ids: np.ndarray
+    scores: np.ndarray
+    rows: np.ndarray
+
+    def fitted_to(self, table: TableSpec) -> Self | None:
+        """For another version than the one that took it. None if that one's rows have another width."""
+        if self.dim != table.dim:
+            return None
+        change = self
+        if not table.virtual:
+            kept, deleted = (_in_range(ids, table) for ids in (self.ids, self.deleted_ids))
+            if not (kept.all() and deleted.all()):
+                change = self._replace(
+                    ids=self.ids[kept],
+                    deleted_ids=self.deleted_ids[deleted],
+                    scores=self.scores[kept],
+                    rows=self.rows[kept],
+                )
+        if self.dtype == table.dtype:
+            return change
+        values = decode(change.rows, self.dtype)
+        # Half of fp16's range, so that int2's scale fits it too.
+        values = values if table.dtype == "fp32" else values.clip(-32752, 32752)
+        return change._replace(dtype=table.dtype, rows=encode(values, table.dtype))
+
+
+class Batch(NamedTuple):
+    sequence: int
+    time: int
+    changes: list[TableChange]
+
+    @property
+    def size(self) -> int:
+        return sum(len(change.ids) + len(change.deleted_ids) for change in self.changes)
+
+    def to_bytes(self) -> bytes:
+        tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
+        head = json.dumps({"time": self.time, "tables": tables}).encode()
+        return b"".join([_HEAD_SIZE.pack(len(head)), head, *(a.tobytes() for c in self.changes for a in c[3:])])
+
+    @classmethod
+    def from_bytes(cls, sequence: int, data: bytes) -> Self:
+        offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
+        head, changes = json.loads(data[_HEAD_SIZE.size : offset]), []
+        for table, dtype, dim, rows, deleted in head["tables"]:
+            arrays, width = [], row_bytes(dtype, dim)
+            for kind, count in (("<i8", rows), ("<i8", deleted), ("<f4", rows), ("u1", rows * width)):
+                arrays.append(np.frombuffer(data, kind, count, offset).copy())
+                offset += arrays[-1].nbytes
+            changes.append(
+                TableChange(table, dtype, dim, arrays[0], arrays[1], arrays[2], arrays[3].reshape(rows, width))
+            )
+        return cls(sequence, head["time"], changes)
+
+
+def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[TableChange]:
+    tables, changes = {table.name: table for table in manifest.tables}, {}
+    for message in request.changes:
+        name = message.table
+        if name not in tables:
+            raise InvalidArgumentError(
+                f"The model has no table {quoted(name)}.{suggestion(name, tables)} Its tables are {listed(tables)}."
+            )
+        if name in changes:
+            raise InvalidArgumentError(f"The batch has table {quoted(name)} twice. Give its changes together.")
+        try:
+            changes[name] = _checked(message, tables[name])
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"In table {quoted(name)}, {error} Nothing was changed.") from None
+    return list(changes.values())
+
+
+def _checked(message: pb.UpdateRequest.TableChange, table: TableSpec) -> TableChange:
+    ids, deleted = (
+        as_integers(read_flat(tensor, what), what).astype(np.int64)
+        for tensor, what in ((message.ids, "the ids"), (message.deleted_ids, "the deleted ids"))
+    )
+    for own in () if table.virtual else (ids, deleted):
+        if len(bad := own[~_in_range(own, table)]):
+            raise InvalidArgumentError(
+                f"the id {bad[0]} is out of range: the table has the rows 0 to {table.rows - 1}."
+            )
+    if len(deleted) and len(both := np.intersect1d(ids, deleted)):
+        raise InvalidArgumentError(f"the id {both[0]} is both given a row and deleted. Send two batches.")
+    scores = np.ones(len(ids), np.float32)
+    if message.HasField("scores"):
+        with np.errstate(over="ignore"):
+            scores = read_flat(message.scores, "the scores").astype(np.float32)
+        if scores.shape != ids.shape or not (np.isfinite(scores) & (scores >= 0)).all():
+            raise InvalidArgumentError("the scores must be one finite number from 0 for each id.")
+    return TableChange(table.name, table.dtype, table.dim, ids, deleted, scores, _encoded(message.rows, ids, table))
+
+
+def _encoded(tensor: pb.Tensor, ids: np.ndarray, table: TableSpec) -> np.ndarray:
+    width = row_bytes(table.dtype, table.dim)
+    if not (len(ids) or tensor.data):
+        return np.empty((0, width), np.uint8)
+    rows = read_tensor(tensor, "the array of rows")
+    is_encoded = rows.dtype == np.uint8
+    if not (is_encoded or rows.dtype.kind == "f") or rows.shape != (len(ids), width if is_encoded else table.dim):
+        raise InvalidArgumentError(
+            f"the rows are {rows.dtype} of the shape {list(rows.shape)}. For {len(ids)} id(s), send floats of "
+            f"the shape {[len(ids), table.dim]}, or {table.dtype} rows encoded as uint8 {[len(ids), width]}."
+        )
+    try:
+        encoded = rows if is_encoded else encode(rows, table.dtype)
+        floats = encoded[:, : header_bytes(table.dtype) or None].view("<f4" if table.dtype == "fp32" else "<f2")
+        if not (sound := np.isfinite(floats).all(axis=1)).all():
+            raise UnencodableRowError(int(sound.argmin()))
+    except UnencodableRowError as error:
+        raise InvalidArgumentError(
+            f"the row of id {ids[error.row]} holds a NaN, an infinity or a value that {table.dtype} cannot store."
+        ) from None
+    return encoded
+
+
+def _in_range(ids: np.ndarray, table: TableSpec) -> np.ndarray:
+    return (ids >= 0) & (ids < table.rows)

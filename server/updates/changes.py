@@ -1,0 +1,108 @@
+"""The net change to each table: a bundle's deltas and some batches, with the last word on each id."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..bundle.encoding import header_bytes, row_bytes
+from ..bundle.folder import Bundle
+from ..bundle.manifest import DeltaSpec, TableSpec
+from ..bundle.virtual import hashes_of
+from .batch import Batch, TableChange
+
+_DELTA_BYTES_AT_ONCE = 8 << 20
+
+
+@dataclass(frozen=True)
+class NetChange:
+    """Its arrays have one item for each id, in the order of the table's files."""
+
+    keys: np.ndarray  # The ids, or in a virtual table their hashes.
+    ids: np.ndarray
+    places: np.ndarray  # In `rows`, or -1 for an id that ends up deleted.
+    times: np.ndarray
+    scores: np.ndarray  # Summed since the id's last deletion.
+    afresh: np.ndarray  # It was deleted at some point, so its stored score is void.
+    rows: np.ndarray  # A mapped file, so that they need not fit in memory.
+
+    def span(self, first_key: int, last_key: int) -> slice:
+        first, last = (self.keys.dtype.type(key) for key in (first_key, last_key))
+        return slice(int(self.keys.searchsorted(first)), int(self.keys.searchsorted(last, side="right")))
+
+
+def net_changes(
+    base: Bundle, batches: Iterable[Batch], scratch: Path | None, only: str | None = None
+) -> dict[str, NetChange]:
+    """For each table that has any, or for `only` that one."""
+    tables = {table.name: table for table in base.manifest.tables if only in (None, table.name)}
+    with contextlib.ExitStack() as files:
+        piles: dict[str, _Pile] = {}
+
+        def add(change: TableChange, time: int) -> None:
+            if change.table in tables and (fitted := change.fitted_to(tables[change.table])):
+                if change.table not in piles:
+                    piles[change.table] = _Pile(tables[change.table], files, scratch)
+                piles[change.table].add(fitted, time)
+
+        for table in tables.values():
+            for delta in table.deltas:
+                for change in _changes_of(base, table, delta):
+                    add(change, delta.time)
+        for batch in batches:
+            for change in batch.changes:
+                add(change, batch.time)
+        return {name: pile.net() for name, pile in piles.items() if pile.size}
+
+
+class _Pile:
+    _ITEM = np.dtype([("id", "<i8"), ("place", "<i8"), ("time", "<u4"), ("score", "<f4")])
+
+    def __init__(self, table: TableSpec, files: contextlib.ExitStack, scratch: Path | None) -> None:
+        self._table, self._items, self._rows, self.size = table, bytearray(), 0, 0
+        self._file = files.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
+
+    def add(self, change: TableChange, time: int) -> None:
+        count = len(change.ids)
+        items = np.zeros(count + len(change.deleted_ids), self._ITEM)
+        items["id"], items["place"], items["time"] = np.concatenate([change.ids, change.deleted_ids]), -1, time
+        items["place"][:count], items["score"][:count] = self._rows + np.arange(count), change.scores
+        self._items += items.tobytes()
+        self._file.write(change.rows.tobytes())
+        self._rows, self.size = self._rows + count, self.size + len(items)
+
+    def net(self) -> NetChange:
+        items = np.frombuffer(self._items, self._ITEM)
+        keys = hashes_of(items["id"]) if self._table.virtual else items["id"]
+        order = np.argsort(keys, kind="stable")
+        items, keys = items[order], keys[order]
+        firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+        lasts, numbers = np.append(firsts[1:], len(items)) - 1, np.arange(len(items))
+        last_deletion = np.maximum.reduceat(np.where(items["place"] < 0, numbers, -1), firsts)
+        counts = numbers > np.repeat(last_deletion, lasts + 1 - firsts)
+        scores = np.add.reduceat(np.where(counts, items["score"], 0), firsts, dtype=np.float64)
+
+        self._file.flush()
+        shape = (self._rows, row_bytes(self._table.dtype, self._table.dim))
+        rows = np.memmap(self._file, np.uint8, "r", shape=shape) if self._rows else np.empty(shape, np.uint8)
+        last = items[lasts]
+        return NetChange(keys[lasts], last["id"], last["place"], last["time"], scores, last_deletion >= 0, rows)
+
+
+def joined_bands(table: TableSpec, bands: list[np.ndarray]) -> np.ndarray:
+    """Whole rows from their bands of columns, each of which repeats the row's scale and bias."""
+    return np.hstack([bands[0], *(band[:, header_bytes(table.dtype) :] for band in bands[1:])])
+
+
+def _changes_of(base: Bundle, table: TableSpec, delta: DeltaSpec) -> Iterator[TableChange]:
+    ids, step = np.frombuffer(base.read(delta.ids), np.int64), _DELTA_BYTES_AT_ONCE // row_bytes(table.dtype, table.dim)
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context(base.open_shard(table, shard)) for shard in delta.shards]
+        for first in range(0, max(1, delta.rows), step):
+            own = ids[first : min(first + step, delta.rows)]
+            rows = joined_bands(table, [file.read_rows(first, len(own)) for file in files])
+            deleted = ids[:0] if first else ids[delta.rows :]
+            yield TableChange(table.name, table.dtype, table.dim, own, deleted, np.ones(len(own), np.float32), rows)

@@ -1,0 +1,70 @@
+"""Writes a base and its changes as a new bundle. Shards that have not changed are linked."""
+
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..bundle.folder import Bundle, geometry_of
+from ..bundle.manifest import Manifest, ShardSpec, TableSpec
+from ..bundle.table_file import TableWriter
+from ..bundle.virtual import VirtualWriter
+from .changes import NetChange
+from .eviction import EvictionPass
+from .merged import MergedTable
+
+
+class Folded(NamedTuple):
+    manifest: Manifest  # For the caller to write, which completes the bundle.
+    evicted: dict[str, int]
+
+
+class Folding:
+    """`pace` is told the bytes of each stretch, and may sleep or raise. With `may_point`, no file is ever copied."""
+
+    def __init__(self, target: Path, pace: Callable[[int], object], may_point: bool) -> None:
+        self._target, self._pace, self._may_point = target, pace, may_point
+
+    def run(self, base: Bundle, changes: Mapping[str, NetChange], sequence: int, evict: Collection[str] = ()) -> Folded:
+        tables = []
+        evicted: dict[str, int] = {}
+        for table in base.manifest.tables:
+            merged = MergedTable(base, table, changes.get(table.name))
+            eviction = EvictionPass(table, time.time()) if table.name in evict and table.eviction else None
+            tables.append(self._table(merged, eviction))
+            evicted |= {table.name: eviction.evicted} if eviction else {}
+        for spec in base.manifest.model_copy(update={"tables": []}).small_files():
+            base.link(spec.file, self._target / spec.file)
+        return Folded(base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence}), evicted)
+
+    def _table(self, merged: MergedTable, eviction: EvictionPass | None) -> TableSpec:
+        table, shards, rows = merged.table, [], 0
+        if eviction and eviction.needs_survey:
+            eviction.survey(records for shard in table.shards for records in self._paced(merged, shard))
+        for shard in table.shards:
+            changes, path = merged.changes_in(shard), self._target / shard.file
+            if changes.start >= changes.stop and not eviction:
+                for file in (shard.file, *([shard.index.data.file] if shard.index else [])):
+                    merged.base.link(file, self._target / file, self._may_point)
+                shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
+            elif table.virtual:
+                with VirtualWriter(path, table.dtype, table.dim) as virtual:
+                    for records in self._paced(merged, shard):
+                        virtual.write(eviction.survivors(records) if eviction else records)
+                    shards.append(virtual.finish(path, shard.first_bucket, rows, shard.storage))
+            else:
+                shards.append(shard.model_copy(update={"file_id": secrets.token_hex(16)}))
+                with TableWriter(path, geometry_of(table, shards[-1])) as writer:
+                    for stretch in self._paced(merged, shard):
+                        writer.write(stretch)
+                    writer.finish()
+            rows += shards[-1].rows
+        return table.model_copy(update={"shards": shards, "deltas": [], "rows": rows if table.virtual else table.rows})
+
+    def _paced(self, merged: MergedTable, shard: ShardSpec) -> Iterator[np.ndarray]:
+        for _, rows in merged.scan(shard):
+            yield rows
+            self._pace(rows.nbytes)

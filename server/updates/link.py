@@ -1,0 +1,100 @@
+"""A server's way to its writer process: starting it, keeping it alive, and asking it."""
+
+import contextlib
+import logging
+import multiprocessing
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from .. import sockets
+from ..bundle.folder import Bundle
+from ..bundle.overlay import Overlay
+from ..errors import ColdrowError, UnavailableError
+from ..settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 0.25
+_OPEN_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class WriterLink:
+    socket: Path
+
+    def ask(self, question: str, *arguments: Any, patience_seconds: float | None = None) -> Any:
+        return sockets.ask(
+            self.socket, "The writer of updates", question, *arguments, patience_seconds=patience_seconds
+        )
+
+    def open_overlay(self, origin: Bundle) -> Overlay:
+        for _ in range(_OPEN_ATTEMPTS):
+            with contextlib.suppress(FileNotFoundError, UnavailableError):
+                overlay = Overlay(*self.ask("open", origin))
+                # Checked once it is held: a new writer waits for the holders of the old one's overlays.
+                if not overlay.changes.superseded:
+                    return overlay
+                del overlay
+            time.sleep(_CHECK_SECONDS)
+        raise UnavailableError("The writer of updates does not answer. Its log lines tell why.")
+
+
+@contextlib.contextmanager
+def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
+    """There is none without a state folder."""
+    if settings.state_dir is None:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
+        link, stop = WriterLink(Path(folder) / "writer.sock"), threading.Event()
+        process = _start(settings, link)
+
+        def keep_alive() -> None:
+            nonlocal process
+            while not stop.wait(_CHECK_SECONDS):
+                if not process.is_alive():
+                    log.error("writer ended, starting another", extra={"status": process.exitcode})
+                    with contextlib.suppress(ColdrowError, OSError):
+                        process = _start(settings, link)
+
+        keeper = threading.Thread(target=keep_alive, name="coldrow-writer", daemon=True)
+        keeper.start()
+        try:
+            yield link
+        finally:
+            stop.set()
+            keeper.join()
+            process.kill()
+            process.join()
+
+
+def _start(settings: Settings, link: WriterLink) -> BaseProcess:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_write, args=(settings, link.socket, theirs), name="coldrow-writer")
+    process.start()
+    theirs.close()
+    try:
+        with ours:
+            if error := ours.recv():
+                raise error
+    except BaseException as error:
+        process.kill()
+        process.join()
+        if isinstance(error, EOFError):
+            raise UnavailableError("The writer of updates ended while it started. The log above tells why.") from None
+        raise
+    return process
+
+
+def _write(settings: Settings, socket: Path, report: Connection) -> None:
+    from .writer import run
+
+    run(settings, socket, report)

@@ -1,0 +1,266 @@
+"""One model's live state, in the writer process: its log, and an overlay for each version that is loaded."""
+
+import contextlib
+import logging
+import secrets
+import shutil
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..bundle.documents import sync_folder
+from ..bundle.folder import Bundle
+from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from ..protos import coldrow_v1_pb2 as pb
+from ..settings import Settings
+from . import feed as feeds
+from .bases import Bases
+from .batch import Batch, checked_changes
+from .feed import Feed
+from .log import UpdateLog
+
+log = logging.getLogger(__name__)
+
+# Of an overlay. What is left when compaction starts takes the updates that come meanwhile.
+COMPACTED_FROM = 0.5
+_MOST_A_BATCH = 0.25
+_PATIENCE_SECONDS = 20
+_MOST_PUBLISHER_BYTES = 256
+
+
+@dataclass(eq=False)
+class _Work:
+    """An overlay or a base in the making. It keeps what it starts from."""
+
+    folders: set[str]
+    after: int
+    is_void: bool = False
+
+    def check(self) -> None:
+        if self.is_void:
+            raise UnavailableError("Updates were discarded while this version was being prepared. Try again.")
+
+
+class LiveModel:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder, self._index_bytes = folder, settings.update_index_size
+        self._overlays = folder / "overlays"
+        self._overlays.mkdir(parents=True, exist_ok=True)
+        # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
+        self._orphans = list(self._overlays.iterdir())
+        for orphan in self._orphans:
+            feeds.supersede(orphan)
+        self.log = UpdateLog(folder / "log")
+        self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, self._index_bytes // 32)
+        for own in (folder, folder.parent, folder.parent.parent):
+            sync_folder(own)
+        self._lock = threading.Condition()  # For the log's changes, and all that follows.
+        self.feeds: list[Feed] = []
+        self.counts: Counter[str] = Counter()
+        self._works: list[_Work] = []
+        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # By version.
+
+    def current(self, digest: str) -> Feed | None:
+        return next((f for f in list(self.feeds) if f.digest == digest and not f.changes.superseded), None)
+
+    def open(self, origin: Bundle) -> Feed:
+        """The version's overlay, with every update in it."""
+        digest = origin.manifest.digest()
+        with self._lock:
+            if feed := self._handed_over(digest):
+                return feed
+            turn = self._turns[digest]
+        with turn:
+            with self._lock:
+                if feed := self._handed_over(digest):
+                    return feed
+                if origin.manifest.update_sequence > self.log.state.sequence:
+                    self.log.record(sequence=origin.manifest.update_sequence)
+            with self._working(origin) as (work, base):
+                return self._make_feed(origin, base, work)
+
+    def compact(self, origin: Bundle, evict: Collection[str] = ()) -> dict[str, int]:
+        """Returns the rows evicted from each table."""
+        with self._lock:
+            turn = self._turns[origin.manifest.digest()]
+        with turn, self._working(origin) as (work, base):
+            started = time.monotonic()
+            base, evicted = self._fold(origin, base, work, evict)
+            self._make_feed(origin, base, work)
+        fields = {"model": origin.name, "version": origin.version, "sequence": base.manifest.update_sequence}
+        log.info("compacted", extra=fields | {"evicted": evicted, "seconds": round(time.monotonic() - started, 3)})
+        return evicted
+
+    def commit(self, digest: str, request: pb.UpdateRequest) -> pb.UpdateResponse:
+        """`digest` is that of the serving version, against which the batch is checked."""
+        publisher, sequence = request.publisher, request.sequence if request.HasField("sequence") else None
+        if len(publisher.encode()) > _MOST_PUBLISHER_BYTES:
+            raise InvalidArgumentError(f"A publisher's name has up to {_MOST_PUBLISHER_BYTES} bytes.")
+        if bool(publisher) != (sequence is not None) and (request.changes or not publisher):
+            raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
+        serving = next((feed for feed in list(self.feeds) if feed.digest == digest), None)
+        if serving is None:
+            raise UnavailableError("The server is reopening this model's updates. Try again.")
+        batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest))
+        self._check_size(batch, serving)
+
+        with self._lock:
+            if not self._lock.wait_for(lambda: self._has_room(batch), _PATIENCE_SECONDS):
+                raise UnavailableError(
+                    "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
+                )
+            last = self.log.last_of(publisher) if publisher else None
+            is_duplicate = last is not None and sequence is not None and sequence <= last
+            if is_duplicate:
+                self.counts["duplicates"] += 1
+            elif batch.changes or sequence is not None:
+                self._apply(batch._replace(sequence=self.log.state.sequence + 1), publisher, sequence)
+                last = sequence
+            return pb.UpdateResponse(
+                update_sequence=self.log.state.sequence, duplicate=is_duplicate, publisher_sequence=last
+            )
+
+    def discard_after(self, origin: Bundle, sequence: int) -> None:
+        with self._lock:
+            state = self.log.state
+            starts = [r.sequence for r in state.bases if r.origin == origin.manifest.digest()]
+            starts = [start for start in (*starts, origin.manifest.update_sequence) if start >= state.trimmed]
+            if sequence < min(starts):
+                raise InvalidArgumentError(
+                    f"The updates up to {min(starts)} are part of version {origin.version}'s rows, or have left the "
+                    "log. Discard after that one or a later one, or serve an older version first."
+                )
+            if sequence >= state.sequence:
+                return
+            self.log.discard_after(sequence)
+            for work in self._works:
+                work.is_void = True
+            for feed in self.feeds:
+                feed.changes.supersede()
+
+    @contextlib.contextmanager
+    def checkpointed(self, origin: Bundle, path: Path) -> Iterator[tuple[Bundle, int]]:
+        """Checkpoints the log, and gives the base that goes with it, whose files stay meanwhile, and the sequence."""
+        with self._working(origin) as (work, base):
+            with self._lock:
+                work.check()
+                self.log.checkpoint(path)
+                sequence = self.log.state.sequence
+            yield base, sequence
+
+    def trim(self, most_bytes: int) -> None:
+        """Drops the oldest batches that every loaded version has folded in, if the log is too large."""
+        with self._lock:
+            excess = self.log.state.size_bytes - most_bytes
+            if excess <= 0 or not self.feeds or self._needed_after() <= self.log.state.trimmed:
+                return
+            work = _Work(set(), self._needed_after())
+            self._works.append(work)
+        try:
+            through, size_bytes = self.log.oldest(excess + most_bytes // 8, work.after)
+            with self._lock:
+                if work.is_void or through > self._needed_after() or not size_bytes:
+                    return
+                self.log.trim(through, size_bytes)
+        finally:
+            with self._lock:
+                self._works.remove(work)
+        self.log.free_trimmed_space()
+
+    def tidy(self) -> None:
+        """Removes the overlays that no reader holds, and the bases that nothing needs."""
+        with self._lock:
+            self._orphans = [folder for folder in self._orphans if not feeds.remove_if_unheld(folder)]
+            # A version's next overlay waits for its readers, who still hold the one before.
+            waited_for = {feed.digest for feed in self.feeds if feed.changes.superseded}
+            self.feeds = [
+                feed
+                for feed in self.feeds
+                if (feed.digest in waited_for and not feed.changes.superseded) or not feed.remove_if_unheld()
+            ]
+            self._lock.notify_all()
+            in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in self._works))
+            leftovers = self._bases.leftovers(in_use)
+        for path in leftovers:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _needed_after(self) -> int:
+        return min([*(feed.base.manifest.update_sequence for feed in self.feeds), *(w.after for w in self._works)])
+
+    def _handed_over(self, digest: str) -> Feed | None:
+        if feed := self.current(digest):
+            feed.hand_over()
+        return feed
+
+    def _check_size(self, batch: Batch, serving: Feed) -> None:
+        if serving.share_of(batch) > _MOST_A_BATCH:
+            most = int(batch.size * _MOST_A_BATCH / serving.share_of(batch))
+            raise ResourceExhaustedError(
+                f"The batch changes {batch.size} rows, and the limit is {most} such rows. "
+                "Split it, or raise the server's --update-index-size."
+            )
+
+    def _has_room(self, batch: Batch) -> bool:
+        return not self._orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds)
+
+    def _apply(self, batch: Batch, publisher: str, sequence: int | None) -> None:
+        written = [feed.write_rows(batch) for feed in self.feeds]
+        self.log.append(batch, publisher, sequence)
+        for feed, entries in zip(self.feeds, written, strict=True):
+            feed.publish(entries, batch.sequence)
+        upserts = sum(len(change.ids) for change in batch.changes)
+        self.counts.update(batches=1, upserts=upserts, deletes=batch.size - upserts)
+
+    @contextlib.contextmanager
+    def _working(self, origin: Bundle) -> Iterator[tuple[_Work, Bundle]]:
+        with self._lock:
+            base = self._bases.newest_of(origin)
+            work = _Work({base.path.name}, base.manifest.update_sequence)
+            self._works.append(work)
+        try:
+            yield work, base
+        finally:
+            with self._lock:
+                self._works.remove(work)
+
+    def _fold(self, origin: Bundle, base: Bundle, work: _Work, evict: Collection[str]) -> tuple[Bundle, dict[str, int]]:
+        name = secrets.token_hex(8)
+        with self._lock:
+            work.folders = {base.path.name, name}
+        folded, evicted = self._bases.make(base, name, evict, work.check)
+        with self._lock:
+            work.check()
+            self._bases.record(origin.manifest.digest(), folded, evicted, {feed.digest for feed in self.feeds})
+        return folded, evicted
+
+    def _make_feed(self, origin: Bundle, base: Bundle, work: _Work) -> Feed:
+        """If the log has more than an overlay should start with, it is folded in first."""
+        while True:
+            feed = Feed(self._overlays, origin, base, self._index_bytes)
+            try:
+                if self._catch_up(feed):  # Most of it, while updates go on.
+                    with self._lock:
+                        work.check()
+                        if self._catch_up(feed):
+                            if old := self.current(feed.digest):
+                                old.changes.supersede()
+                            feed.hand_over()
+                            self.feeds.append(feed)
+                            return feed
+            except BaseException:
+                feed.remove()
+                raise
+            feed.remove()
+            base, _ = self._fold(origin, base, work, ())
+
+    def _catch_up(self, feed: Feed) -> bool:
+        through = self.log.state.sequence
+        for batch in self.log.between(feed.changes.sequence, through):
+            if feed.fullness() + feed.share_of(batch) > 1 - _MOST_A_BATCH:
+                return False
+            feed.publish(feed.write_rows(batch), batch.sequence)
+        feed.changes.publish(through)
+        return True

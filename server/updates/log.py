@@ -1,0 +1,143 @@
+"""One model's update log in RocksDB: its batches, its publishers, and what has been made of them."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import rocksdict
+
+from ..bundle.documents import Document, FileName, Record
+from ..errors import StorageError
+from .batch import Batch
+
+# The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
+_BATCH = struct.Struct(">cQ")
+_AFTER_BATCHES = b"c"
+_PUBLISHER = b"p"
+_STATE = b"s"
+
+
+class BaseRecord(Record):
+    """A bundle that compaction has made from a version."""
+
+    origin: str  # The digest of the version's manifest.
+    folder: FileName
+    sequence: int
+
+
+class LogState(Document):
+    """Its format version stands for the whole state folder of a model."""
+
+    sequence: int = 0  # The last one given out. None is given twice.
+    trimmed: int = 0  # Batches up to this one have been dropped.
+    size_bytes: int = 0
+    bases: list[BaseRecord] = []  # Oldest first.
+    evicted_at: float = 0.0
+    evicted_rows: dict[str, int] = {}
+    compactions: int = 0
+
+
+class UpdateLog:
+    """Each change is atomic, and durable when it returns. Callers take turns to make them."""
+
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        self.path, self.has_failed = path, False
+        options = rocksdict.Options(raw_mode=True)
+        options.create_if_missing(not read_only)
+        options.set_compression_type(rocksdict.DBCompressionType.none())
+        options.set_write_buffer_size(16 << 20)
+        options.set_bytes_per_sync(1 << 20)
+        options.set_keep_log_file_num(2)
+        options.set_max_log_file_size(1 << 20)
+        options.set_max_open_files(64)
+        access = rocksdict.AccessType.read_only(False) if read_only else rocksdict.AccessType.read_write()
+        with self._errors():
+            self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)
+            stored = self._store.get(_STATE)
+        self.state = LogState.from_bytes(stored, path) if stored else LogState()
+
+    def last_of(self, publisher: str) -> int | None:
+        with self._errors():
+            stored = self._store.get(_PUBLISHER + publisher.encode())
+        return None if stored is None else int(stored)
+
+    def append(self, batch: Batch, publisher: str, publishers_sequence: int | None) -> None:
+        writes, data = rocksdict.WriteBatch(raw_mode=True), batch.to_bytes()
+        writes.put(_key(batch.sequence), data)
+        if publishers_sequence is not None:
+            writes.put(_PUBLISHER + publisher.encode(), str(publishers_sequence).encode())
+        self.record(writes, sequence=batch.sequence, size_bytes=self.state.size_bytes + len(data))
+
+    def between(self, after: int, through: int) -> Iterator[Batch]:
+        return (Batch.from_bytes(*item) for item in self._items(after, through))
+
+    def discard_after(self, sequence: int) -> None:
+        """With the bases that contain any of those batches."""
+        freed = sum(len(data) for _, data in self._items(sequence, self.state.sequence))
+        writes = rocksdict.WriteBatch(raw_mode=True)
+        writes.delete_range(_key(sequence + 1), _AFTER_BATCHES)
+        bases = [base for base in self.state.bases if base.sequence <= sequence]
+        self.record(writes, bases=bases, size_bytes=self.state.size_bytes - freed)
+
+    def oldest(self, size_bytes: int, through: int) -> tuple[int, int]:
+        """The last of the oldest batches that make up that size, none of them after `through`, and their size."""
+        last, total = self.state.trimmed, 0
+        for sequence, data in self._items(last, through):
+            if total >= size_bytes:
+                break
+            last, total = sequence, total + len(data)
+        return last, total
+
+    def trim(self, through: int, size_bytes: int) -> None:
+        writes = rocksdict.WriteBatch(raw_mode=True)
+        writes.delete_range(_key(0), _key(through + 1))
+        self.record(writes, trimmed=through, size_bytes=self.state.size_bytes - size_bytes)
+
+    def free_trimmed_space(self) -> None:
+        with self._errors():
+            self._store.compact_range(_key(0), _key(self.state.trimmed))
+
+    def record(self, writes: Any = None, **fields: object) -> None:
+        """Changes fields of the state, together with `writes`."""
+        state = self.state.model_copy(update=fields)
+        writes = rocksdict.WriteBatch(raw_mode=True) if writes is None else writes
+        writes.put(_STATE, state.to_bytes())
+        options = rocksdict.WriteOptions()
+        options.sync = True
+        try:
+            with self._errors():
+                self._store.write(writes, options)
+        except StorageError:
+            self.has_failed = True  # Only opening it again tells whether the write is there.
+            raise
+        self.state = state
+
+    def checkpoint(self, path: Path) -> None:
+        with self._errors():
+            rocksdict.Checkpoint(self._store).create_checkpoint(str(path))
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # A read-only store refuses the flush that closing begins with.
+            self._store.close()
+
+    def _items(self, after: int, through: int) -> Iterator[tuple[int, bytes]]:
+        with self._errors():
+            cursor = self._store.iter()
+            cursor.seek(_key(after + 1))
+            while cursor.valid() and (key := cursor.key()) <= _key(through):
+                yield _BATCH.unpack(key)[1], cursor.value()
+                cursor.next()
+            cursor.status()  # A damaged block ends the walk as the last key does.
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # rocksdict raises no narrower type.
+            raise StorageError(f"The update log {self.path} failed: {error}. Check the disk and its space.") from None
+
+
+def _key(sequence: int) -> bytes:
+    return _BATCH.pack(b"b", sequence)

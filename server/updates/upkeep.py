@@ -1,0 +1,60 @@
+"""Decides when a model is compacted, and when its virtual tables are evicted from."""
+
+import logging
+import time
+
+from ..bundle.manifest import TableSpec
+from ..errors import ColdrowError
+from ..settings import Settings
+from .feed import Feed
+from .live import COMPACTED_FROM, LiveModel
+
+log = logging.getLogger(__name__)
+
+_PAUSE_AFTER_FAILURE_SECONDS = 5
+# A policy may leave a table above its budget, so another pass waits for this share of the budget in writes.
+_GROWTH_BETWEEN_PASSES = 0.1
+
+
+class Upkeep:
+    def __init__(self, model: LiveModel, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._started, self._paused_until = time.time(), 0.0
+
+    def run_once(self) -> None:
+        if time.monotonic() < self._paused_until:
+            return
+        try:
+            feeds = list(self._model.feeds)
+            # A version whose readers have yet to leave its last overlay would otherwise pile bases up.
+            moving = {feed.digest for feed in feeds if feed.changes.superseded}
+            for feed in (feed for feed in feeds if feed.digest not in moving):
+                evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
+                if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed):
+                    self._model.compact(feed.origin, evict)
+            self._model.trim(self._settings.update_log_size)
+        except Exception as error:
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
+            expected = isinstance(error, ColdrowError | OSError)
+            log.error("compaction failed", extra={"error": str(error)}, exc_info=not expected)
+
+    def _holds_the_log_back(self, feed: Feed) -> bool:
+        state = self._model.log.state
+        is_too_large = state.size_bytes > self._settings.update_log_size
+        return is_too_large and feed.base.manifest.update_sequence <= state.trimmed and feed.changes.used > 0
+
+    def _is_due(self, table: TableSpec, feed: Feed) -> bool:
+        if table.eviction is None:
+            return False
+        settings = self._settings
+        if 0 < settings.evict_seconds <= time.time() - (self._model.log.state.evicted_at or self._started):
+            return True
+        written = feed.upserts[table.name]
+        by_size = settings.evict_size and max(1, settings.evict_size // table.row_bytes)
+        budgets = filter(None, (table.eviction.trigger_rows, settings.evict_rows, by_size))
+        # Without a read, a new id cannot be told from a stored one, so every write counts as new.
+        return any(
+            table.rows + written > budget
+            and written >= min(_GROWTH_BETWEEN_PASSES * budget, COMPACTED_FROM * feed.changes.capacity / 2)
+            for budget in budgets
+        )

@@ -1,0 +1,164 @@
+"""The writer process, which alone opens the update logs. rocksdict holds the GIL while it writes."""
+
+import contextlib
+import fcntl
+import functools
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import sockets
+from ..bundle.documents import file_name_for
+from ..bundle.folder import Bundle
+from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, UnavailableError, quoted
+from ..logs import configure_logging
+from ..protos import coldrow_v1_pb2 as pb
+from ..settings import Settings
+from . import snapshots
+from .live import LiveModel
+from .upkeep import Upkeep
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.1
+_LOCK_PATIENCE_SECONDS = 3  # The writer of a server that was just killed takes a moment to end.
+_UPKEEP_NICENESS = 10
+
+
+class Writer:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.state_dir
+        self._settings, self._state_dir = settings, settings.state_dir.absolute()
+        self._models: dict[str, LiveModel] = {}
+        self._opening = threading.Lock()
+        lock_state_dir(self._state_dir)
+        snapshots.remove_leftovers(self._state_dir / "snapshots")
+
+    def handlers(self) -> sockets.Handlers:
+        methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
+        return {method.__name__: _explaining_disk_errors(method) for method in (*methods, self.figures)}
+
+    def open(self, origin: Bundle) -> tuple[Bundle, Path]:
+        feed = self._model(origin.name).open(origin)
+        return feed.base, feed.folder
+
+    def update(self, model: str, digest: str, request: bytes) -> bytes:
+        return self._model(model).commit(digest, pb.UpdateRequest.FromString(request)).SerializeToString()
+
+    def compact(self, origin: Bundle, evict: bool) -> dict[str, int]:
+        tables = [table.name for table in origin.manifest.tables if evict and table.eviction]
+        if evict and not tables:
+            raise InvalidArgumentError(
+                f"No table of model {quoted(origin.name)} has an eviction policy. Export a virtual table with one."
+            )
+        _yield_the_cpu()
+        return self._model(origin.name).compact(origin, tables)
+
+    def discard(self, origin: Bundle, after: int) -> None:
+        self._model(origin.name).discard_after(origin, after)
+
+    def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
+        return snapshots.take(self._model(origin.name), origin, self._state_dir / "snapshots", name).metadata()
+
+    def snapshots(self) -> list[dict[str, Any]]:
+        return [snapshot.metadata() for snapshot in snapshots.all_in(self._state_dir / "snapshots")]
+
+    def clear(self, name: str, tables: list[str]) -> None:
+        snapshots.named(self._state_dir / "snapshots", name).clear(tables or None)
+
+    def figures(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: model.log.state.model_dump(exclude={"bases"})
+            | dict(model.counts)
+            | {"fullness": max((feed.fullness() for feed in list(model.feeds)), default=0)}
+            for name, model in list(self._models.items())
+        }
+
+    def tidy(self) -> None:
+        for model in list(self._models.values()):
+            if model.log.has_failed:
+                time.sleep(_TICK_SECONDS)  # For the caller to get its error.
+                os._exit(1)
+            with contextlib.suppress(OSError):
+                model.tidy()
+
+    def _model(self, name: str) -> LiveModel:
+        with self._opening:
+            if name not in self._models:
+                self._models[name] = model = LiveModel(folder_of(self._state_dir, name), self._settings)
+                threading.Thread(target=_keep_up, args=(Upkeep(model, self._settings),), daemon=True).start()
+            return self._models[name]
+
+
+def folder_of(state_dir: Path, model: str) -> Path:
+    return state_dir / "updates" / file_name_for(model)
+
+
+def lock_state_dir(folder: Path) -> int:
+    """Until the descriptor that it returns is closed, or the process ends."""
+    fd, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return fd
+        time.sleep(_TICK_SECONDS)
+    os.close(fd)
+    raise InvalidArgumentError(f"Another server uses the state folder {folder}. Give each its own --state-dir.")
+
+
+def run(settings: Settings, socket: Path, report: Connection) -> NoReturn:
+    """Until it is killed or its parent ends. It is safe to end at any point, so it has no other way."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they come while the server drains.
+        signal.signal(number, signal.SIG_IGN)
+    configure_logging(settings.log_format, settings.log_level, worker="writer")
+    try:
+        writer = Writer(settings)
+        sockets.answer(socket, writer.handlers())
+    except (ColdrowError, OSError) as error:
+        report.send(
+            error if isinstance(error, ColdrowError) else UnavailableError(f"The writer cannot start: {error}.")
+        )
+        os._exit(1)
+    report.send(None)
+    parent = multiprocessing.parent_process()
+    assert parent
+    while parent.is_alive():
+        writer.tidy()
+        parent.join(_TICK_SECONDS)
+    shutil.rmtree(socket.parent, ignore_errors=True)
+    os._exit(0)
+
+
+def _keep_up(upkeep: Upkeep) -> None:
+    _yield_the_cpu()
+    while True:
+        time.sleep(_TICK_SECONDS)
+        upkeep.run_once()
+
+
+def _yield_the_cpu() -> None:
+    with contextlib.suppress(OSError):  # On Linux, this holds for the calling thread alone.
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _UPKEEP_NICENESS)
+
+
+def _explaining_disk_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def handle(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except ColdrowError:
+            raise
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"The state folder cannot be written: {error}. Free some space there, or mend that, and try again."
+            ) from None
+
+    return handle

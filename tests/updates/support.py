@@ -1,0 +1,61 @@
+"""Tables as dictionaries, against which a server is checked."""
+
+import numpy as np
+import psutil
+
+import coldrow
+from coldrow.bundle.encoding import decode, encode
+from coldrow.clients.admin import AdminClient
+from coldrow.process import ServerProcess
+from tests.serving.support import singles
+
+DIM = 8
+EDGE_IDS = [0, -1, 1, 2**63 - 1, -(2**63), 2**32, -2]
+
+
+def random_ids(random, count):
+    return np.concatenate([EDGE_IDS, random.integers(-(2**63), 2**63 - 1, count)])[:count]
+
+
+def random_rows(random, count, dim=DIM):
+    return random.normal(size=(count, dim)).astype(np.float32)
+
+
+class Mirror:
+    """What a table should hold."""
+
+    def __init__(self, ids, rows, dtype="int8"):
+        self.dtype, self.dim, self.rows = dtype, rows.shape[1], {}
+        self.update(ids, rows)
+
+    def update(self, ids, rows, deleted=()):
+        self.rows.update(zip(np.asarray(ids).tolist(), decode(encode(rows, self.dtype), self.dtype), strict=True))
+        for own in np.asarray(deleted).tolist():
+            self.rows.pop(own, None)
+
+    def of(self, ids):
+        zeros = np.zeros(self.dim, np.float32)
+        return np.array([self.rows.get(own, zeros) for own in np.asarray(ids).tolist()]).reshape(-1, self.dim)
+
+    def assert_served(self, client, feature, ids, **keywords):
+        np.testing.assert_allclose(client.lookup({feature: singles(ids)}, **keywords)[feature], self.of(ids), atol=1e-6)
+
+
+def serve(folder, **settings):
+    defaults = {"state_dir": folder / "state", "cache_size": "1MiB", "update_index_size": "1MiB", "poll_seconds": 0}
+    return ServerProcess(folder / "models", **defaults | settings)
+
+
+def connect(server, model=None, **keywords):
+    return AdminClient(server.target, model, **keywords)
+
+
+def writer_of(server):
+    """The child that has RocksDB open."""
+    children = psutil.Process(server.process.pid).children()
+    return next(child for child in children if any(file.path.endswith("log/LOCK") for file in child.open_files()))
+
+
+def export_items(folder, rows, name="items", table=None, **keywords):
+    tables = [coldrow.Table("item", rows, **(table or {}))]
+    return coldrow.export_tables(folder / "models" / name, tables, **keywords)
