@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import cache, curves, export, lookup, operations, plots, serving
+from . import cache, curves, export, lookup, operations, plots, serving, updates, virtual
 from .measure import Spread, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
@@ -27,6 +27,10 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "hit-rates": cache.hit_rates,
     "footprint": cache.footprint,
     "export": export.run,
+    "virtual": virtual.lookups,
+    "updates": updates.live,
+    "streamer": updates.streamer,
+    "kv-zch": virtual.mixed,
 }
 
 
@@ -37,7 +41,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--keep", action="store_true", help="keep the models in --dir, and use those found there")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="a folder for results.json and plots")
     parser.add_argument("--scale", type=float, default=1.0, help="below 1 for a miniature, whose speeds mean nothing")
-    parser.add_argument("--trace", action="append", default=[], metavar="PATH:TYPE", help="for hit-rates: xz of keys")
+    parser.add_argument(
+        "--trace", action="append", default=[], metavar="PATH:TYPE", help="an xz file of keys to replay"
+    )
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
@@ -52,7 +58,7 @@ def main(arguments: list[str] | None = None) -> None:
     scratch = contextlib.nullcontext(options.dir) if options.keep else tempfile.TemporaryDirectory(dir=options.dir)
     with scratch as models:
         for name in options.names or BENCHMARKS:
-            started, extra = time.monotonic(), {"traces": options.trace} if name == "hit-rates" else {}
+            started, extra = time.monotonic(), {"traces": options.trace} if name in ("hit-rates", "kv-zch") else {}
             results[name] = BENCHMARKS[name](Path(models).resolve(), options.scale, **extra)
             print(f"\n{name} ({time.monotonic() - started:.0f} s)", *_lines(results[name], 1), sep="\n", flush=True)
             results[name] |= {"hardware": hardware(), "scale": options.scale}

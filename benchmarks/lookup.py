@@ -43,8 +43,8 @@ def hot(folder: Path, scale: float = 1.0, rounds: int = 7) -> dict[str, Any]:
 
             ids, reads = sum(len(batch.values()) for batch in batches), model.stats()["ssd_reads"]
             contenders = {
-                "coldrow": functools.partial(_rate_over, model.lookup, batches, ids),
-                "fbgemm": functools.partial(_rate_over, lambda batch: peer(*batch), ready, ids),
+                "coldrow": functools.partial(rate_over, model.lookup, batches, ids),
+                "fbgemm": functools.partial(rate_over, lambda batch: peer(*batch), ready, ids),
             }
             results[f"batch {samples}"] = compared(in_turns(contenders, rounds))
             results[f"batch {samples}"]["reads a round"] = (model.stats()["ssd_reads"] - reads) / rounds
@@ -62,7 +62,7 @@ def cpu_kernels(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, 
         expected = other.lookup(batches[0])
         assert all(np.array_equal(rows, expected[name]) for name, rows in native.lookup(batches[0]).items())
         kernels = {"native": native, "fbgemm": other}
-        contenders = {name: functools.partial(_rate_over, own.lookup, batches, ids) for name, own in kernels.items()}
+        contenders = {name: functools.partial(rate_over, own.lookup, batches, ids) for name, own in kernels.items()}
         return compared(in_turns(contenders, rounds), ours="native")
 
 
@@ -80,7 +80,7 @@ def cold(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         batches = max(1, int(batches * scale))
         ids = random.choice(rows, (batches, _COLD_BATCH), replace=False)
         with opened() as (get, as_floats):
-            speed = _rate_over(get, list(ids), ids.size)
+            speed = rate_over(get, list(ids), ids.size)
             assert np.allclose(as_floats(get(ids[0, :16])), weights.dequantized(ids[0, :16]), atol=1e-6)
         return speed
 
@@ -101,7 +101,7 @@ def cold(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         shutil.rmtree(own)
 
 
-def _rate_over(call: Callable[[Any], object], batches: list[Any], ids: int) -> float:
+def rate_over(call: Callable[[Any], object], batches: list[Any], ids: int) -> float:
     def work() -> None:
         for batch in batches:
             call(batch)

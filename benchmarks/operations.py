@@ -13,9 +13,8 @@ from typing import Any
 import psutil
 
 from coldrow.clients.admin import AdminClient
-from coldrow.clients.load.results import Step
 
-from .driving import Contender, serve, warm_up
+from .driving import Contender, p99_of, serve, warm_up
 from .measure import Spread, compared, in_turns
 from .workloads import Workload, workload_named
 
@@ -53,7 +52,7 @@ def _overload(workload: Workload, folder: Path, rounds: int, servers: list[int],
     return speeds | {
         "offered": Spread.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
         "statuses": sorted({status for step in steps for status in step.errors}),
-        "p99 ms": _p99(steps),
+        "p99 ms": p99_of(steps),
         "resident MiB": resident,
     }
 
@@ -89,7 +88,7 @@ def swap(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         "seconds to the switch": switched.result() - started,
         "version served": version,
         "failed requests": sum(sum(step.errors.values()) for steps in phases.values() for step in steps),
-        "p99 ms": {name: _p99(steps) for name, steps in phases.items()},
+        "p99 ms": {name: p99_of(steps) for name, steps in phases.items()},
         "hit rate": {name: Spread.of([step.server.hit_rate or 0 for step in steps]) for name, steps in phases.items()},
     }
 
@@ -131,7 +130,3 @@ def workers(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]
                 "memory MiB": metrics.total("memory_bytes") / 2**20,
             }
     return results
-
-
-def _p99(steps: list[Step]) -> Spread:
-    return Spread.of([step.latency_ms["p99"] or 0 for step in steps])

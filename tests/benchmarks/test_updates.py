@@ -1,0 +1,25 @@
+import lzma
+
+import numpy as np
+
+from benchmarks import updates, virtual
+from tests.benchmarks.conftest import SCALE
+
+
+def test_updates_and_a_compaction_fail_no_request(folder):
+    assert updates.live(folder, SCALE, rounds=1)["failed requests"] == 0
+
+
+def test_the_streamer_delivers_on_any_number_of_threads(folder):
+    assert "4 thread(s) / 1 thread(s)" in updates.streamer(folder, SCALE, rounds=1)
+
+
+def test_virtual_lookups(folder):
+    results = virtual.lookups(folder, SCALE, rounds=1)
+    assert results["reads an unknown id"] < 0.05 and results["index bytes a row"] <= 3
+
+
+def test_the_mixed_workload_learns_a_traces_ids(folder, tmp_path):
+    (tmp_path / "keys.xz").write_bytes(lzma.compress((np.arange(20_000) % 300).astype(">i8").tobytes()))
+    results = virtual.mixed(folder, SCALE, [f"{tmp_path / 'keys.xz'}:>i8"], {"count": virtual.POLICIES["count"]})
+    assert all(0 < own["unknown share"] < 1 for ways in results.values() for own in ways.values())
