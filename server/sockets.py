@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from .errors import ColdrowError, UnavailableError
 
 log = logging.getLogger(__name__)
+
+_PAUSE_AFTER_FAILURE_SECONDS = 0.5
 
 Handlers = Mapping[str, Callable[..., Any]]
 
@@ -21,9 +24,12 @@ def answer(socket: Path, handlers: Handlers) -> None:
     listener = Listener(str(socket), "AF_UNIX", backlog=64)
 
     def accept() -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while True:
+            try:
                 threading.Thread(target=_reply, args=(listener.accept(), handlers), daemon=True).start()
+            except (OSError, RuntimeError) as error:  # Out of descriptors or threads. Giving up would hang every asker.
+                log.warning("a process cannot take a question", extra={"error": str(error)})
+                time.sleep(_PAUSE_AFTER_FAILURE_SECONDS)
 
     threading.Thread(target=accept, name="coldrow-peers", daemon=True).start()
 

@@ -219,6 +219,8 @@ class ServedModel:
 
     def _side_version(self, version: int) -> LoadedModel:
         with self._side_lock:
+            # Its overlay may have updates that were discarded.
+            self._drop_side_versions(lambda own, _: own == version and self._side[own][0].is_superseded)
             if version in self._side:
                 self._side[version] = (self._side[version][0], time.monotonic())
                 return self._side[version][0]

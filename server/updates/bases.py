@@ -36,6 +36,11 @@ class Bases:
             )
         return base
 
+    def start_of(self, digest: str, origin: Bundle) -> int:
+        """The sequence of `newest_of`."""
+        starts = [record.sequence for record in self._log.state.bases if record.origin == digest]
+        return starts[-1] if starts else origin.manifest.update_sequence
+
     def make(
         self, base: Bundle, name: str, evict: Collection[str], check: Callable[[], None]
     ) -> tuple[Bundle, dict[str, int]]:

@@ -67,6 +67,12 @@ class Feed:
         """A reader is about to take hold."""
         self._kept_until = time.monotonic() + _HAND_OVER_SECONDS
 
+    def move_to(self, origin: Bundle) -> None:
+        """A copy of a version has the same overlay, and the first folder may go."""
+        is_compacted = self.base.path != self.origin.path
+        self.base = Bundle(origin.name, self.base.path, origin.version, self.base.manifest) if is_compacted else origin
+        self.origin = origin
+
     def fullness(self) -> float:
         numbered = 2 * max(self._next_row.values(), default=0) / MOST_ROWS  # With room for one batch's padding.
         return max(self.changes.used / self.changes.capacity, self._row_bytes / self._most_row_bytes, numbered)
@@ -132,11 +138,15 @@ def supersede(folder: Path) -> None:
 
 
 def remove_if_unheld(folder: Path) -> bool:
-    lock = os.open(folder, os.O_RDONLY)
+    """It does not raise, or an overlay that has gone could stay among those that are fed."""
+    try:
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder)
-    except BlockingIOError:
+        shutil.rmtree(folder, ignore_errors=True)
+    except OSError:
         return False
     finally:
         os.close(lock)

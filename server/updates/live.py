@@ -37,6 +37,7 @@ class _Work:
 
     folders: set[str]
     after: int
+    digest: str = ""
     is_void: bool = False
 
     def check(self) -> None:
@@ -70,15 +71,17 @@ class LiveModel:
         """The version's overlay, with every update in it."""
         digest = origin.manifest.digest()
         with self._lock:
-            if feed := self._handed_over(digest):
+            if feed := self._handed_over(digest, origin):
                 return feed
             turn = self._turns[digest]
         with turn:
             with self._lock:
-                if feed := self._handed_over(digest):
+                if feed := self._handed_over(digest, origin):
                     return feed
                 if origin.manifest.update_sequence > self.log.state.sequence:
                     self.log.record(sequence=origin.manifest.update_sequence)
+                    for other in self.feeds:
+                        other.changes.publish(origin.manifest.update_sequence)
             with self._working(origin) as (work, base):
                 return self._make_feed(origin, base, work)
 
@@ -155,7 +158,8 @@ class LiveModel:
         """Drops the oldest batches that every loaded version has folded in, if the log is too large."""
         with self._lock:
             excess = self.log.state.size_bytes - most_bytes
-            if excess <= 0 or not self.feeds or self._needed_after() <= self.log.state.trimmed:
+            # Whoever holds an orphan has yet to say which version it needs.
+            if excess <= 0 or self._orphans or not self.feeds or self._needed_after() <= self.log.state.trimmed:
                 return
             work = _Work(set(), self._needed_after())
             self._works.append(work)
@@ -173,6 +177,8 @@ class LiveModel:
     def tidy(self) -> None:
         """Removes the overlays that no reader holds, and the bases that nothing needs."""
         with self._lock:
+            if self.log.has_failed:  # It may have recorded a base that its state lacks.
+                return
             self._orphans = [folder for folder in self._orphans if not feeds.remove_if_unheld(folder)]
             # A version's next overlay waits for its readers, who still hold the one before.
             waited_for = {feed.digest for feed in self.feeds if feed.changes.superseded}
@@ -188,10 +194,13 @@ class LiveModel:
             shutil.rmtree(path, ignore_errors=True)
 
     def _needed_after(self) -> int:
-        return min([*(feed.base.manifest.update_sequence for feed in self.feeds), *(w.after for w in self._works)])
+        """After a discard, a version may start from an older base than its overlay has."""
+        starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
+        return min([*starts, *(work.after for work in self._works)])
 
-    def _handed_over(self, digest: str) -> Feed | None:
+    def _handed_over(self, digest: str, origin: Bundle) -> Feed | None:
         if feed := self.current(digest):
+            feed.move_to(origin)
             feed.hand_over()
         return feed
 
@@ -218,7 +227,7 @@ class LiveModel:
     def _working(self, origin: Bundle) -> Iterator[tuple[_Work, Bundle]]:
         with self._lock:
             base = self._bases.newest_of(origin)
-            work = _Work({base.path.name}, base.manifest.update_sequence)
+            work = _Work({base.path.name}, base.manifest.update_sequence, origin.manifest.digest())
             self._works.append(work)
         try:
             yield work, base
@@ -233,7 +242,7 @@ class LiveModel:
         folded, evicted = self._bases.make(base, name, evict, work.check)
         with self._lock:
             work.check()
-            self._bases.record(origin.manifest.digest(), folded, evicted, {feed.digest for feed in self.feeds})
+            self._bases.record(work.digest, folded, evicted, {own.digest for own in (*self.feeds, *self._works)})
         return folded, evicted
 
     def _make_feed(self, origin: Bundle, base: Bundle, work: _Work) -> Feed:

@@ -9,7 +9,7 @@ from typing import Any
 import rocksdict
 
 from ..bundle.documents import Document, FileName, Record
-from ..errors import StorageError
+from ..errors import StorageError, UnavailableError
 from .batch import Batch
 
 # The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
@@ -73,6 +73,9 @@ class UpdateLog:
     def between(self, after: int, through: int) -> Iterator[Batch]:
         return (Batch.from_bytes(*item) for item in self._items(after, through))
 
+    def has_any(self, through: int) -> bool:
+        return next(self._items(self.state.trimmed, through), None) is not None
+
     def discard_after(self, sequence: int) -> None:
         """With the bases that contain any of those batches."""
         freed = sum(len(data) for _, data in self._items(sequence, self.state.sequence))
@@ -101,6 +104,8 @@ class UpdateLog:
 
     def record(self, writes: Any = None, **fields: object) -> None:
         """Changes fields of the state, together with `writes`."""
+        if self.has_failed:
+            raise UnavailableError("The update log is being reopened after a failed write. Try again.")
         state = self.state.model_copy(update=fields)
         writes = rocksdict.WriteBatch(raw_mode=True) if writes is None else writes
         writes.put(_STATE, state.to_bytes())

@@ -25,6 +25,7 @@ class Upkeep:
         if time.monotonic() < self._paused_until:
             return
         try:
+            self._model.trim(self._settings.update_log_size)  # First: it frees space, and compaction may fail for none.
             feeds = list(self._model.feeds)
             # A version whose readers have yet to leave its last overlay would otherwise pile bases up.
             moving = {feed.digest for feed in feeds if feed.changes.superseded}
@@ -32,16 +33,15 @@ class Upkeep:
                 evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
                 if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed):
                     self._model.compact(feed.origin, evict)
-            self._model.trim(self._settings.update_log_size)
         except Exception as error:
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
             expected = isinstance(error, ColdrowError | OSError)
             log.error("compaction failed", extra={"error": str(error)}, exc_info=not expected)
 
     def _holds_the_log_back(self, feed: Feed) -> bool:
-        state = self._model.log.state
-        is_too_large = state.size_bytes > self._settings.update_log_size
-        return is_too_large and feed.base.manifest.update_sequence <= state.trimmed and feed.changes.used > 0
+        updates, start = self._model.log, feed.base.manifest.update_sequence
+        is_too_large = updates.state.size_bytes > self._settings.update_log_size
+        return is_too_large and feed.changes.sequence > start and not updates.has_any(through=start)
 
     def _is_due(self, table: TableSpec, feed: Feed) -> bool:
         if table.eviction is None:

@@ -23,6 +23,7 @@ from ..logs import configure_logging
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from . import snapshots
+from .feed import supersede
 from .live import LiveModel
 from .upkeep import Upkeep
 
@@ -41,6 +42,8 @@ class Writer:
         self._opening = threading.Lock()
         lock_state_dir(self._state_dir)
         snapshots.remove_leftovers(self._state_dir / "snapshots")
+        for orphan in self._state_dir.glob("updates/*/overlays/*"):  # Its readers then open the model here.
+            supersede(orphan)
 
     def handlers(self) -> sockets.Handlers:
         methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
