@@ -1,0 +1,156 @@
+"""Live updates around failures, and around versions that come and go."""
+
+import errno
+import shutil
+from multiprocessing.connection import Listener
+
+import numpy as np
+import psutil
+import pytest
+
+import coldrow
+from coldrow import sockets
+from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.overlay import Overlay
+from coldrow.clients.updates import update_request
+from coldrow.settings import Settings
+from coldrow.updates.live import LiveModel
+from coldrow.updates.upkeep import Upkeep
+from tests.serving.support import eventually, singles
+
+from .support import DIM, connect, export_items, serve, writer_of
+
+ZEROS, ONE = np.zeros((4, DIM), np.float32), np.ones((1, DIM), np.float32)
+
+
+class Local:
+    """A model's live state in this process."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.settings = Settings(path=folder, update_index_size="1MiB", update_log_size=1000)
+        self.model = LiveModel(folder / "state", self.settings)
+
+    def export(self, rows=ZEROS, **keywords):
+        export_items(self.folder, rows, **keywords)
+        return ModelFolder.at(self.folder / "models/items").open()
+
+    def hold(self, origin):
+        feed = self.model.open(origin)
+        return Overlay(feed.base, feed.folder)
+
+    def send(self, origin, batches):
+        for _ in range(batches):
+            self.model.commit(origin.manifest.digest(), update_request("", {"item": ([0], ONE)}, None, None, None))
+
+    def keep_up(self):
+        for _ in range(3):
+            Upkeep(self.model, self.settings).run_once()
+
+
+@pytest.fixture
+def local(tmp_path):
+    made = Local(tmp_path)
+    yield made
+    made.model.log.close()
+
+
+def test_the_log_is_trimmed_when_a_version_starts_past_it(local):
+    origin = local.export(update_sequence=500)
+    local.model.open(origin)
+    local.send(origin, 30)
+    local.keep_up()
+    assert local.model.log.state.size_bytes <= 1000
+
+
+def test_the_log_is_trimmed_past_a_version_that_no_update_fits(local):
+    narrow, origin = local.export(ZEROS[:, :4]), local.export()
+    local.model.open(narrow)
+    local.model.open(origin)
+    local.send(origin, 30)
+    local.keep_up()
+    assert local.model.log.state.size_bytes <= 1000
+
+
+def test_a_trim_keeps_what_a_discard_needs(local):
+    origin = local.export()
+    local.model.open(origin)
+    local.send(origin, 30)
+    local.model.compact(origin)
+    local.model.tidy()
+    local.model.discard_after(origin, 25)
+    local.model.trim(1000)
+    assert local.model.open(origin).changes.used == 25
+
+
+def test_a_new_writer_trims_nothing_before_all_readers_are_back(local):
+    old, new = local.export(), local.export(update_sequence=30)
+    held = local.hold(old)
+    local.send(old, 30)
+    local.model.log.close()
+    local.model = LiveModel(local.folder / "state", local.settings)
+    local.model.open(new)
+    local.keep_up()
+    assert held.changes.superseded and local.model.open(old).changes.used == 30
+
+
+def test_a_log_that_has_failed_takes_no_more(local):
+    origin = local.export()
+    local.model.open(origin)
+    local.model.log.has_failed = True
+    with pytest.raises(coldrow.UnavailableError):
+        local.send(origin, 1)
+
+
+def test_a_failed_accept_does_not_end_the_answers(tmp_path, monkeypatch):
+    accept, errors = Listener.accept, [OSError(errno.EMFILE, "Too many open files")]
+
+    def failing_once(listener):
+        if errors:
+            raise errors.pop()
+        return accept(listener)
+
+    monkeypatch.setattr(Listener, "accept", failing_once)
+    sockets.answer(tmp_path / "s", {"echo": str})
+    assert sockets.ask(tmp_path / "s", "It", "echo", 1, patience_seconds=5) == "1"
+
+
+def values(client, **keywords):
+    return client.lookup({"item": singles(range(4))}, **keywords)["item"][:, 0].tolist()
+
+
+def test_a_copied_version_outlives_its_source_and_a_discard_reaches_side_versions(tmp_path):
+    export_items(tmp_path, ZEROS, table={"dtype": "fp32"})
+    versions = tmp_path / "models/items"
+    with serve(tmp_path) as server, connect(server) as client:
+        client.update({"item": ([0], ONE)})
+        shutil.copytree(versions / "1", versions / "2")
+        shutil.rmtree(versions / "1")
+        client.load("items")
+        assert (client.metadata().version, values(client)) == (2, [1, 0, 0, 0])
+
+        export_items(tmp_path, ZEROS + 9, table={"dtype": "fp32"})
+        for _ in range(3):
+            client.update({"item": ([1], ONE)})
+            assert values(client, version=3) == [1, 1, 9, 9]
+            client.discard_updates("items", 1)
+            assert values(client, version=3) == [1, 9, 9, 9]
+
+
+def test_updates_go_on_after_a_disk_error_and_a_lost_writer(tmp_path):
+    def overlays():
+        return set(tmp_path.glob("state/updates/*/overlays/*"))
+
+    export_items(tmp_path, ZEROS, table={"dtype": "fp32"})
+    with serve(tmp_path) as server, connect(server) as client:
+        client.update({"item": ([0], ONE)})
+        writer, before = writer_of(server), overlays()
+        # The overlay's next block fits in this size, and the log's record does not.
+        writer.rlimit(psutil.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        client.update(deletes={"item": np.zeros(5000, np.int64)})
+        with pytest.raises(coldrow.ColdrowError, match="Check the disk"):
+            client.update({"item": ([0], ONE)}, deletes={"item": np.ones(5000, np.int64)})
+        assert values(client) == [0, 0, 0, 0]
+        eventually(lambda: not before & overlays())
+        client.update({"item": ([2], ONE)})
+        assert values(client) == [0, 0, 1, 0]
