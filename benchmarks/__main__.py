@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import json
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -55,6 +56,12 @@ def main(arguments: list[str] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     file = options.out / "results.json"
     results = json.loads(file.read_text()) if file.exists() else {}
+    if any(own["scale"] != options.scale for own in results.values()):
+        parser.error(f"{file} has results of another --scale. Give another --out")
+    if not shutil.which("fio"):
+        print("fio is not installed, so nothing is compared with the disk's limit.")
+    if not options.trace:
+        print("No --trace is given, so only made-up ids are used.")
     scratch = contextlib.nullcontext(options.dir) if options.keep else tempfile.TemporaryDirectory(dir=options.dir)
     with scratch as models:
         for name in options.names or BENCHMARKS:

@@ -19,6 +19,8 @@ EXPONENTS = (1.2, ZIPF_EXPONENT, 0.9, 0.6, 0.0)
 # Latency is taken at this share of the peer's saturated rate on the usual traffic, at every point.
 _LOAD = 0.3
 _SWEEP_IDS = 1 << 16
+_SHARE_FOR_ALL_ROWS = 1.7
+_WARM_UP_SECONDS = 30
 
 
 def curves(
@@ -31,8 +33,8 @@ def curves(
         target, rate = peer.targets[max(settings, key=settings.__getitem__)], _LOAD * max(settings.values())
 
         def point(server: ServerProcess, zipf: float) -> dict[str, Any]:
-            warm_up(server, workload, zipf)
-            result = {"largest difference": largest_difference(server, target, workload)}
+            result = {"warm-up": warm_up(server, workload, zipf, _WARM_UP_SECONDS)}
+            result |= {"largest difference": largest_difference(server, target, workload)}
             with Contender.of(server, workload, zipf) as ours, Contender(target, peer.pid, workload, zipf) as theirs:
                 return result | _measure({"coldrow": ours, "TorchRec": theirs}, rate, rounds)
 
@@ -42,7 +44,8 @@ def curves(
             if share == CACHE_SHARE and ZIPF_EXPONENT in exponents:
                 by_cache[f"{100 * share:g}"] = by_skew[f"{ZIPF_EXPONENT:g}"]
                 continue
-            with serve(workload, path, share) as server:
+            # The last point holds every row, so it gets room for their bookkeeping too.
+            with serve(workload, path, share if share < 1 else _SHARE_FOR_ALL_ROWS) as server:
                 if share >= 1:
                     _sweep(server, workload)
                 by_cache[f"{100 * share:g}"] = point(server, ZIPF_EXPONENT)
@@ -53,8 +56,9 @@ def _measure(contenders: dict[str, Contender], rate: float, rounds: int) -> dict
     speeds = in_turns({name: lambda own=own: own.saturate(0.5) for name, own in contenders.items()}, rounds)
     results: dict[str, Any] = {"saturated": compared(speeds)}
     for name, own in contenders.items():
-        latency = own.at_rate(rate).latency_ms
-        results[name] = own.summary() | {"p50 ms": latency["p50"], "p99 ms": latency["p99"]}
+        step = own.at_rate(rate)
+        latency = {f"{quantile} ms": step.latency_ms[quantile] for quantile in ("p50", "p99")}
+        results[name] = own.summary() | latency | {"failed requests": sum(step.errors.values())}
     return results
 
 

@@ -24,7 +24,6 @@ from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload
 P99_BOUND_MS = 60
 _SEARCH_STEPS = 8
 _WARM_UP_IDS_A_CACHED_ROW = 20
-_MOST_WARM_UP_SECONDS = 90
 
 
 def step_seconds(workload: Workload) -> float:
@@ -45,8 +44,13 @@ def metadata_of(server: ServerProcess) -> pb.ModelMetadata:
         return client.metadata()
 
 
-def warm_up(server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONENT) -> None:
-    """Brings the cache to its steady state with lookups of the workload's ids, which skip the dense part."""
+def warm_up(
+    server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONENT, seconds: float = 90
+) -> dict[str, float]:
+    """Brings the cache to its steady state with lookups of the workload's ids, which skip the dense part.
+
+    Returns how far it got, as it has a time limit.
+    """
     metadata = metadata_of(server)
     features = [feature for feature in metadata.features if feature.name in workload.ssd_tables]
     lookups = pb.ModelMetadata(features=features, tables=metadata.tables, embeddings=metadata.embeddings)
@@ -54,15 +58,18 @@ def warm_up(server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONE
     lengths = {name: workload.lengths[name] * repeats for name in workload.ssd_tables}
     requests = iter(Requests(lookups, Traffic(zipf=zipf, bag_lengths=lengths)))
 
-    deadline = time.monotonic() + _MOST_WARM_UP_SECONDS
+    deadline = time.monotonic() + seconds
     with grpc.insecure_channel(server.target) as channel, AdminClient(server.target) as admin:
         look_up = channel.unary_unary("/coldrow.v1.Inference/Lookup")
-        while time.monotonic() < deadline:
+        before = admin.metrics()
+        while True:
             for call in [look_up.future(request) for request in itertools.islice(requests, 32)]:
                 call.result()
             metrics = admin.metrics()
-            if metrics.total("lookups_total") >= _WARM_UP_IDS_A_CACHED_ROW * metrics.total("cache_rows"):
-                return
+            ids_a_row = metrics.since(before).total("lookups_total") / max(1, metrics.total("cache_rows"))
+            if ids_a_row >= _WARM_UP_IDS_A_CACHED_ROW or time.monotonic() > deadline:
+                filled = metrics.total("cache_used_bytes") / max(1, metrics.total("cache_size_bytes"))
+                return {"ids a cached row": ids_a_row, "cache filled": filled}
 
 
 class Contender(LoadRunner):
@@ -114,6 +121,8 @@ class Contender(LoadRunner):
             "reads a request": _median(step.server.reads_per_request for step in self.saturated),
             "server CPU ms a request": _median(self._cpu_ms),
             "client CPU ms a request": _median(step.client_cpu_ms_per_request for step in self.saturated),
+            "hit rate within p99": _median(step.server.hit_rate for step in self._best),
+            "share of steps limited by the client": _share(step.client_limit for step in self.saturated + self._best),
             "p50 ms": _median(step.latency_ms["p50"] for step in self._best),
             "p99 ms": _median(step.latency_ms["p99"] for step in self._best),
         }
@@ -121,6 +130,10 @@ class Contender(LoadRunner):
 
 def p99_of(steps: list[Step]) -> Spread:
     return Spread.of([step.latency_ms["p99"] or 0 for step in steps])
+
+
+def _share(flags: Iterable[object]) -> float:
+    return statistics.fmean(map(bool, flags))
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -16,6 +16,7 @@ from coldrow.clients.admin import AdminClient
 
 from .driving import Contender, p99_of, serve, warm_up
 from .measure import Spread, compared, in_turns
+from .serving import largest_difference
 from .workloads import Workload, workload_named
 
 
@@ -118,10 +119,14 @@ def workers(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]
         servers = {"2 workers": two, "1 worker": one}
         for server in servers.values():
             warm_up(server, workload)
-        with Contender.of(two, workload, connections=16) as first, Contender.of(one, workload) as second:
+        with (
+            Contender.of(two, workload, connections=16) as first,
+            Contender.of(one, workload, connections=16) as second,
+        ):
             loads = dict(zip(servers, (first, second), strict=True))
             speeds = in_turns({name: own.saturate for name, own in loads.items()}, rounds)
         results = {"saturated": compared(speeds, ours="2 workers")}
+        results["largest difference"] = largest_difference(two, one.target, workload)
         for name, server in servers.items():
             with AdminClient(server.target) as admin:
                 metrics = admin.metrics()

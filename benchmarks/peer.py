@@ -6,6 +6,7 @@ once for each of them, and the benchmark keeps the fastest.
 
 import contextlib
 import multiprocessing
+import os
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -27,7 +28,8 @@ from coldrow.wire import read_inputs, write_tensor
 from .workloads import Workload, fill_quantized
 
 # Threads that take requests, and threads inside each operator.
-_THREADS = ((2, 1), (4, 1), (1, 2))
+_CORES = len(os.sched_getaffinity(0))
+_THREADS = ((_CORES, 1), (2 * _CORES, 1), (max(1, _CORES // 2), 2))
 
 
 class Peer(NamedTuple):
@@ -85,8 +87,9 @@ def _serve(workload: Workload, metadata: bytes, parent: Connection) -> None:
     scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
     keep_freed_memory()
     servers, targets = [], {}
-    for form, model in (("eager", eager), ("TorchScript", scripted)):
-        for takers, inner in _THREADS if workload.scale == 1 else _THREADS[:1]:
+    frozen = torch.jit.optimize_for_inference(torch.jit.freeze(scripted.eval()))
+    for form, model, tried in (("eager", eager, 1), ("TorchScript", scripted, 3), ("frozen TorchScript", frozen, 2)):
+        for takers, inner in _THREADS[: tried if workload.scale == 1 else 1]:
             server = grpc.server(ThreadPoolExecutor(takers, initializer=_use_threads, initargs=(inner,)))
             stubs.add_InferenceServicer_to_server(_Service(model, metadata), server)
             targets[f"{form}, {takers} × {inner} threads"] = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"

@@ -33,8 +33,10 @@ def _headline(workloads: dict[str, Any]) -> Figure:
         for place, (server, colour) in enumerate(_COLOURS.items()):
             axes.bar(place, speeds[server][0], yerr=_whiskers([speeds[server]]), color=colour, label=_LABELS[server])
         axes.set_xticks([])
-        axes.set_xlabel(f"{name}{'' if kind else ', saturated'}: {speeds['coldrow / TorchRec'][0]:.2f}×")
-    figure.axes[0].set_ylabel("Requests a second, p99 within 60 ms")
+        axes.set_xlabel(
+            f"{name}: {speeds['coldrow / TorchRec'][0]:.2f}×\n{'p99 within 60 ms' if kind else 'saturated'}"
+        )
+    figure.axes[0].set_ylabel("Requests a second")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
 

@@ -1,8 +1,10 @@
 """End to end, over gRPC: coldrow with a 5% cache against quantized TorchRec with every table in DRAM."""
 
 import contextlib
+import functools
 import itertools
 import shutil
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from .workloads import Workload, workload_named
 
 TOLERANCE = 1e-5
 _CHECKED_REQUESTS = 50
+_FULL_WARM_UP_SECONDS = 200
 
 
 def against_peer(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
@@ -31,8 +34,8 @@ def against_peer(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -
     with serve(workload, path) as server, started_peer(workload, metadata_of(server)) as peer:
         settings = peer_settings(peer, workload)
         target = peer.targets[max(settings, key=settings.__getitem__)]
-        warm_up(server, workload)
-        results = {"largest difference": largest_difference(server, target, workload), "peer's settings": settings}
+        results = {"peer's settings": settings, "warm-up": warm_up(server, workload)}
+        results["largest difference"] = largest_difference(server, target, workload)
         with Contender.of(server, workload) as ours, Contender(target, peer.pid, workload) as theirs:
             results |= race({"coldrow": ours, "TorchRec": theirs}, rounds)
             if name == "multihot":
@@ -53,7 +56,7 @@ def full(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
         server = stack.enter_context(serve(large, path))
         results: dict[str, Any] = {"table GB": large.ssd_bytes / 1e9, "ready s": time.monotonic() - started}
         other = stack.enter_context(serve(small, small_path))
-        warm_up(server, large)
+        results["warm-up"] = warm_up(server, large, seconds=_FULL_WARM_UP_SECONDS)
         warm_up(other, small)
         results["largest difference"] = _difference_from_fbgemm(server, large)
         ours, theirs = (stack.enter_context(Contender.of(*own)) for own in ((server, large), (other, small)))
@@ -63,9 +66,13 @@ def full(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
     """Requests a second, in turns. The first contender is ours."""
     ours = next(iter(contenders))
+    saturated = in_turns({name: own.saturate for name, own in contenders.items()}, rounds)
+    bounded = in_turns({name: own.search for name, own in contenders.items()}, rounds)
+    missed = [f"{name} in {rates.count(0)} round(s)" for name, rates in bounded.items() if 0 in rates]
     return {
-        "saturated": compared(in_turns({name: own.saturate for name, own in contenders.items()}, rounds), ours),
-        "within p99": compared(in_turns({name: own.search for name, own in contenders.items()}, rounds), ours),
+        "saturated": compared(saturated, ours),
+        "within p99": compared(bounded, ours),
+        "the bound was met at no rate by": missed or None,
     } | {
         name: own.summary() | {"peak resident GB": peak_resident_bytes(own.pid) / 1e9}
         for name, own in contenders.items()
@@ -74,12 +81,10 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
 
 def peer_settings(peer: Peer, workload: Workload) -> dict[str, float]:
     """Saturated requests a second with each, once TorchScript has compiled."""
-    speeds = {}
-    for setting, target in peer.targets.items():
-        with Contender(target, peer.pid, workload) as contender:
-            contender.saturate(share=0.25)
-            speeds[setting] = contender.saturate(share=0.5)
-    return speeds
+    with contextlib.ExitStack() as stack:
+        loads = {name: stack.enter_context(Contender(own, peer.pid, workload)) for name, own in peer.targets.items()}
+        speeds = in_turns({name: functools.partial(own.saturate, 0.25) for name, own in loads.items()}, rounds=3)
+    return {name: statistics.fmean(own[1:]) for name, own in speeds.items()}
 
 
 def largest_difference(server: ServerProcess, peer_target: str, workload: Workload) -> float:
