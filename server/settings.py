@@ -98,7 +98,7 @@ class Settings(BaseModel):
     dense_threads: Annotated[int, Field(ge=0, le=256)] = _setting(
         0, "Batches whose dense part runs at once, on one core each. 0 follows the cores."
     )
-    prefetch: bool = _setting(True, "Read the next batch's rows while a dense part runs: true or false.")
+    prefetch: bool = _setting("true", "Read the next batch's rows while a dense part runs: true or false.")
     max_batch: Positive = _setting(256, "Requests are merged up to this many samples.")
     max_wait_ms: Duration = _setting(1, "How long a batch may fill while another runs. An idle server never waits.")
     max_queue: Annotated[int, Field(gt=0, le=10000)] = _setting(256, "Waiting requests, past which more are refused.")

@@ -27,9 +27,10 @@ class ServerCost(BaseModel):
         if before is None or after is None:
             return cls()
         gained = after.since(before)
-        lookups, answered = (gained.total(name, model=model) for name in ("lookups_total", "request_seconds_count"))
+        names = ("cache_hits_total", "cache_misses_total", "request_seconds_count")
+        hits, misses, answered = (gained.total(name, model=model) for name in names)
         return cls(
-            hit_rate=gained.total("cache_hits_total", model=model) / lookups if lookups > 0 else None,
+            hit_rate=hits / (hits + misses) if hits + misses > 0 else None,
             reads_per_request=gained.mean("reads_per_request", model=model) if answered > 0 else None,
             cpu_ms_per_request=1e3 * gained.total("cpu_seconds_total") / answered if answered > 0 else None,
         )

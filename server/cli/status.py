@@ -80,14 +80,15 @@ def status(
 def _table_rows(metrics: Metrics, models: list[str]) -> list[tuple[object, ...]]:
     rows: list[tuple[object, ...]] = []
     for model in models:
-        hits, reads = (metrics.by("table", f"{name}_total", model=model) for name in ("cache_hits", "ssd_reads"))
+        names = ("cache_hits", "cache_misses", "ssd_reads")
+        hits, misses, reads = (metrics.by("table", f"{name}_total", model=model) for name in names)
         for table, lookups in metrics.by("table", "lookups_total", model=model).items():
             rows.append(
                 (
                     model,
                     table,
                     int(lookups),
-                    f"{hits[table] / lookups:.1%}" if lookups else "-",
+                    f"{hits[table] / (hits[table] + misses[table]):.1%}" if hits[table] + misses[table] else "-",
                     int(reads[table]),
                 )
             )

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import coldrow
+from coldrow.bundle import table_file
 from coldrow.bundle.encoding import decode, encode
-from coldrow.bundle.table_file import TableFile
 from tests.core.support import singles, weights
 
 ROWS = 40_000
@@ -141,8 +141,8 @@ def test_lookups_do_not_grow_the_page_cache(path, look_up, io, on_linux, monkeyp
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if pages_in_memory(file):
         pytest.skip("the temporary folder is in memory")
-    direct, bypass = [], TableFile._bypass_page_cache
-    monkeypatch.setattr(TableFile, "_bypass_page_cache", lambda self: direct.append(bypass(self)) or direct[-1])
+    direct, bypass = [], table_file.bypass_page_cache
+    monkeypatch.setattr(table_file, "bypass_page_cache", lambda fd: direct.append(bypass(fd)) or direct[-1])
     with coldrow.load(path, "100KB", io=io) as model:
         if not all(direct):
             pytest.skip("the temporary folder has no direct I/O")
