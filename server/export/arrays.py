@@ -53,19 +53,27 @@ class Table:
     def from_parquet(
         cls,
         name: str,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         id_column: str = "id",
         row_column: str = "embedding",
         **options: Any,
     ) -> Self:
-        """A virtual table from a file or a folder of files, with a column of ids and one of lists of floats."""
+        """A virtual table from files or folders of them, with a column of ids and one of lists of floats.
+
+        `timestamps` and `scores` may name columns too.
+        """
         from .parquet import ParquetColumn
 
+        for key in ("timestamps", "scores"):
+            if isinstance(options.get(key), str):
+                options[key] = ParquetColumn(path, options[key])
         return cls(name, ParquetColumn(path, row_column), ids=ParquetColumn(path, id_column), **options)
 
     @classmethod
     def from_state_dict(cls, name: str, state: Mapping[str, Any], dim: int | None = None, **options: Any) -> Self:
         """A virtual table from TorchRec's KV-ZCH keys, such as `embeddings.NAME.weight_id`, or just `weight_id`."""
+        if not isinstance(state, Mapping):
+            raise ExportError(f"from_state_dict takes a dict of tensors, not a {type(state).__name__}. Load it first.")
         found = [key for key in state if key == "weight_id" or f".{key}".endswith(f".{name}.weight_id")]
         if len(found) != 1:
             raise ExportError(
@@ -136,8 +144,10 @@ def export_tables(
 
 def _source(table: Table) -> RowSource:
     extras = (table.timestamps, table.scores, table.eviction)
-    if table.ids is not None:
-        return KeyedRows(table.name, table.weights, table.ids, *extras)
+    # A snapshot's virtual table brings its own.
+    ids = getattr(table.weights, "ids", None) if table.ids is None and hasattr(table.weights, "narrow") else table.ids
+    if ids is not None:
+        return KeyedRows(table.name, table.weights, ids, *extras)
     if any(extra is not None for extra in extras):
         raise ExportError(f"Table {quoted(table.name)} needs ids= for eviction=, timestamps= and scores=.")
     return FloatRows(table.name, table.weights)

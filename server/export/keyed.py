@@ -14,6 +14,7 @@ from ..errors import ExportError, InvalidArgumentError, listed, quoted
 from ..inputs import as_array, as_integers
 from .sources import FloatRows, RowSource, row_ranges
 
+_MOST_SCORE = np.finfo(np.float32).max
 _POLICIES = {
     "CountBased": "count",
     "TimestampBased": "timestamp",
@@ -36,6 +37,13 @@ _DEFAULTS: dict[str, dict[str, float]] = {
     "count_and_timestamp": {"threshold": 15, "decay_rate": 0.99, "ttl_minutes": 1440},
     "l2_norm": {},
     "feature_score": {"decay_rate": 0.99},
+}
+_FIELDS = {
+    "count": ("threshold", "decay_rate"),
+    "timestamp": ("ttl_minutes", "keep_rows"),
+    "count_and_timestamp": ("threshold", "decay_rate", "ttl_minutes"),
+    "l2_norm": ("threshold",),
+    "feature_score": ("threshold", "decay_rate", "ttl_minutes", "keep_rows"),
 }
 
 
@@ -66,7 +74,10 @@ class KeyedRows:
         """A row without a time was written now, and one without a score once."""
         times = self._now if self._times is None else _part(self._times, first, count)
         scores = 1.0 if self._scores is None else _part(self._scores, first, count)
-        if not np.all((times >= 0) & (times < 2**32) & (scores >= 0) & np.isfinite(scores)):
+        if np.asarray(times).dtype.kind == "M":
+            times = np.asarray(times).astype("datetime64[s]").astype(np.int64)
+        are_numbers = all(np.asarray(own).dtype.kind in "fiu" for own in (times, scores))
+        if not (are_numbers and np.all((times >= 0) & (times < 2**32) & (scores >= 0) & (scores <= _MOST_SCORE))):
             raise ExportError(
                 f"Table {quoted(self._table)} needs timestamps in seconds since 1970, and finite scores from 0."
             )
@@ -75,12 +86,15 @@ class KeyedRows:
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         """For distinct ids in order, their rows, or -1. It reads all of the table's ids."""
-        rows = np.full(len(ids), -1)
+        rows, times_found = np.full(len(ids), -1), np.zeros(len(ids), np.int64)
         for first, count in row_ranges(0, self.rows if len(ids) else 0, 1):
             stored = self._as_ids(_part(self._ids, first, count))
             places = ids.searchsorted(stored)
             found = np.flatnonzero(ids.take(places, mode="clip") == stored)
             rows[places[found]] = first + found
+            np.add.at(times_found, places[found], 1)
+        if len(twice := ids[times_found > 1]):
+            raise repeated_id(self._table, twice[0])
         return rows
 
     def _as_ids(self, ids: Any) -> np.ndarray:
@@ -97,6 +111,10 @@ class KeyedRows:
                 "Give one for each row."
             )
         return column
+
+
+def repeated_id(table: str, own: int) -> ExportError:
+    return ExportError(f"Table {quoted(table)} has the id {own} more than once. Keep one row for each id.")
 
 
 def _part(column: Any, first: int, count: int) -> np.ndarray:
@@ -128,7 +146,10 @@ def eviction_spec(table: str, policy: Any) -> EvictionSpec | None:
     fields = dict(_DEFAULTS[kind])
     for field, parameters in _PARAMETERS.items():
         if values := [given[name] for name in parameters if given.get(name) is not None]:
-            fields[field] = max(values) if field == "keep_rows" and not values[0] else values[0]
+            fields[field] = values[-1] if field == "keep_rows" and not values[0] else values[0]
+            if isinstance(policy, Mapping) and field not in (*_FIELDS[kind], "trigger_rows"):
+                unused = [name for name in parameters if given.get(name) is not None]
+                raise ExportError(f"{what} is {quoted(kind)}, which ignores {listed(unused)}. Choose another kind.")
     try:
         return EvictionSpec.model_validate(fields | {"kind": kind}, strict=False)
     except ValidationError as error:

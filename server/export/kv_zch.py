@@ -11,6 +11,7 @@ from .keyed import eviction_spec
 from .mosaic import whole
 
 _HEADER_BYTES = 16
+_PADDED_TO = 4
 _SAMPLED_ROWS = 64
 
 
@@ -37,12 +38,19 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
             f"{what} has {rows} rows, but its buckets count {counted}. Give every rank's part, each once."
         )
 
+    if any(getattr(part, "is_meta", False) for part in (weight, ids)):
+        raise ExportError(f"{what} is on the meta device and has no values. Give the state of the trained model.")
     first = _header_columns(weight, ids)
     if dim is None and first:
         raise ExportError(f"{what} has row headers, so padding and optimizer state may follow each row. Give dim=.")
     dim = width if dim is None else dim
     if not 0 < dim <= width - first:
         raise ExportError(f"{what} has rows of {width - first} values, which cannot hold the dimension {dim}.")
+    if rows and not first and width > dim + -dim % _PADDED_TO:
+        raise ExportError(
+            f"{what} has rows of {width} values for the dimension {dim}, and no row headers that match `weight_id`. "
+            "Give the table's own dimension, or a `weight` of just those columns."
+        )
     columns = {"weights": _Derived(weight, (rows, dim), lambda part: part[:, first : first + dim]), "ids": ids}
 
     source = weight if first else metadata
@@ -50,6 +58,8 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
         return columns
     if source.shape[0] != rows:
         raise ExportError(f"{what} has {rows} rows, but `metadata` has {source.shape[0]}.")
+    if not first and (source.dtype != torch.int64 or tuple(source.shape[1:]) not in ((), (1,))):
+        raise ExportError(f"{what} needs a `metadata` of one int64 for each row. Mend that key, or leave it out.")
     spec = eviction_spec(table, policy)
     score_type = np.float32 if spec and spec.kind == "feature_score" else np.uint32
 
@@ -71,12 +81,18 @@ def _handle(value: Any) -> Any:
 
 
 def _header_columns(weight: Any, ids: Any) -> int:
-    """A header begins with the row's id, which no trained weights do by chance, unless all are zero."""
+    """A header begins with the row's key in its backend: the id, plus an offset for each table and rank.
+
+    No trained weights follow the ids like that by chance, unless all are zero.
+    """
     count = min(_SAMPLED_ROWS, weight.shape[0])
     if not count:
         return 0
     data = torch.as_tensor(weight.narrow(0, 0, count)).detach().cpu().contiguous()
-    own_ids = torch.as_tensor(ids.narrow(0, 0, count)).cpu().reshape(-1, 1).contiguous()
-    raw = data.view(torch.uint8)
-    has_header = raw.shape[1] > _HEADER_BYTES and torch.equal(raw[:, :8], own_ids.view(torch.uint8))
-    return _HEADER_BYTES // data.element_size() if has_header and raw[:, :_HEADER_BYTES].any() else 0
+    own_ids = torch.as_tensor(ids.narrow(0, 0, count)).cpu().reshape(count, -1)[:, 0].long().numpy()
+    raw = data.view(torch.uint8).numpy()
+    if raw.shape[1] <= _HEADER_BYTES or not raw[:, :_HEADER_BYTES].any():
+        return 0
+    offsets, rows = np.unique(raw[:, :8].copy().view(np.int64)[:, 0] - own_ids, return_counts=True)
+    following = rows[(rows > 1) | (offsets == 0)].sum()
+    return _HEADER_BYTES // data.element_size() if 2 * following > count else 0

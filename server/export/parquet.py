@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,14 @@ _BATCH_ROWS = 8192
 
 
 class ParquetColumn:
-    """Of one file, or of a folder of them. Reading in order is cheap, and going back costs a row group."""
+    """Of files, or of folders of them. Reading in order is cheap, and going back costs a row group."""
 
     _held: np.ndarray  # The last batch read,
     _at: int  # and its first row.
 
-    def __init__(self, path: str | os.PathLike[str], name: str) -> None:
-        root = Path(path).expanduser()
-        # Spark and its kin leave markers and checksums beside the parts.
-        paths = (
-            [p for p in sorted(root.rglob("*")) if p.is_file() and p.name[0] not in "._"] if root.is_dir() else [root]
-        )
+    def __init__(self, path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], name: str) -> None:
+        roots = [Path(own).expanduser() for own in ([path] if isinstance(path, str | os.PathLike) else path)]
+        root, paths = listed(map(str, roots), 3), [file for own in roots for file in _files_in(own)]
         self._what, self._groups = f"The column {quoted(name)} of {root}", []
         for own in paths:
             with _opened(own) as file:
@@ -71,6 +68,8 @@ class ParquetColumn:
                 raise ExportError(f"{path} is damaged: {error}. Write or copy it again.") from None
 
     def _as_numpy(self, array: Any) -> np.ndarray:
+        if isinstance(array, pa.ExtensionArray):  # Tensor columns, as Ray and Hugging Face write them.
+            array = array.storage
         values, shape = array, (len(array),)
         if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not array.null_count:
             values, widths = array.flatten(), np.unique(array.value_lengths())
@@ -80,9 +79,26 @@ class ParquetColumn:
         self._item_shape = shape[1:] if self._item_shape is None else self._item_shape
         if len(shape) > 2 or shape[1:] != self._item_shape:
             raise ExportError(f"{self._what} has lists of different lengths. Every row needs the table's dimension.")
+        if pa.types.is_timestamp(values.type):
+            return values.to_numpy().astype("datetime64[s]").astype(np.int64).reshape(shape)
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             raise ExportError(f"{self._what} holds {array.type}. It needs numbers, or lists of them.")
-        return values.to_numpy().reshape(shape)
+        numbers = values.to_numpy().reshape(shape)
+        # Joined with another file's signed ids, unsigned ones would become floats.
+        return numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
+
+
+def _files_in(root: Path) -> list[Path]:
+    """Spark and its kin hide markers, checksums and the parts of failed tasks. `_key=value` is a partition."""
+    if not root.is_dir():
+        return [root]
+    if (root / "_delta_log").is_dir():
+        raise ExportError(f"{root} is a Delta Lake table, which keeps old rows too. Give a list of its current files.")
+    return [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.is_file() and not any(part[0] in "._" and "=" not in part for part in path.relative_to(root).parts)
+    ]
 
 
 def _opened(path: Path) -> Any:

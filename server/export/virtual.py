@@ -12,8 +12,8 @@ from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import BUCKETS, ShardSpec, TableSpec
 from ..bundle.virtual import TAIL, VirtualWriter, buckets_of, in_hash_order, tails_of
-from ..errors import BundleError, ExportError, quoted
-from .keyed import KeyedRows
+from ..errors import BundleError
+from .keyed import KeyedRows, repeated_id
 from .layout import TablePlan
 from .sources import row_ranges
 from .staging import Staging
@@ -75,7 +75,7 @@ def _sorted(plan: TablePlan, records: np.ndarray) -> np.ndarray:
     records = in_hash_order(records)
     ids = tails_of(records)["id"]
     if len(twice := ids[1:][ids[1:] == ids[:-1]]):
-        raise ExportError(f"Table {quoted(plan.name)} has the id {twice[0]} more than once. Keep one row for each id.")
+        raise repeated_id(plan.name, twice[0])
     return records
 
 

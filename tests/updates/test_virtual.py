@@ -209,3 +209,42 @@ def test_a_torchrec_model_with_a_virtual_table_from_its_checkpoint(tmp_path):
         expected = reference.run(reference.quantized(twin), dense, reference.kjt(bags))
         reference.assert_close(model.predict(dense, raw)["default"], expected)
     assert ModelFolder.at(tmp_path / "model").open().manifest.tables[0].eviction.threshold == 4
+
+
+@pytest.mark.parametrize("offsets", [[2**50] * 4, [2**50, 2**50, -7, -7]], ids=["second table", "two ranks"])
+def test_row_headers_hold_keys_that_are_offset_from_the_ids(offsets, tmp_path):
+    ids, rows = np.array([3, 9, 40, 17]), torch.from_numpy(random_rows(np.random.default_rng(0), 4))
+    state = kv_zch_state(ids + offsets, rows, [[100, 4]] * 4, "dram") | {"weight_id": torch.from_numpy(ids)[:, None]}
+    coldrow.export_tables(tmp_path, [coldrow.Table.from_state_dict("v", state, DIM)])
+    with coldrow.load(tmp_path) as model:
+        Mirror(ids, rows.numpy()).assert_served(model, "v", ids)
+    with pytest.raises(coldrow.ExportError, match="no row headers that match"):
+        coldrow.Table.from_state_dict("v", state | {"weight_id": torch.tensor([[1], [5], [2], [70]])}, DIM)
+
+
+def test_parquet_as_pipelines_leave_it(tmp_path):
+    ids, rows = np.array([3, -1, 5]), random_rows(np.random.default_rng(0), 3)
+    for number, (file, kind) in enumerate([("_day=1/a", "i8"), ("_day=2/a", "u8"), ("_temporary/0/a", "i8")]):
+        own, path = slice(number, number + 1), tmp_path / "parts" / file
+        path.parent.mkdir(parents=True)
+        columns = {"id": ids[own].view(kind), "embedding": pa.FixedShapeTensorArray.from_numpy_ndarray(rows[own])}
+        pq.write_table(pa.table(columns | {"seen": np.array([7000], "datetime64[ms]")}), path)
+    for given in (tmp_path / "parts", sorted(tmp_path.glob("parts/_day*"))):
+        version = coldrow.export_tables(tmp_path / "m", [coldrow.Table.from_parquet("v", given, timestamps="seen")])
+        assert stored_tails(version)[["id", "time"]].tolist() == [(-1, 7), (3, 7)]
+    (tmp_path / "parts/_delta_log").mkdir()
+    with pytest.raises(coldrow.ExportError, match="Delta Lake"):
+        coldrow.Table.from_parquet("v", tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scores": ["a"]}, "finite scores"),
+        ({"scores": [1e300]}, "finite scores"),
+        ({"eviction": {"kind": "count", "eviction_ttl_mins": 5}}, "ignores 'eviction_ttl_mins'"),
+    ],
+)
+def test_bad_eviction_inputs(options, message, tmp_path):
+    with pytest.raises(coldrow.ExportError, match=message):
+        coldrow.export_tables(tmp_path, [coldrow.Table("v", np.ones((1, DIM)), ids=[1], **options)])
