@@ -39,6 +39,10 @@ def export(
         list[Path] | None, typer.Option(help="A folder on another disk, to spread SSD shards over.")
     ] = None,
     update_sequence: Annotated[int | None, typer.Option(help="The last live update that the rows contain.")] = None,
+    base: Annotated[str | None, typer.Option(help="Write a delta of this version: its number or its path.")] = None,
+    changed: Annotated[
+        list[str] | None, typer.Option(help="TABLE=FILE of the ids that changed since --base: .npy, or one a line.")
+    ] = None,
 ) -> None:
     """Export a TorchRec model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
@@ -48,6 +52,10 @@ def export(
             table: text.split(",") if "," in text else text for table, text in _by_table("--storage", storage).items()
         },
     }
+    if changed and base is None:
+        raise ExportError("--changed needs --base, the version since which those ids have changed.")
+    if base is not None:
+        options |= {"base": base, "changed": _changed_ids(changed or [])}
     model, example_inputs = _build(builder)
 
     from ..export.layout import SSD_TABLES_KEY
@@ -72,6 +80,24 @@ def _by_table(flag: str, values: list[str] | None) -> dict[str, str]:
         if "=" not in value:
             raise ExportError(f"{flag} takes TABLE=VALUE here, not {quoted(value)}.")
     return {table: text for table, _, text in (value.rpartition("=") for value in values or ())}
+
+
+def _changed_ids(values: list[str]) -> dict[str, Any]:
+    import numpy as np
+
+    changed: dict[str, Any] = {}
+    for value in values:
+        table, _, file = value.partition("=")
+        if not file or table in changed:
+            raise ExportError(f"--changed takes TABLE=FILE, once for each table, not {quoted(value)}.")
+        path = Path(file).expanduser()
+        try:
+            changed[table] = (
+                np.load(path) if path.suffix == ".npy" else [*map(int, path.read_text("utf-8-sig").split())]
+            )
+        except (OSError, EOFError, ValueError) as error:
+            raise ExportError(f"{path} needs to be a .npy array of ids, or text with one a line: {error}") from None
+    return changed
 
 
 def _sharding(text: str) -> Any:

@@ -5,7 +5,7 @@ import numbers
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..bundle.folder import Bundle, ModelFolder, geometry_of
 from ..bundle.manifest import DeltaSpec, ShardSpec, Storage, TableSpec
 from ..bundle.table_file import TableWriter
 from ..errors import ColdrowError, ExportError, InvalidArgumentError, quoted
-from ..inputs import as_integers
+from ..inputs import as_array, as_integers
 from .keyed import KeyedRows
 from .layout import TablePlan, check_table_names
 from .sources import row_ranges
@@ -61,14 +61,22 @@ def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed
         table = _base_of(plan, base)
         for file in (*(shard.file for shard in table.row_files()), *(spec.file for spec in table.small_files())):
             base.link(file, staging.path / file, may_point=(base.path / file).is_symlink())
-        try:
-            ids = np.unique(as_integers(changed.get(plan.name, []), f"The changed ids of table {quoted(plan.name)}"))
-        except InvalidArgumentError as error:
-            raise ExportError(str(error)) from None
-        deltas = [_write_delta(staging, plan, table, ids.astype(np.int64))] if len(ids) else []
+        ids = _distinct_ids(plan.name, changed.get(plan.name, []))
+        deltas = [_write_delta(staging, plan, table, ids)] if len(ids) else []
         eviction = plan.source.eviction if isinstance(plan.source, KeyedRows) else None
         tables.append(table.model_copy(update={"deltas": table.deltas + deltas, "eviction": eviction}))
     return tables
+
+
+def _distinct_ids(table: str, given: Any) -> np.ndarray:
+    if isinstance(given, Set):
+        given = list(given)
+    elif tuple(getattr(given, "shape", ()))[1:] == (1,):  # As `weight_id` is.
+        given = as_array(given, "The changed ids")[:, 0]
+    try:
+        return np.unique(as_integers(given, f"The changed ids of table {quoted(table)}")).astype(np.int64)
+    except InvalidArgumentError as error:
+        raise ExportError(str(error)) from None
 
 
 def _base_of(plan: TablePlan, base: Bundle) -> TableSpec:

@@ -95,3 +95,14 @@ def test_refusals(options, message, tmp_path):
     with pytest.raises(coldrow.ExportError, match=message):
         export_items(tmp_path, rows + 1, **options)
     assert list(version.parent.iterdir()) == [version]
+
+
+def test_changed_ids_as_a_set_or_a_column_and_a_repeated_id(tmp_path):
+    rows = np.ones((3, 8), np.float32)
+    coldrow.export_tables(tmp_path, [coldrow.Table("v", rows, ids=[4, 5, 6])])
+    for ids in ({4, 6}, np.array([[4], [6]])):
+        coldrow.export_tables(tmp_path, [coldrow.Table("v", rows * 2, ids=[4, 5, 6])], base=1, changed={"v": ids})
+        with coldrow.load(tmp_path) as model:
+            assert model.lookup({"v": ([4, 5, 6], [1, 1, 1])})["v"][:, 0].tolist() == [2, 1, 2]
+    with pytest.raises(coldrow.ExportError, match="the id 4 more than once"):
+        coldrow.export_tables(tmp_path, [coldrow.Table("v", rows, ids=[4, 5, 4])], base=1, changed={"v": [4]})
