@@ -19,7 +19,7 @@ from .team import Team
 
 def publish(snapshot: Snapshot, path: Path) -> Path:
     """A version that contains the snapshot's updates, and says so."""
-    snapshot._require(snapshot._holds)
+    snapshot._require_whole()
     with staged(path, (), Team()) as staging:
         folding = Folding(staging.path, lambda _: None, may_point=False)
         manifest, _ = folding.run(snapshot._base, snapshot._changes(staging.path), snapshot.update_sequence)
@@ -28,7 +28,7 @@ def publish(snapshot: Snapshot, path: Path) -> Path:
 
 def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
     """The snapshot's base becomes a version, and its log, with the publishers' sequences, that model's log."""
-    snapshot._require(snapshot._holds)
+    snapshot._require_whole()
     model = ModelFolder.at(path)
     folder = folder_of(state_dir, model.name)
     with contextlib.ExitStack() as stack:

@@ -102,6 +102,9 @@ class _Ids:
     def shape(self) -> tuple[int]:
         return self._table.shape[:1]
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def narrow(self, dim: int, start: int, length: int) -> np.ndarray:
         return tails_of(self._table._read(dim, start, length))["id"].copy()
 

@@ -16,13 +16,23 @@ from typing import Any
 from ..bundle.documents import Document, sync_folder, write_file
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME, Manifest
-from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, listed, quoted, suggestion
+from ..errors import (
+    BundleError,
+    ColdrowError,
+    InvalidArgumentError,
+    NotFoundError,
+    StorageError,
+    listed,
+    quoted,
+    suggestion,
+)
 from .changes import NetChange, net_changes
 from .handles import SnapshotTable
 from .live import LiveModel
 from .log import UpdateLog
 
 _RECORD_NAME = "snapshot.json"
+_COPY_AGAIN = "Copy the snapshot again, with `cp -rL` or `rsync -rL`."
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -80,6 +90,22 @@ class Snapshot:
                 f"The table(s) {listed(cleared)} have been cleared from {self.path}. Take a new snapshot."
             )
 
+    def _require_whole(self) -> None:
+        """Finds what an interrupted copy leaves, without reading a row."""
+        self._require(self._holds)
+        manifest = self._base.manifest
+        try:
+            for spec in manifest.small_files():
+                self._base.read(spec)
+            for table in manifest.tables:
+                for shard in table.row_files():
+                    with self._base.open_shard(table, shard):
+                        pass
+        except BundleError as error:
+            raise StorageError(f"The snapshot {self.path} is incomplete. {error}") from None
+        with self._log():
+            pass
+
     def _changes(self, scratch: Path | None, only: str | None = None) -> dict[str, NetChange]:
         with self._log() as log:
             batches = log.between(self._base.manifest.update_sequence, self.update_sequence)
@@ -89,9 +115,13 @@ class Snapshot:
     def _log(self) -> Iterator[UpdateLog]:
         """Through a folder of links, as rocksdict writes a file of its own even when it only reads."""
         with tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
-            for file in (self.path / "log").iterdir():
+            for file in (self.path / "log").glob("*"):
                 (Path(folder) / file.name).symlink_to(file.absolute())
-            with contextlib.closing(UpdateLog(Path(folder), read_only=True)) as log:
+            try:
+                log = UpdateLog(Path(folder), read_only=True)
+            except StorageError:
+                raise StorageError(f"{self.path / 'log'} is missing, incomplete or damaged. {_COPY_AGAIN}") from None
+            with contextlib.closing(log):
                 yield log
 
 

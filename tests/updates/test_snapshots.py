@@ -12,6 +12,7 @@ import torch
 
 import coldrow
 from coldrow.bundle.table_file import TableFile
+from coldrow.export import from_snapshot
 from coldrow.updates import merged
 from tests.serving.support import command, singles
 
@@ -56,9 +57,7 @@ def test_handles_give_the_rows_of_that_moment(taken, monkeypatch, tmp_path):
             assert np.array_equal(table.narrow(0, first, count), model.mirrors[name].of(ids[first : first + count]))
         with pytest.raises(coldrow.InvalidArgumentError, match="within the table"):
             table.narrow(0, 1, len(ids))
-    coldrow.export_tables(
-        tmp_path, [coldrow.Table(name, own, ids=own.ids, dtype="fp32") for name, own in tables.items()]
-    )
+    coldrow.export_tables(tmp_path, [coldrow.Table(name, own, dtype="fp32") for name, own in tables.items()])
     with coldrow.load(tmp_path) as exported:
         model.assert_served(exported)
 
@@ -132,3 +131,11 @@ def test_the_folder_goes_with_its_last_table_and_leftovers_at_the_next_start(tmp
     with serve(tmp_path) as server, connect(server) as client:
         assert [path.name for path in folder.iterdir()] == ["d"]
         model.assert_served(client)
+
+
+@pytest.mark.parametrize("pattern", ["base/*.rows", "base/*.index", "log/CURRENT"])
+def test_an_interrupted_copy_is_refused(taken, pattern, tmp_path):
+    next(shutil.copytree(taken[0], tmp_path / "copy").glob(pattern)).write_bytes(b"")
+    with pytest.raises(coldrow.StorageError, match="incomplete"):
+        from_snapshot.restore(coldrow.open_snapshot(tmp_path / "copy"), tmp_path / "model", tmp_path / "state")
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
