@@ -7,21 +7,60 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..bundle.encoding import UnencodableRowError, encode
-from ..errors import DeadlineExceededError, InvalidArgumentError, UnavailableError, listed, quoted, suggestion
+from ..bundle.encoding import UnencodableRowError, decode, encode
+from ..errors import (
+    DeadlineExceededError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    UnavailableError,
+    listed,
+    quoted,
+    suggestion,
+)
 from ..inputs import as_array, as_integers
 from ..protos import coldrow_v1_pb2 as pb
 from .client import Client
-from .updates import unpacked, update_request
+from .updates import by_table, unpacked, update_request
 
 _CHUNK_VALUES = 1 << 19
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
 _LONGEST_PAUSE_SECONDS = 2
+
+
+class _Batch(NamedTuple):
+    upserts: dict[str, tuple[np.ndarray, ...]]
+    deletes: dict[str, np.ndarray]
+    tables: Mapping[str, Any]  # As they were served when the rows were encoded.
+
+    @property
+    def size(self) -> int:
+        return sum(len(arrays[0]) for arrays in self.upserts.values()) + sum(map(len, self.deletes.values()))
+
+    def part(self, first: int, end: int) -> "_Batch":
+        """Counted through the tables' upserts, and then their deletes."""
+        part, at = _Batch({}, {}, self.tables), 0
+        for name, arrays in self.upserts.items():
+            if len((own := tuple(array[max(0, first - at) : max(0, end - at)] for array in arrays))[0]):
+                part.upserts[name] = own
+            at += len(arrays[0])
+        for name, ids in self.deletes.items():
+            if len(deleted := ids[max(0, first - at) : max(0, end - at)]):
+                part.deletes[name] = deleted
+            at += len(ids)
+        return part
+
+    def upserts_for(self, tables: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, ...]]:
+        """As floats, where the table now has another row type."""
+        upserts = dict(self.upserts)
+        for name, (ids, rows, *scores) in self.upserts.items():
+            if name in tables and tables[name].dtype != self.tables[name].dtype:
+                upserts[name] = (ids, decode(rows, self.tables[name].dtype), *scores)
+        return upserts
 
 
 class Streamer:
@@ -45,6 +84,8 @@ class Streamer:
     ) -> None:
         if copy_threads < 1 or max_pending < 1:
             raise InvalidArgumentError("`copy_threads` and `max_pending` are at least 1.")
+        if not isinstance(publisher, str | None):
+            raise InvalidArgumentError(f"`publisher` is a name as text, not {quoted(publisher)}.")
         self._publisher, self._patience = publisher or secrets.token_hex(8), patience
         self._client = Client(target, model, **keywords)
         try:
@@ -59,7 +100,7 @@ class Streamer:
         self._error: BaseException | None = None
         self._copiers = ThreadPoolExecutor(copy_threads, "coldrow-copy")
         self._room = threading.Semaphore(max_pending)
-        self._pending: queue.SimpleQueue[pb.UpdateRequest | Future[None] | None] = queue.SimpleQueue()
+        self._pending: queue.SimpleQueue[_Batch | Future[None] | None] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._sender = threading.Thread(target=self._send_all, name="coldrow-streamer", daemon=True)
         self._sender.start()
@@ -73,7 +114,7 @@ class Streamer:
         followed = TouchedRows(module)
         try:
             for name in followed.names.values():
-                self._table(name)
+                self._table(name, self._tables)
         except InvalidArgumentError:
             followed.close()
             raise
@@ -89,13 +130,12 @@ class Streamer:
     def send(self, rows: Mapping[str, Any] | None = None, *, deletes: Mapping[str, Any] | None = None) -> None:
         """As `Client.update`, from any device. The arrays are free again on return.
 
-        More than 65,536 rows, or 16 MiB of them, go as several batches.
+        More than 65,536 rows, or 16 MiB of them, or more than the server takes at once, go as several batches.
         """
         self._raise_if_failed()
-        for upserts, deleted in self._batches(rows or {}, deletes or {}):
-            request = update_request(self._model, upserts, deleted, None, None)
+        for batch in self._batches(*by_table(rows, deletes)):
             self._room.acquire()
-            self._pending.put(request)
+            self._pending.put(batch)
 
     def flush(self, timeout: float | None = None) -> int:
         """Waits until all that was sent is durable, and returns the model's update sequence after it."""
@@ -137,19 +177,28 @@ class Streamer:
         self._client.close()
         self._sender.join()
 
-    def _table(self, name: str) -> pb.ModelMetadata.Table:
-        if name not in self._tables:
+    def _table(self, name: str, tables: Mapping[str, pb.ModelMetadata.Table]) -> pb.ModelMetadata.Table:
+        if name not in tables:
             raise InvalidArgumentError(
-                f"The served model has no table {quoted(name)}.{suggestion(name, self._tables)} "
-                f"Its tables are {listed(self._tables)}."
+                f"The served model has no table {quoted(name)}.{suggestion(name, tables)} "
+                f"Its tables are {listed(tables)}."
             )
-        return self._tables[name]
+        return tables[name]
 
-    def _batches(self, rows: Mapping[str, Any], deletes: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    def _batches(self, rows: Mapping[str, Any], deletes: Mapping[str, Any]) -> Iterator[_Batch]:
         """Everything is copied and checked before the first is given."""
-        pieces = [(name, True, piece) for name, given in rows.items() for piece in self._copy(name, given)]
+        tables, given_rows = self._tables, {name: unpacked(name, given) for name, given in rows.items()}
+        pieces = [
+            (name, True, piece)
+            for name, own in given_rows.items()
+            for piece in self._copy(self._table(name, tables), *own)
+        ]
         for name, given in deletes.items():
-            ids = as_integers(given, f"The deleted ids of table {quoted(self._table(name).name)}").copy()
+            ids = as_integers(given, f"The deleted ids of table {quoted(self._table(name, tables).name)}").copy()
+            if name in given_rows and len(both := ids[np.isin(ids, given_rows[name][0])]):
+                raise InvalidArgumentError(
+                    f"In table {quoted(name)}, the id {both[0]} is both given a row and deleted. Send them apart."
+                )
             pieces += [(name, False, (part,)) for part in np.split(ids, range(_BATCH_ROWS, len(ids), _BATCH_ROWS))]
         pieces = [(name, upserts, p.result() if isinstance(p, Future) else p) for name, upserts, p in pieces]
 
@@ -167,11 +216,15 @@ class Streamer:
             for (name, upserts), own in itertools.groupby((piece for _, piece in members), lambda piece: piece[:2]):
                 arrays = tuple(map(np.concatenate, zip(*(piece[2] for piece in own), strict=True)))
                 sides[not upserts][name] = arrays if upserts else arrays[0]
-            yield sides
+            yield _Batch(*sides, tables)
 
-    def _copy(self, name: str, given: Any) -> list[Any]:
-        table, (ids, rows, scores) = self._table(name), unpacked(name, given)
+    def _copy(self, table: pb.ModelMetadata.Table, ids: np.ndarray, rows: Any, scores: np.ndarray | None) -> list[Any]:
+        name = table.name
+        if scores is not None and not (np.isfinite(scores) & (scores >= 0)).all():
+            raise InvalidArgumentError(f"The scores of table {quoted(name)} must be finite numbers from 0.")
         rows = rows if hasattr(rows, "shape") else as_array(rows, f"The rows of table {quoted(name)}")
+        if not len(ids) and tuple(rows.shape) == (0,):
+            return []
         if tuple(rows.shape) != (len(ids), table.dim) or "float" not in str(rows.dtype):
             raise InvalidArgumentError(
                 f"Table {quoted(name)} takes floats of the shape {[len(ids), table.dim]} for {len(ids)} id(s), "
@@ -208,11 +261,30 @@ class Streamer:
                 self._error = error
             self._room.release()
 
-    def _deliver(self, request: pb.UpdateRequest) -> None:
+    def _deliver(self, batch: _Batch) -> None:
+        """In smaller parts, if the server refuses it for its size."""
+        done, most_rows = 0, batch.size
+        while done < batch.size:
+            part = batch.part(done, done + most_rows)
+            try:
+                self._publish(update_request(self._model, part.upserts_for(self._tables), part.deletes, None, None))
+                done += part.size
+            except ResourceExhaustedError:
+                if part.size == 1:
+                    raise
+                most_rows = (part.size + 1) // 2
+            except InvalidArgumentError:
+                if not self._row_types_have_changed():
+                    raise
+
+    def _row_types_have_changed(self) -> bool:
+        known, self._tables = self._tables, {table.name: table for table in self._client.metadata().tables}
+        return any(table.dtype != known.get(name, table).dtype for name, table in self._tables.items())
+
+    def _publish(self, request: pb.UpdateRequest) -> None:
         if self._sequence is None:  # A trainer that restarts under its old name goes on from there.
-            self._sequence = self._insist(pb.UpdateRequest(model=self._model, publisher=self._publisher))[
-                0
-            ].publisher_sequence
+            place, _ = self._insist(pb.UpdateRequest(model=self._model, publisher=self._publisher))
+            self._sequence = place.publisher_sequence
         self._sequence += 1
         request.publisher, request.sequence = self._publisher, self._sequence
         response, was_repeated = self._insist(request)

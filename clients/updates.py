@@ -29,12 +29,17 @@ def unpacked(table: str, given: Any) -> tuple[np.ndarray, Any, np.ndarray | None
     return ids, rows, scores
 
 
-def update_request(
-    model: str, rows: Any, deletes: Any, publisher: str | None, sequence: int | None
-) -> pb.UpdateRequest:
+def by_table(rows: Any, deletes: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     rows, deletes = ({} if own is None else own for own in (rows, deletes))
     if not (isinstance(rows, Mapping) and isinstance(deletes, Mapping)):
         raise InvalidArgumentError("An update is {table: (ids, rows)}, and its `deletes` are {table: ids}.")
+    return rows, deletes
+
+
+def update_request(
+    model: str, rows: Any, deletes: Any, publisher: str | None, sequence: int | None
+) -> pb.UpdateRequest:
+    rows, deletes = by_table(rows, deletes)
     try:
         request = pb.UpdateRequest(model=model, publisher=publisher, sequence=sequence)
         changes = {name: request.changes.add(table=name) for name in dict.fromkeys([*rows, *deletes])}

@@ -116,3 +116,22 @@ def test_bad_rows_are_refused_at_once_and_a_refused_batch_stops_it(tmp_path):
 def test_the_example_converges_on_the_trainer(tmp_path):
     *_, last = gaps = online_training.run(tmp_path, rounds=2, steps=15)
     assert last.with_dense < 1e-5 < last.with_rows and all(gap.with_rows < gap.frozen for gap in gaps[:1])
+
+
+def test_it_outlasts_a_small_batch_limit_and_a_version_of_another_row_type(tmp_path):
+    random = np.random.default_rng(0)
+    ids, rows = random_ids(random, 2000), random_rows(random, 2000)
+    export_items(tmp_path, rows[:0], table={"ids": [], "dtype": "fp32"})
+    with serve(tmp_path, update_index_size="256KiB", poll_seconds=0.1) as server, connect(server) as client:
+        with coldrow.Streamer(server.target) as streamer:
+            streamer.send({"item": (np.tile(ids, 2), np.vstack([-rows, rows]))})
+            assert streamer.flush() > 1
+            export_items(tmp_path, rows[:0], table={"ids": []})
+            eventually(lambda: client.metadata().version == 2)
+            with pytest.raises(coldrow.InvalidArgumentError, match="both given a row and deleted"):
+                streamer.send({"item": (ids, rows)}, deletes={"item": ids[:1]})
+            for own in (slice(0, 5), slice(5, 10)):
+                rows[own] += 1
+                streamer.send({"item": (ids[own], rows[own])}, deletes={"item": ids[-3:]})
+                streamer.flush()
+        Mirror(ids[:-3], rows[:-3]).assert_served(client, "item", ids)
