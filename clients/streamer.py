@@ -125,7 +125,8 @@ class Streamer:
         """Call it after the optimizer's step, every time or less often, on every rank."""
         if self._followed is None:
             raise InvalidArgumentError("`step` needs a model. Call `follow(model)` first, or hand rows to `send`.")
-        self.send({own.table: (own.ids, own.rows, own.lookups) for own in self._followed.drain()})
+        self.send({own.table: (own.ids, own.rows, own.lookups) for own in self._followed.rows()})
+        self._followed.forget()
 
     def send(self, rows: Mapping[str, Any] | None = None, *, deletes: Mapping[str, Any] | None = None) -> None:
         """As `Client.update`, from any device. The arrays are free again on return.

@@ -44,7 +44,7 @@ def discard(
     """Undo the updates after a given one, for good and in every version."""
     with remote.admin(timeout=None) as client:
         client.discard_updates(model, after)
-    show(f"The updates after {after} are gone.")
+    show(f"No update after {after} is left.")
 
 
 @snapshot.command()
@@ -108,8 +108,8 @@ def restore(
 
 
 def _show(snapshots: list[pb.SnapshotInfo]) -> None:
-    rows = [(s.name, s.model, s.version, s.update_sequence, s.created, len(s.tables)) for s in snapshots]
-    show_table(["Snapshot", "Model", ">Version", ">Sequence", "Taken", ">Tables held"], rows)
+    rows = [(s.name, s.model, s.version, s.update_sequence, s.created, len(s.tables), s.path) for s in snapshots]
+    show_table(["Snapshot", "Model", ">Version", ">Sequence", "Taken", ">Tables held", "Path"], rows)
 
 
 def register(app: typer.Typer) -> None:

@@ -41,12 +41,11 @@ class TouchedRows:
         for collection in self._collections:
             self._watch(collection)
 
-    def drain(self) -> Iterator[Touched]:
-        """The rows looked up since the last call, as they are now. With ranks, all of them must call it."""
-        seen, self._seen = self._seen, defaultdict(list)
+    def rows(self) -> Iterator[Touched]:
+        """Those looked up since `forget`, as they are now. With ranks, all of them must call it."""
         for (collection, table), name in self.names.items():
             tiles = self._tiles[collection, table]
-            looked_up = seen[collection, table]
+            looked_up = self._seen[collection, table]
             if _is_replicated(collection, table):
                 everyones: list[Any] = [None] * self._group.size()
                 dist.all_gather_object(everyones, [ids.cpu() for ids in looked_up], self._group)
@@ -59,6 +58,9 @@ class TouchedRows:
             ids, counts = ids[known].long(), counts[known]
             rows = torch.cat([tile.data.detach()[ids] for tile in sorted(tiles, key=lambda t: t.offsets)], dim=1)
             yield Touched(name, ids + tiles[0].offsets[0], rows, counts)
+
+    def forget(self) -> None:
+        self._seen.clear()
 
     def close(self) -> None:
         while self._undo:
