@@ -16,7 +16,6 @@ from ..errors import (
     DeadlineExceededError,
     InvalidArgumentError,
     ResourceExhaustedError,
-    UnavailableError,
     listed,
     quoted,
     suggestion,
@@ -30,6 +29,7 @@ _CHUNK_VALUES = 1 << 19
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
 _LONGEST_PAUSE_SECONDS = 2
+_PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "DATA_LOSS")  # The last is a full disk's too.
 
 
 class _Batch(NamedTuple):
@@ -301,10 +301,7 @@ class Streamer:
             try:
                 return self._client._call(self._client._updates.Update, request, None, safe=False), attempt > 0
             except Exception as error:
-                may_pass = (
-                    isinstance(error, UnavailableError | DeadlineExceededError)
-                    or getattr(error, "status", "") == "CANCELLED"
-                )
+                may_pass = getattr(error, "status", "") in _PASSING_STATUSES
                 pause = min(_LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 10))
                 if not may_pass or time.monotonic() > deadline or self._closing.wait(pause):
                     raise

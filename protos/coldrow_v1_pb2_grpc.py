@@ -309,7 +309,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DiscardUpdates(self, request, context):
-        """Undoes the live updates after a given one, for good and in every version.
+        """Undoes the live updates after a given one, for good.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

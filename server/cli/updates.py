@@ -41,7 +41,7 @@ def discard(
     after: Annotated[int, typer.Option(min=0, max=2**62, help="The sequence of the last update to keep.")],
     model: ModelName = "",
 ) -> None:
-    """Undo the updates after a given one, for good and in every version."""
+    """Undo the updates after a given one, for good."""
     with remote.admin(timeout=None) as client:
         client.discard_updates(model, after)
     show(f"No update after {after} is left.")

@@ -242,7 +242,8 @@ class LiveModel:
         folded, evicted = self._bases.make(base, name, evict, work.check)
         with self._lock:
             work.check()
-            self._bases.record(work.digest, folded, evicted, {own.digest for own in (*self.feeds, *self._works)})
+            loaded = {feed.digest for feed in self.feeds} | {own.digest for own in self._works}
+            self._bases.record(work.digest, folded, evicted, loaded)
         return folded, evicted
 
     def _make_feed(self, origin: Bundle, base: Bundle, work: _Work) -> Feed:

@@ -52,6 +52,8 @@ class UpdateLog:
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(1 << 20)
         options.set_max_open_files(64)
+        # The default would drop all that follows a damaged record, without a word.
+        options.set_wal_recovery_mode(rocksdict.DBRecoveryMode.tolerate_corrupted_tail_records())
         access = rocksdict.AccessType.read_only(False) if read_only else rocksdict.AccessType.read_write()
         with self._errors():
             self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)

@@ -160,7 +160,9 @@ def _explaining_disk_errors(method: Callable[..., Any]) -> Callable[..., Any]:
         except ColdrowError:
             raise
         except OSError as error:
-            raise ResourceExhaustedError(
+            # An update that meets this has changed nothing, and clients may send it again.
+            kind = UnavailableError if method.__name__ == "update" else ResourceExhaustedError
+            raise kind(
                 f"The state folder cannot be written: {error}. Free some space there, or mend that, and try again."
             ) from None
 
