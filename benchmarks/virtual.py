@@ -65,7 +65,7 @@ def lookups(folder: Path, scale: float = 1.0, rounds: int = 9) -> dict[str, Any]
     hot = IdSampler([rows], ZIPF_EXPONENT).draw(np.zeros(batches * _BATCH_IDS, np.int64), random).reshape(batches, -1)
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, path)
-        models = {table: stack.enter_context(coldrow.load(path, max(64 << 20, rows * 40))) for table in tables}
+        models = {table: stack.enter_context(coldrow.load(path, max(64 << 20, rows * ROW_BYTES))) for table in tables}
         for table, model in models.items():  # Shuffled, or rows would lie in the order in which they are asked for.
             speed(
                 model,
