@@ -84,7 +84,7 @@ class Settings(BaseModel):
         "128MiB", "Memory for the index of a version's updated rows, at 48 bytes each. Half of it starts a compaction."
     )
     update_log_size: Size = _setting("8GiB", "How much of a model's past updates to keep, for swaps and rollbacks.")
-    compaction_rate: Annotated[Size, Field(gt=0)] = _setting("64MiB", "The most bytes a second that compaction writes.")
+    compaction_rate: Annotated[Size, Field(gt=0)] = _setting("32MiB", "The most bytes a second that compaction writes.")
     evict_seconds: Duration = _setting(0, "How often to evict from virtual tables that have a policy. 0 is never.")
     evict_rows: Annotated[int, Field(ge=0)] = _setting(0, "Evict from such a table when it passes this many rows.")
     evict_size: Size = _setting(0, "Evict from such a table when its rows pass this size.")

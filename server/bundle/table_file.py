@@ -7,7 +7,6 @@ place is arithmetic and a miss is one read. docs/format.md has the bytes.
 import contextlib
 import dataclasses
 import fcntl
-import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ _MAGIC = b"coldrow\0"
 _HEADER = struct.Struct("<8sI4s16sQII")
 _CHECKSUM_BYTES = 4
 _SCAN_BYTES = 1 << 20
-_SYNC_BYTES = 16 << 20  # A larger burst of writes would hold up the reads of a server on the same disk.
+_SYNC_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -72,14 +71,15 @@ class Geometry:
         if spare := -len(rows) % self.rows_per_block:
             rows = np.pad(rows, ((0, spare), (0, 0)))
         used_bytes = self.rows_per_block * self.row_bytes
-        blocks = np.empty((len(rows) // self.rows_per_block, self.block_bytes), np.uint8)
+        blocks = _aligned(len(rows) // self.rows_per_block, self.block_bytes)
         blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
         blocks[:, used_bytes:] = 0
         _native.seal_blocks(blocks, self.salt + first_block)
         return blocks
 
     def header_page(self) -> np.ndarray:
-        page = np.zeros((1, PAGE_BYTES), np.uint8)
+        page = _aligned(1, PAGE_BYTES)
+        page[:] = 0
         fields = (_MAGIC, FORMAT_VERSION, self.dtype.encode(), self.file_id, self.rows, self.dim, self.tail_bytes)
         _HEADER.pack_into(page.data, 0, *fields)
         _native.seal_blocks(page, 0)
@@ -89,10 +89,12 @@ class Geometry:
 class TableWriter:
     """Takes encoded rows in order. The file is complete and durable once `finish` returns."""
 
-    def __init__(self, path: Path, geometry: Geometry, rows_known: bool = True) -> None:
+    def __init__(self, path: Path, geometry: Geometry, rows_known: bool = True, direct: bool = False) -> None:
+        """`direct` writes are slower, but come in no bursts that would hold up a server's reads."""
         self._geometry, self._rows_known = geometry, rows_known
-        self._file = path.open("xb")
-        self._file.write(geometry.header_page().data)
+        self._file = path.open("x+b", buffering=0)
+        if direct:
+            bypass_page_cache(self._file.fileno())
         self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # Rows short of a whole block.
         self._rows = self._blocks = self._unsynced_bytes = 0
 
@@ -116,14 +118,12 @@ class TableWriter:
     def finish(self) -> None:
         assert self._rows == self._geometry.rows or not self._rows_known
         self._write_blocks(self._spare)
-        if not self._rows_known:
-            self._file.seek(0)
-            self._file.write(dataclasses.replace(self._geometry, rows=self._rows).header_page().data)
+        write_at(self._file.fileno(), 0, dataclasses.replace(self._geometry, rows=self._rows).header_page())
         self._sync()
 
     def _write_blocks(self, rows: np.ndarray) -> None:
         blocks = self._geometry.sealed_blocks(rows, self._blocks)
-        self._file.write(blocks.ravel().data)
+        write_at(self._file.fileno(), self._geometry.offset_of(self._blocks), blocks)
         self._blocks += len(blocks)
         self._unsynced_bytes += blocks.nbytes
 
@@ -167,7 +167,7 @@ class TableFile:
         if not count:
             return np.empty((0, geometry.row_bytes), np.uint8)
         block, skipped = divmod(first, geometry.rows_per_block)
-        blocks = aligned(-(-(skipped + count) // geometry.rows_per_block), geometry.block_bytes)
+        blocks = _aligned(-(-(skipped + count) // geometry.rows_per_block), geometry.block_bytes)
         self._read(blocks, geometry.offset_of(block))
         return self._rows_in(blocks, block)[skipped : skipped + count]
 
@@ -186,7 +186,7 @@ class TableFile:
     def _blocks(self, every: int = 1) -> Iterator[tuple[int, np.ndarray]]:
         geometry = self.geometry
         step = max(1, min(geometry.blocks, _SCAN_BYTES // geometry.block_bytes))
-        buffer = aligned(step, geometry.block_bytes)
+        buffer = _aligned(step, geometry.block_bytes)
         for first in range(0, geometry.blocks, step)[::-every][::-1]:
             blocks = buffer[: geometry.blocks - first]
             self._read(blocks, geometry.offset_of(first))
@@ -209,7 +209,7 @@ class TableFile:
         return rows[: geometry.rows - first * geometry.rows_per_block]
 
     def _check(self) -> None:
-        page = aligned(1, PAGE_BYTES)
+        page = _aligned(1, PAGE_BYTES)
         self._read(page, 0)
         magic, version, *_ = _HEADER.unpack_from(page.data)
         if magic != _MAGIC or _native.damaged_blocks(page, 0):
@@ -229,7 +229,7 @@ def bypass_page_cache(fd: int) -> bool:
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
         # Some file systems take the flag and then refuse the read.
-        os.preadv(fd, [aligned(1, PAGE_BYTES).data], 0)
+        os.preadv(fd, [_aligned(1, PAGE_BYTES).data], 0)
     except (OSError, AttributeError):
         fcntl.fcntl(fd, fcntl.F_SETFL, flags)
         if hasattr(os, "posix_fadvise"):
@@ -238,5 +238,15 @@ def bypass_page_cache(fd: int) -> bool:
     return True
 
 
-def aligned(rows: int, columns: int) -> np.ndarray:
-    return np.frombuffer(mmap.mmap(-1, rows * columns, mmap.MAP_PRIVATE), np.uint8).reshape(rows, columns)
+def write_at(fd: int, offset: int, blocks: np.ndarray) -> None:
+    data = blocks.reshape(-1).data
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def _aligned(rows: int, columns: int) -> np.ndarray:
+    """For direct I/O."""
+    memory = np.empty(rows * columns + PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % PAGE_BYTES
+    return memory[start : start + rows * columns].reshape(rows, columns)

@@ -60,11 +60,11 @@ def in_hash_order(records: np.ndarray) -> np.ndarray:
 class VirtualWriter:
     """Takes one shard's records in hash order, in memory that does not grow with their number."""
 
-    def __init__(self, path: Path, dtype: RowType, dim: int) -> None:
+    def __init__(self, path: Path, dtype: RowType, dim: int, direct: bool = False) -> None:
         self._path, self._dim, self._file_id = path, dim, secrets.token_bytes(16)
         self._files = contextlib.ExitStack()
         geometry = Geometry(self._file_id, dtype, 0, dim, TAIL.itemsize)
-        self._table = self._files.enter_context(TableWriter(path, geometry, rows_known=False))
+        self._table = self._files.enter_context(TableWriter(path, geometry, rows_known=False, direct=direct))
         self._hashes = self._scratch()
         self._rows = self._first = self._last = 0
 

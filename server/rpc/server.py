@@ -14,6 +14,7 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from ..allocator import keep_freed_memory
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
@@ -27,7 +28,6 @@ from ..settings import Settings
 from ..updates.link import WriterLink
 from . import admin, event_loop, inference, kserve, predictor, updates
 from .access import Access, server_credentials
-from .allocator import keep_freed_memory
 from .calls import Calls, Method, Route
 from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
 from .metrics import Metrics

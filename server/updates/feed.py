@@ -18,7 +18,7 @@ from .. import _native
 from ..bundle.encoding import select_columns
 from ..bundle.folder import Bundle
 from ..bundle.overlay import INDEX_NAME, MOST_ROWS, rows_file
-from ..bundle.table_file import aligned, bypass_page_cache
+from ..bundle.table_file import bypass_page_cache, write_at
 from .batch import Batch, TableChange
 
 log = logging.getLogger(__name__)
@@ -161,11 +161,6 @@ def _map(fd: int) -> _native.ChangeIndex:
 
 def _write_at(path: Path, offset: int, blocks: np.ndarray) -> None:
     """Directly, or a reader's direct read would have to wait for the page cache to be written out."""
-    buffer = aligned(*blocks.shape)
-    buffer[:] = blocks
     with path.open("r+b", buffering=0) as file:
         bypass_page_cache(file.fileno())
-        data = buffer.reshape(-1).data
-        while data:
-            written = os.pwrite(file.fileno(), data, offset)
-            data, offset = data[written:], offset + written
+        write_at(file.fileno(), offset, blocks)

@@ -51,13 +51,13 @@ class Folding:
                     merged.base.link(file, self._target / file, self._may_point)
                 shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
             elif table.virtual:
-                with VirtualWriter(path, table.dtype, table.dim) as virtual:
+                with VirtualWriter(path, table.dtype, table.dim, direct=True) as virtual:
                     for records in self._paced(merged, shard):
                         virtual.write(eviction.survivors(records) if eviction else records)
                     shards.append(virtual.finish(path, shard.first_bucket, rows, shard.storage))
             else:
                 shards.append(shard.model_copy(update={"file_id": secrets.token_hex(16)}))
-                with TableWriter(path, geometry_of(table, shards[-1])) as writer:
+                with TableWriter(path, geometry_of(table, shards[-1]), direct=True) as writer:
                     for stretch in self._paced(merged, shard):
                         writer.write(stretch)
                     writer.finish()

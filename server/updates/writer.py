@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import sockets
+from ..allocator import keep_freed_memory
 from ..bundle.documents import file_name_for
 from ..bundle.folder import Bundle
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, UnavailableError, quoted
@@ -122,6 +123,7 @@ def run(settings: Settings, socket: Path, report: Connection) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they come while the server drains.
         signal.signal(number, signal.SIG_IGN)
     configure_logging(settings.log_format, settings.log_level, worker="writer")
+    keep_freed_memory()
     try:
         writer = Writer(settings)
         sockets.answer(socket, writer.handlers())
