@@ -101,8 +101,10 @@ class Connection:
         if request_id and not (isinstance(request_id, str) and request_id.isascii() and request_id.isprintable()):
             raise errors.InvalidArgumentError("A request id is a string: one line of printable ASCII.")
         metadata = self._metadata + ((("x-request-id", request_id),) if request_id else ())
-        while True:
-            yield {"metadata": metadata, "timeout": deadline and max(0, deadline - time.monotonic())}
+        # gRPC rounds a deadline up, so a call with no time left could still be answered.
+        while (left := deadline and deadline - time.monotonic()) is None or left > 0:
+            yield {"metadata": metadata, "timeout": left}
+        raise _error_type(grpc.StatusCode.DEADLINE_EXCEEDED)("The call's deadline passed before it could be sent.")
 
     def _pause_or_raise(self, error: Any, attempt: int, keywords: dict[str, Any], safe: bool) -> float:
         """How long to wait before trying again. Overload is not retried, as that would add to it."""
