@@ -1,7 +1,6 @@
 """A real DistributedModelParallel run in two processes: exported live, and from its checkpoint."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import coldrow
 from tests.export.models import TRAINED_LIMITS, Scorer, Trained, assert_serves, build_trained, manifest_of, shards_of
+from tests.gloo import run_two_ranks
 from tests.reference import quantized
 
 ROOT = Path(__file__).parents[2]
@@ -20,14 +20,7 @@ LIMITS = TRAINED_LIMITS | {"raw": 20}  # With ids that training never saw.
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.export.ranks", str(folder)]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, env=environment) for rank in range(2)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks("tests.export.ranks", folder)
     return folder
 
 

@@ -1,8 +1,5 @@
 """The streamer, with real trainers and a real server."""
 
-import os
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -15,7 +12,8 @@ import coldrow
 from coldrow.clients import streamer as streaming
 from examples import online_training
 from tests import reference
-from tests.serving.support import ROOT, eventually
+from tests.gloo import run_two_ranks
+from tests.serving.support import eventually
 
 from . import ranks
 from .support import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
@@ -25,15 +23,8 @@ def test_two_ranks_keep_a_server_level_with_them(tmp_path):
     model = ranks.Model()
     bags = reference.random_bags(np.random.default_rng(0), ranks.LIMITS, 4)
     coldrow.export(model, tmp_path / "models/m", reference.kjt(bags), fused_params=reference.on_ssd("rows"))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     with serve(tmp_path) as server, connect(server) as client:
-        line = [sys.executable, "-m", "tests.updates.ranks", str(tmp_path), server.target]
-        trainers = [subprocess.Popen([*line, str(rank)], cwd=ROOT, env=environment) for rank in range(2)]
-        try:
-            assert [trainer.wait(600) for trainer in trainers] == [0, 0]
-        finally:
-            for trainer in trainers:
-                trainer.kill()
+        run_two_ranks("tests.updates.ranks", tmp_path, server.target)
         with pytest.warns(UserWarning, match="single process"):
             dcp.load(state := ranks.Model().state_dict(), checkpoint_id=tmp_path / "checkpoint")
         for name, rows in ranks.LIMITS.items():
