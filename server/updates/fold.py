@@ -23,7 +23,7 @@ class Folded(NamedTuple):
 
 
 class Folding:
-    """`pace` is told the bytes of each stretch, and may sleep or raise. With `may_point`, no file is ever copied."""
+    """`pace` is told the bytes of each stretch, and may sleep or raise. With `may_point`, no shard is ever copied."""
 
     def __init__(self, target: Path, pace: Callable[[int], object], may_point: bool) -> None:
         self._target, self._pace, self._may_point = target, pace, may_point
