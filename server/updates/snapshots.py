@@ -132,10 +132,10 @@ def open_snapshot(path: str | Path) -> Snapshot:
 
 def take(model: LiveModel, origin: Bundle, folder: Path, name: str) -> Snapshot:
     now = datetime.now(UTC)
-    path = _path_of(folder, name or f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+    path = _path_of(folder, name or f"{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}")
     draft = folder / f".{secrets.token_hex(8)}"
     if path.exists():
-        raise InvalidArgumentError(f"There is a snapshot {quoted(name)} already. Clear it, or choose another name.")
+        raise InvalidArgumentError(f"There is a snapshot {quoted(path.name)} already. Clear it, or use another name.")
     try:
         (draft / "holds").mkdir(parents=True)
         with model.checkpointed(origin, draft / "log") as (base, sequence):
