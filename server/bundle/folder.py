@@ -120,9 +120,7 @@ class Bundle:
                 sync_file(copy)
 
     def link_files(self, folder: Path, may_point: bool) -> None:
-        """All but the manifest."""
-        shards = [shard for table in self.manifest.tables for shard in table.row_files()]
-        for file in [*(spec.file for spec in self.manifest.small_files()), *(shard.file for shard in shards)]:
+        for file in self.manifest.files():
             self.link(file, folder / file, may_point)
 
     def read_tensors(self) -> dict[str, np.ndarray]:

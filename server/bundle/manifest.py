@@ -54,6 +54,9 @@ class ShardSpec(Record):
     first_bucket: Annotated[int, Field(ge=0, lt=BUCKETS)] = 0
     index: IndexSpec | None = None
 
+    def files(self) -> list[str]:
+        return [self.file, *([self.index.data.file] if self.index else [])]
+
 
 class DeltaSpec(Record):
     """Rows that replace those of the shards, and of earlier deltas."""
@@ -105,6 +108,9 @@ class TableSpec(Record):
 
     def small_files(self) -> list[FileSpec]:
         return [*(shard.index.data for shard in self.shards if shard.index), *(delta.ids for delta in self.deltas)]
+
+    def files(self) -> list[str]:
+        return [*(shard.file for shard in self.row_files()), *(spec.file for spec in self.small_files())]
 
     def band_spans(self) -> list[tuple[int, int]]:
         """The first column and the width of each band."""
@@ -218,9 +224,17 @@ class Manifest(Document):
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
 
-    def small_files(self) -> list[FileSpec]:
+    def own_files(self) -> list[FileSpec]:
+        """Those that belong to no table."""
         dense = [self.dense.graph, self.dense.weights] if self.dense else []
-        return dense + ([self.tensors] if self.tensors else []) + [f for t in self.tables for f in t.small_files()]
+        return dense + ([self.tensors] if self.tensors else [])
+
+    def small_files(self) -> list[FileSpec]:
+        return self.own_files() + [spec for table in self.tables for spec in table.small_files()]
+
+    def files(self) -> list[str]:
+        """All but the manifest."""
+        return [*(spec.file for spec in self.own_files()), *(file for table in self.tables for file in table.files())]
 
     def stored_bytes(self, storage: Storage) -> int:
         return sum(t.shard_bytes(s) for t in self.tables for s in t.row_files() if s.storage == storage)

@@ -68,12 +68,14 @@ class Geometry:
 
     def sealed_blocks(self, rows: np.ndarray, first_block: int) -> np.ndarray:
         """The last block is filled up with zeros."""
-        if spare := -len(rows) % self.rows_per_block:
-            rows = np.pad(rows, ((0, spare), (0, 0)))
+        whole, rest = divmod(len(rows), self.rows_per_block)
         used_bytes = self.rows_per_block * self.row_bytes
-        blocks = _aligned(len(rows) // self.rows_per_block, self.block_bytes)
-        blocks[:, :used_bytes] = rows.reshape(len(blocks), used_bytes)
-        blocks[:, used_bytes:] = 0
+        blocks = _aligned(whole + bool(rest), self.block_bytes)
+        blocks[:whole, :used_bytes] = rows[: len(rows) - rest].reshape(whole, used_bytes)
+        blocks[:whole, used_bytes:] = 0
+        if rest:
+            blocks[whole] = 0
+            blocks[whole, : rest * self.row_bytes] = rows[-rest:].reshape(-1)
         _native.seal_blocks(blocks, self.salt + first_block)
         return blocks
 

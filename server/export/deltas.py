@@ -59,7 +59,7 @@ def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed
     tables = []
     for plan in plans:
         table = _base_of(plan, base)
-        for file in (*(shard.file for shard in table.row_files()), *(spec.file for spec in table.small_files())):
+        for file in table.files():
             base.link(file, staging.path / file, may_point=(base.path / file).is_symlink())
         ids = _distinct_ids(plan.name, changed.get(plan.name, []))
         deltas = [_write_delta(staging, plan, table, ids)] if len(ids) else []

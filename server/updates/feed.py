@@ -8,7 +8,9 @@ import os
 import secrets
 import shutil
 import time
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +19,9 @@ import numpy as np
 from .. import _native
 from ..bundle.encoding import select_columns
 from ..bundle.folder import Bundle
+from ..bundle.manifest import TableSpec
 from ..bundle.overlay import INDEX_NAME, MOST_ROWS, rows_file
-from ..bundle.table_file import bypass_page_cache, write_at
+from ..bundle.table_file import Geometry, bypass_page_cache, write_at
 from .batch import Batch, TableChange
 
 log = logging.getLogger(__name__)
@@ -29,9 +32,19 @@ _HAND_OVER_SECONDS = 3
 
 
 class _Entries(NamedTuple):
+    sequence: int
     table: int
     ids: np.ndarray
     rows: np.ndarray
+
+
+class _RowsFile:
+    """Written directly, or a reader's direct read would have to wait for the page cache to be written out."""
+
+    def __init__(self, path: Path, geometry: Geometry) -> None:
+        self.geometry, self.fd = geometry, os.open(path, os.O_RDWR)
+        weakref.finalize(self, os.close, self.fd)
+        bypass_page_cache(self.fd)
 
 
 class Feed:
@@ -45,6 +58,7 @@ class Feed:
         self._next_row: Counter[str] = Counter()
         self._row_bytes, self._most_row_bytes = 0, _ROW_BYTES_AN_INDEX_BYTE * index_bytes
         self._skipped: set[str] = set()
+        self._files: dict[str, list[_RowsFile]] = {}
         self._is_allocated = False
         self.hand_over()
 
@@ -81,29 +95,34 @@ class Feed:
         row_bytes = sum(change.rows.nbytes for change in batch.changes)
         return max(batch.size / self.changes.capacity, row_bytes / self._most_row_bytes)
 
-    def write_rows(self, batch: Batch) -> list[_Entries]:
-        """No reader can find them yet. If the batch fails, they stay unused."""
+    def write_rows(self, batches: Sequence[Batch]) -> list[_Entries]:
+        """No reader can find them yet. If a batch fails, they stay unused."""
         if not self._is_allocated and hasattr(os, "posix_fallocate"):
             # A write to a mapped hole on a full disk would be a signal, not an error.
             with (self.folder / INDEX_NAME).open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, self._index_bytes)
             self._is_allocated = True
+        by_table: defaultdict[str, list[tuple[int, TableChange]]] = defaultdict(list)
+        for batch in batches:
+            for given in batch.changes:
+                if change := self._fitted(given):
+                    by_table[given.table].append((batch.sequence, change))
         entries = []
-        for given in batch.changes:
-            number, table = self._tables.get(given.table, (0, None))
-            if table and (change := given.fitted_to(table)):
-                rows = np.concatenate([self._append(change), np.full(len(change.deleted_ids), -1)])
-                entries.append(_Entries(number, np.concatenate([change.ids, change.deleted_ids]), rows))
-                self.upserts[table.name] += len(change.ids)
-            elif given.table not in self._skipped:
-                self._skipped.add(given.table)
-                fields = {"model": self.origin.name, "version": self.origin.version, "table": given.table}
-                log.warning("updates do not fit a version's tables, and are left out of it", extra=fields)
+        for name, changes in by_table.items():
+            number, table = self._tables[name]
+            first = self._append(number, table, np.concatenate([change.rows for _, change in changes]))
+            for sequence, change in changes:
+                count, ids = len(change.ids), np.concatenate([change.ids, change.deleted_ids])
+                rows = np.arange(first, first + len(ids))
+                rows[count:] = -1
+                entries.append(_Entries(sequence, number, ids, rows))
+                self.upserts[name] += count
+                first += count
         return entries
 
     def publish(self, entries: list[_Entries], sequence: int) -> None:
-        for table, ids, rows in entries:
-            self.changes.add(table, ids, rows, sequence)
+        for own in entries:
+            self.changes.add(own.table, own.ids, own.rows, own.sequence)
         self.changes.publish(sequence)
 
     def remove_if_unheld(self) -> bool:
@@ -113,21 +132,33 @@ class Feed:
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _append(self, change: TableChange) -> np.ndarray:
-        """Returns the rows' numbers, which all bands share. A block that a reader may know is never written again."""
-        (number, table), count = self._tables[change.table], len(change.ids)
+    def _fitted(self, given: TableChange) -> TableChange | None:
+        _, table = self._tables.get(given.table, (0, None))
+        change = given.fitted_to(table) if table else None
+        if change is None and given.table not in self._skipped:
+            self._skipped.add(given.table)
+            fields = {"model": self.origin.name, "version": self.origin.version, "table": given.table}
+            log.warning("updates do not fit a version's tables, and are left out of it", extra=fields)
+        return change
+
+    def _append(self, number: int, table: TableSpec, rows: np.ndarray) -> int:
+        """Returns the first row's number, which all bands share. A block that a reader may know is never rewritten."""
         first = end = self._next_row[table.name]
-        for band, span in enumerate(table.band_spans() if count else ()):
-            path, geometry = rows_file(self.folder, number, table, band)
-            block, gap = divmod(first, geometry.rows_per_block)
+        if not len(rows):
+            return first
+        spans = table.band_spans()
+        if table.name not in self._files:
+            self._files[table.name] = [_RowsFile(*rows_file(self.folder, number, table, n)) for n in range(len(spans))]
+        for file, span in zip(self._files[table.name], spans, strict=True):
+            block, gap = divmod(first, file.geometry.rows_per_block)
+            own = select_columns(rows, table.dtype, *span)
             # Bands may differ in their rows a block. The rows before `first` in this one are only padding.
-            rows = np.pad(select_columns(change.rows, table.dtype, *span), ((gap, 0), (0, 0)))
-            blocks = geometry.sealed_blocks(rows, block)
-            _write_at(path, geometry.offset_of(block), blocks)
-            end = max(end, (block + len(blocks)) * geometry.rows_per_block)
+            blocks = file.geometry.sealed_blocks(np.pad(own, ((gap, 0), (0, 0))) if gap else own, block)
+            write_at(file.fd, file.geometry.offset_of(block), blocks)
+            end = max(end, (block + len(blocks)) * file.geometry.rows_per_block)
             self._row_bytes += blocks.nbytes
         self._next_row[table.name] = end
-        return np.arange(first, first + count)
+        return first
 
 
 def supersede(folder: Path) -> None:
@@ -157,10 +188,3 @@ def _map(fd: int) -> _native.ChangeIndex:
     mapping = mmap.mmap(fd, 0)
     mapping.madvise(mmap.MADV_RANDOM)
     return _native.ChangeIndex(np.frombuffer(mapping, np.uint8))
-
-
-def _write_at(path: Path, offset: int, blocks: np.ndarray) -> None:
-    """Directly, or a reader's direct read would have to wait for the page cache to be written out."""
-    with path.open("r+b", buffering=0) as file:
-        bypass_page_cache(file.fileno())
-        write_at(file.fileno(), offset, blocks)

@@ -36,7 +36,7 @@ class Folding:
             eviction = EvictionPass(table, time.time()) if table.name in evict and table.eviction else None
             tables.append(self._table(merged, eviction))
             evicted |= {table.name: eviction.evicted} if eviction else {}
-        for spec in base.manifest.model_copy(update={"tables": []}).small_files():
+        for spec in base.manifest.own_files():
             base.link(spec.file, self._target / spec.file)
         return Folded(base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence}), evicted)
 
@@ -47,7 +47,7 @@ class Folding:
         for shard in table.shards:
             changes, path = merged.changes_in(shard), self._target / shard.file
             if changes.start >= changes.stop and not eviction:
-                for file in (shard.file, *([shard.index.data.file] if shard.index else [])):
+                for file in shard.files():
                     merged.base.link(file, self._target / file, self._may_point)
                 shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
             elif table.virtual:

@@ -29,6 +29,8 @@ COMPACTED_FROM = 0.5
 _MOST_A_BATCH = 0.25
 _PATIENCE_SECONDS = 20
 _MOST_PUBLISHER_BYTES = 256
+_BATCHES_AT_ONCE = 64
+_SHARE_AT_ONCE = 1 / 512
 
 
 @dataclass(eq=False)
@@ -216,7 +218,7 @@ class LiveModel:
         return not self._orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds)
 
     def _apply(self, batch: Batch, publisher: str, sequence: int | None) -> None:
-        written = [feed.write_rows(batch) for feed in self.feeds]
+        written = [feed.write_rows([batch]) for feed in self.feeds]
         self.log.append(batch, publisher, sequence)
         for feed, entries in zip(self.feeds, written, strict=True):
             feed.publish(entries, batch.sequence)
@@ -267,10 +269,16 @@ class LiveModel:
             base, _ = self._fold(origin, base, work, ())
 
     def _catch_up(self, feed: Feed) -> bool:
-        through = self.log.state.sequence
+        """Small batches are written together, as each write costs more than its rows do."""
+        through, share = self.log.state.sequence, 0.0
+        batches: list[Batch] = []
         for batch in self.log.between(feed.changes.sequence, through):
-            if feed.fullness() + feed.share_of(batch) > 1 - _MOST_A_BATCH:
+            batches.append(batch)
+            share += feed.share_of(batch)
+            if feed.fullness() + share > 1 - _MOST_A_BATCH:
                 return False
-            feed.publish(feed.write_rows(batch), batch.sequence)
-        feed.changes.publish(through)
+            if len(batches) >= _BATCHES_AT_ONCE or share >= _SHARE_AT_ONCE:
+                feed.publish(feed.write_rows(batches), batch.sequence)
+                batches, share = [], 0.0
+        feed.publish(feed.write_rows(batches) if batches else [], through)
         return True
