@@ -27,7 +27,7 @@ from .batch import Batch, TableChange
 log = logging.getLogger(__name__)
 
 # An overlay's rows may take this many times the index's budget on disk.
-_ROW_BYTES_AN_INDEX_BYTE = 16
+ROW_BYTES_AN_INDEX_BYTE = 16
 _HAND_OVER_SECONDS = 3
 
 
@@ -56,7 +56,7 @@ class Feed:
         self.upserts: Counter[str] = Counter()
         self._tables = {table.name: (number, table) for number, table in enumerate(base.manifest.tables)}
         self._next_row: Counter[str] = Counter()
-        self._row_bytes, self._most_row_bytes = 0, _ROW_BYTES_AN_INDEX_BYTE * index_bytes
+        self._row_bytes, self._most_row_bytes = 0, ROW_BYTES_AN_INDEX_BYTE * index_bytes
         self._skipped: set[str] = set()
         self._files: dict[str, list[_RowsFile]] = {}
         self._is_allocated = False

@@ -17,6 +17,8 @@ _BATCH = struct.Struct(">cQ")
 _AFTER_BATCHES = b"c"
 _PUBLISHER = b"p"
 _STATE = b"s"
+MEMTABLE_BYTES = 16 << 20  # There are two while one is written out.
+BLOCK_CACHE_BYTES = 4 << 20
 
 
 class BaseRecord(Record):
@@ -47,7 +49,10 @@ class UpdateLog:
         options = rocksdict.Options(raw_mode=True)
         options.create_if_missing(not read_only)
         options.set_compression_type(rocksdict.DBCompressionType.none())
-        options.set_write_buffer_size(16 << 20)
+        options.set_write_buffer_size(MEMTABLE_BYTES)
+        blocks = rocksdict.BlockBasedOptions()
+        blocks.set_block_cache(rocksdict.Cache(BLOCK_CACHE_BYTES))
+        options.set_block_based_table_factory(blocks)
         options.set_bytes_per_sync(1 << 20)
         options.set_keep_log_file_num(2)
         options.set_max_log_file_size(1 << 20)
