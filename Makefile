@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint bench protos clean
+.PHONY: setup demo test lint soak bench protos clean
 
 setup: $(VENV)/.built
 
@@ -32,6 +32,10 @@ lint: setup
 	cp -Rp server build/tree/coldrow && cp -Rp clients protos build/tree/coldrow/
 	MYPYPATH=build/tree $(BIN)/mypy -p coldrow
 	PYTHONPATH=build/tree $(BIN)/lint-imports
+
+soak: setup
+	$(BIN)/python -m tests.faults $(SOAK)
+	$(BIN)/python -m tests.fuzz
 
 bench: setup
 	$(BIN)/python -m benchmarks $(BENCH)
