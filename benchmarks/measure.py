@@ -1,5 +1,6 @@
 """What the benchmarks share: taking turns, spreads, and the disk's limit."""
 
+import contextlib
 import json
 import os
 import platform
@@ -95,6 +96,18 @@ def cpu_seconds(pid: int) -> float:
 
 def peak_resident_bytes(pid: int) -> int:
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def family_memory(pid: int) -> int:
+    """Of a process and its children. A mapped file counts once, and the page cache of scratch files not at all."""
+    private, mapped = 0, {}
+    for process in family(pid):
+        with contextlib.suppress(psutil.Error, OSError):
+            for own in process.memory_maps():
+                private += own.anonymous
+                if own.path.startswith("/") and not Path(own.path).name.startswith("#"):
+                    mapped[own.path] = max(mapped.get(own.path, 0), own.rss - own.anonymous)
+    return private + sum(mapped.values())
 
 
 def hardware() -> dict[str, Any]:

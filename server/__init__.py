@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
+    from .planner.layout import lay_out
+    from .planner.plan import plan
+    from .planner.result import Plan
     from .result import Result
     from .runtime.local import Model, load
     from .updates.snapshots import open_snapshot
@@ -44,6 +47,7 @@ __all__ = [
     "Model",
     "NotFoundError",
     "PermissionDeniedError",
+    "Plan",
     "ResourceExhaustedError",
     "Result",
     "StorageError",
@@ -54,22 +58,27 @@ __all__ = [
     "UnavailableError",
     "export",
     "export_tables",
+    "lay_out",
     "load",
     "open_snapshot",
+    "plan",
 ]
 
 _HOMES = {
     "AsyncClient": ".clients.client",
     "Client": ".clients.client",
     "Model": ".runtime.local",
+    "Plan": ".planner.result",
     "Result": ".result",
     "Streamer": ".clients.streamer",
     "Table": ".export.arrays",
     "Tls": ".clients.connection",
     "export": ".export.model",
     "export_tables": ".export.arrays",
+    "lay_out": ".planner.layout",
     "load": ".runtime.local",
     "open_snapshot": ".updates.snapshots",
+    "plan": ".planner.plan",
 }
 
 

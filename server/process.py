@@ -26,6 +26,8 @@ class ServerProcess:
         **settings: object,
     ) -> None:
         settings = {"port": 0, "metrics_port": 0} | settings | {"log_format": "json", "log_level": "info"}
+        if not (settings.get("memory") or settings.get("plan")):  # The caller shares the container's memory.
+            environment = {"COLDROW_CACHE_SIZE": "1GiB", **(environment or os.environ)}
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value is not None]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "coldrow", "serve", *flags, "--", os.fspath(path)],

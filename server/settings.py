@@ -12,10 +12,12 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .errors import InvalidArgumentError, listed, quoted, suggestion
+from .limits import usable_cores
 from .sizes import parse_size
 
 ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20
+_MOST_DENSE_THREADS = 8
 # Read by the command line itself or by the clients, and those that Kubernetes sets for a Service named coldrow.
 _OTHER_VARIABLES = re.compile(r"CONFIG|TARGET|TOKEN|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
 
@@ -26,6 +28,14 @@ def _folded(value: Any) -> Any:
 
 def _items(value: Any) -> Any:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _budget(value: Any) -> Any:
+    if _folded(value) in ("auto", None):
+        return _folded(value)
+    if not (size_bytes := parse_size(value)):
+        raise ValueError("Give a size above 0, or auto")
+    return size_bytes
 
 
 def _pins(value: Any) -> Any:
@@ -59,6 +69,10 @@ class Settings(BaseModel):
     metrics_port: Port = _setting(9090, "The HTTP port of Prometheus metrics. 0 takes a free one.")
     state_dir: File | None = _setting(None, "Where live updates, snapshots and the hot set are kept.")
 
+    memory: Annotated[Literal["auto"] | int | None, BeforeValidator(_budget)] = _setting(
+        None, "Plan the tables' storage and the cache for this much memory. auto is the container's limit."
+    )
+    plan: File | None = _setting(None, "A plan that `coldrow plan --out` has saved.")
     cache_size: Size = _setting("1GiB", "Memory for the cached rows of all SSD tables, with their index.")
     device: str = _setting("auto", "Where the dense part and cuda tables run: auto, cpu, cuda or cuda:N.")
     cpu_kernel: Annotated[Literal["native", "fbgemm"], Folded] = _setting(
@@ -129,6 +143,13 @@ class Settings(BaseModel):
     slow_ms: Duration = _setting(250, "Requests slower than this are logged, at most ten a second.")
     drain_seconds: Duration = _setting(25, "How long requests under way may take after SIGTERM.")
 
+    def dense_turns(self, has_gpu: bool, cores: int | None = None) -> int:
+        own_cores = max(1, (cores or usable_cores()) // self.workers)
+        return self.dense_threads or (1 if has_gpu else min(own_cores, _MOST_DENSE_THREADS))
+
+    def lanes(self, has_gpu: bool) -> int:
+        return self.dense_turns(has_gpu) + self.prefetch
+
     @model_validator(mode="after")
     def _tls_is_complete(self) -> Self:
         if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
@@ -140,7 +161,7 @@ class Settings(BaseModel):
 
 def gather_settings(flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None) -> Settings:
     values, origins = {}, {}
-    for name, value in (_read_config(config) if config else {}).items():
+    for name, value in (read_config(config) if config else {}).items():
         values[name], origins[name] = value, f"{name} in {config}"
     for name in Settings.model_fields:
         variable = ENV_PREFIX + name.upper()
@@ -172,15 +193,15 @@ def unknown_variables(environment: Mapping[str, str]) -> list[str]:
     ]
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, most_bytes: int = _MAX_CONFIG_BYTES) -> str:
     """A small text file, as any usual editor saves it."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_MAX_CONFIG_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise InvalidArgumentError(f"{what} {path} cannot be read: {error.strerror}.") from None
-    if len(data) > _MAX_CONFIG_BYTES:
-        raise InvalidArgumentError(f"{what} {path} is larger than 1 MiB. Is it the right file?")
+    if len(data) > most_bytes:
+        raise InvalidArgumentError(f"{what} {path} is larger than {most_bytes >> 20} MiB. Is it the right file?")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -210,7 +231,7 @@ class _YamlLoader(yaml.BaseLoader):
         return mapping
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path, "The config file").replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
     is_toml = path.suffix.lower() == ".toml"
     if text.lstrip().startswith("{"):  # JSON is YAML, except that it may be indented with tabs.

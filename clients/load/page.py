@@ -1,6 +1,6 @@
 """A report as one HTML page that needs no scripts and no network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from html import escape
 from importlib import resources
 from string import Template
@@ -10,28 +10,62 @@ from .plots import Point, Series, line_chart
 from .results import Report, Step
 from .summary import figure
 
+_STEPS_CAPTION = (
+    "Latency runs from the time at which a request was due. Reads and CPU are the server's, for one request. "
+    "Orange rows had errors or missed the bound."
+)
+
 
 def render(report: Report) -> str:
     facts = (
         f"{report.method} on {report.target} · {summary.describe(report.traffic)} · "
         f"{report.processes} process(es) with {report.connections} connection(s) each · {report.created}"
     )
-    notes = "".join(f"<li>{escape(line)}</li>" for line in summary.warnings(report))
-    return Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
-        title=escape(f"{report.model}, version {report.version}"),
-        facts=escape(facts),
-        verdict=escape(summary.verdict(report)),
+    return document(
+        title=f"Load test: {report.model}, version {report.version}",
+        facts=facts,
+        verdict=summary.verdict(report),
         tiles=_tiles(summary.best_step(report)),
-        notes=f'<ul class="notes">{notes}</ul>' if notes else "",
+        notes=summary.warnings(report),
         charts=_charts(report),
-        table=_table(report),
+        tables=table_figure("Steps, in the order run", _table(report), _STEPS_CAPTION),
     )
 
 
-def _tiles(step: Step | None) -> str:
+def document(
+    title: str,
+    facts: str,
+    verdict: str,
+    tiles: Mapping[str, str],
+    notes: Iterable[str],
+    charts: Iterable[tuple[str, ...]],
+    tables: str,
+) -> str:
+    """A chart is a title, its HTML, a caption, and what to say if it is empty. `tables` is HTML too."""
+    items = "".join(f"<li>{escape(line)}</li>" for line in notes)
+    return Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
+        title=escape(title),
+        facts=escape(facts),
+        verdict=escape(verdict),
+        tiles="".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items()),
+        notes=f'<ul class="notes">{items}</ul>' if items else "",
+        charts="".join(
+            f"<figure><h2>{name}</h2>{chart}<figcaption>{caption if chart else empty}</figcaption></figure>"
+            for name, chart, caption, empty in charts
+        ),
+        tables=tables,
+    )
+
+
+def table_figure(title: str, rows: str, caption: str = "") -> str:
+    table = f'<div class="scroll"><table>{rows}</table></div>'
+    return f'<figure class="wide"><h2>{title}</h2>{table}<figcaption>{caption}</figcaption></figure>'
+
+
+def _tiles(step: Step | None) -> dict[str, str]:
     if step is None:
-        return ""
-    tiles = {
+        return {}
+    return {
         "answers a second": figure(step.throughput),
         "p50, ms": figure(step.latency_ms["p50"]),
         "p99, ms": figure(step.latency_ms["p99"]),
@@ -39,10 +73,9 @@ def _tiles(step: Step | None) -> str:
         "reads a request": figure(step.server.reads_per_request),
         "CPU ms a request": figure(step.server.cpu_ms_per_request),
     }
-    return "".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items())
 
 
-def _charts(report: Report) -> str:
+def _charts(report: Report) -> list[tuple[str, ...]]:
     # A search's closed-loop probe does not lie on the curve of its open-loop steps.
     steps = [step for step in report.steps if step.rate] or report.steps
     load = "Offered requests a second" if any(step.rate for step in steps) else "Answers a second"
@@ -69,7 +102,7 @@ def _charts(report: Report) -> str:
         series("client", 1, "ms", lambda step: step.client_cpu_ms_per_request),
     ]
     hollow, no_hits = "Hollow points had errors, or were limited by the client.", "No SSD table was looked up."
-    charts = [
+    return [
         (
             "Latency against load",
             line_chart(latency, load, "Latency, ms (log scale)", logarithmic=True, rule=bound),
@@ -85,10 +118,6 @@ def _charts(report: Report) -> str:
         ("Hit rate against load", line_chart([hits], load, "Cache hits, %", y_max=100), hollow, no_hits),
         ("CPU time against load", line_chart(cpu, load, "CPU ms a request"), hollow, "No request was sent."),
     ]
-    return "".join(
-        f"<figure><h2>{title}</h2>{chart}<figcaption>{caption if chart else empty}</figcaption></figure>"
-        for title, chart, caption, empty in charts
-    )
 
 
 def _table(report: Report) -> str:

@@ -49,8 +49,8 @@ class Requests:
         self._model, self._traffic, self._version, self._part = model, traffic, version, (part, parts)
         self._rng = np.random.default_rng([traffic.seed, part])
         names = [feature.name for feature in model.features]
-        _check_names("--shared", traffic.shared, [*names, *(tensor.name for tensor in model.dense_inputs)])
-        _check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
+        check_names("--shared", traffic.shared, [*names, *(tensor.name for tensor in model.dense_inputs)])
+        check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
         self.trace = None
         if traffic.trace:
             self.trace = Trace(traffic.trace, names, format=traffic.trace_format, columns=traffic.trace_columns)
@@ -149,7 +149,9 @@ class _Group:
         self._names = tuple(feature.name for feature in features)
         self._shared, self._weighted, self._traced = shared, weighted, traced
         self.bags = 1 if shared else traffic.batch
-        self.means = np.array([_bag_length(feature, traffic.bag_lengths) for feature in features])
+        self.means = np.array(
+            [bag_length(f.name, f.example_length, f.max_length, traffic.bag_lengths) for f in features]
+        )
         table_of = {embedding.feature: embedding.table for embedding in model.embeddings}
         rows_of = {table.name: table.rows for table in model.tables}
         tables = [table_of.get(name, name) for name in self._names]
@@ -186,15 +188,15 @@ def _spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def _bag_length(feature: Any, wanted: Mapping[str, float]) -> float:
-    longest = feature.max_length or _MAX_REQUEST_VALUES
-    length = wanted.get(feature.name, min(wanted.get("", feature.example_length or 1), longest))
+def bag_length(name: str, usual: float, longest: int, wanted: Mapping[str, float]) -> float:
+    longest = longest or _MAX_REQUEST_VALUES
+    length = wanted.get(name, min(wanted.get("", usual or 1), longest))
     if not 0 <= length <= longest:
-        raise InvalidArgumentError(f"Feature {quoted(feature.name)} takes bags of 0 to {longest} ids, not {length:g}.")
+        raise InvalidArgumentError(f"Feature {quoted(name)} takes bags of 0 to {longest} ids, not {length:g}.")
     return float(length)
 
 
-def _check_names(flag: str, given: Any, known: list[str]) -> None:
+def check_names(flag: str, given: Any, known: list[str]) -> None:
     for name in given:
         if name not in known:
             raise InvalidArgumentError(

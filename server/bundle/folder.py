@@ -1,5 +1,6 @@
 """Bundles on disk. A model is a folder of numbered versions, and each version is a bundle."""
 
+import contextlib
 import errno
 import os
 import re
@@ -74,6 +75,25 @@ class ModelFolder:
         if models := sorted(child.name for child in children if versions_in(child)):
             return f"{self.path} is a folder of models. Give one of them: {listed(models)}."
         return f"{self.path} holds no model: it has neither numbered versions nor a {MANIFEST_NAME}."
+
+
+def holds_one_model(root: ModelFolder) -> bool:
+    """A numbered folder that has versions of its own is a model named by a number."""
+    return any(not versions_in(root.path_of(version)) for version in root.versions())
+
+
+def models_in(root: ModelFolder) -> list[ModelFolder]:
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        # A name that is not valid text could not be sent in a request.
+        names = sorted(name for name in os.listdir(root.path) if name.isprintable() and name[0] != ".")
+    return [ModelFolder(name, root.path / name) for name in names if versions_in(root.path / name)]
+
+
+def model_folders(path: Path) -> list[ModelFolder]:
+    """Of a model's folder, or of a folder of models."""
+    root = ModelFolder.at(path)
+    return [root] if holds_one_model(root) else models_in(root)
 
 
 @dataclass(frozen=True)

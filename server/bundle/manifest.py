@@ -1,10 +1,12 @@
 """The manifest: what a bundle holds, and how features, tables and the dense part connect."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
 
@@ -23,6 +25,10 @@ Count = Annotated[int, Field(ge=0, lt=2**48)]
 Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
 
 
+FileId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Storages = Mapping[str, Storage | Sequence[Storage]]  # By table: one for it, or one for each of its shards.
+
+
 class FileSpec(Record):
     file: FileName
     size_bytes: Count
@@ -39,23 +45,50 @@ class IndexSpec(Record):
     twins: Count
 
 
+class LayoutSpec(Record):
+    """A table file with a copy of some of a shard's rows, in the order in which traffic reads them."""
+
+    file: FileName
+    file_id: FileId
+    rows: Annotated[int, Field(gt=0, lt=2**32)]
+    index: FileSpec
+
+
 class ShardSpec(Record):
     """A rectangle of a table, in a file of its own."""
 
     file: FileName
     # Names the contents, across versions and hosts. The file's header repeats it.
-    file_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    file_id: FileId
     first_row: Count
     rows: Count
     first_column: Count
     columns: Width
     storage: Storage
+    layout: LayoutSpec | None = None
     # In a virtual table only.
     first_bucket: Annotated[int, Field(ge=0, lt=BUCKETS)] = 0
     index: IndexSpec | None = None
 
     def files(self) -> list[str]:
-        return [self.file, *([self.index.data.file] if self.index else [])]
+        return [own.file for own in self.row_files()] + [spec.file for spec in self.small_files()]
+
+    def row_files(self) -> list["ShardSpec"]:
+        """Itself, and its layout's file as if that were a shard."""
+        if self.layout is None:
+            return [self]
+        return [self, self.model_copy(update=self.layout.model_dump(exclude={"index"}) | {"layout": None})]
+
+    def small_files(self) -> list[FileSpec]:
+        return ([self.index.data] if self.index else []) + ([self.layout.index] if self.layout else [])
+
+    @model_validator(mode="after")
+    def _layout_fits(self) -> Self:
+        if layout := self.layout:
+            size_bytes = 12 * -(-self.rows // 64) + 4 * layout.rows
+            if self.index or layout.rows > self.rows or layout.index.size_bytes != size_bytes:
+                raise ValueError(f"the layout of {self.file} does not fit it")
+        return self
 
 
 class DeltaSpec(Record):
@@ -89,6 +122,7 @@ class TableSpec(Record):
     shards: list[ShardSpec]
     deltas: list[DeltaSpec] = []  # Oldest first.
     eviction: EvictionSpec | None = None
+    fixed: bool = False  # The export named its storage, so the planner leaves it.
 
     @property
     def virtual(self) -> bool:
@@ -97,17 +131,44 @@ class TableSpec(Record):
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(self.shard_bytes, self.row_files()))
+        return sum(map(self.shard_bytes, self._all_shards()))
 
     @property
     def row_bytes(self) -> int:
         return row_bytes(self.dtype, self.dim)
 
+    @property
+    def storage(self) -> Storage | list[Storage]:
+        storages = [shard.storage for shard in self.shards]
+        return storages[0] if len(set(storages)) == 1 else storages
+
+    def with_storage(self, storage: Storage | Sequence[Storage]) -> Self:
+        """Unchanged, if that does not suit the table."""
+        storages = [storage] * len(self.shards) if isinstance(storage, str) else list(storage)
+        if len(storages) != len(self.shards) or (self.virtual and "cuda" in storages):
+            return self
+        shards = [own.model_copy(update={"storage": new}) for own, new in zip(self.shards, storages, strict=True)]
+        changes = {"storage": "ssd" if "ssd" in storages else "cpu"}
+        deltas = [
+            d.model_copy(update={"shards": [s.model_copy(update=changes) for s in d.shards]}) for d in self.deltas
+        ]
+        return self.model_copy(update={"shards": shards, "deltas": deltas})
+
+    def held_shards(self) -> list[ShardSpec]:
+        """Its own and its deltas'."""
+        return self._all_shards()
+
     def row_files(self) -> list[ShardSpec]:
+        return [own for shard in self.held_shards() for own in shard.row_files()]
+
+    def _all_shards(self) -> list[ShardSpec]:
         return [*self.shards, *(shard for delta in self.deltas for shard in delta.shards)]
 
     def small_files(self) -> list[FileSpec]:
-        return [*(shard.index.data for shard in self.shards if shard.index), *(delta.ids for delta in self.deltas)]
+        return [
+            *(spec for shard in self.held_shards() for spec in shard.small_files()),
+            *(delta.ids for delta in self.deltas),
+        ]
 
     def files(self) -> list[str]:
         return [*(shard.file for shard in self.row_files()), *(spec.file for spec in self.small_files())]
@@ -219,6 +280,7 @@ class Manifest(Document):
     embeddings: list[EmbeddingSpec]  # The pooled ones lie side by side, in this order.
     tensors: FileSpec | None = None  # Remappings and position weights, as safetensors.
     dense: DenseSpec | None = None
+    hot_set: FileSpec | None = None  # The rows to read in at a first start.
     update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # The last live update that the rows contain.
 
     def digest(self) -> str:
@@ -227,7 +289,7 @@ class Manifest(Document):
     def own_files(self) -> list[FileSpec]:
         """Those that belong to no table."""
         dense = [self.dense.graph, self.dense.weights] if self.dense else []
-        return dense + ([self.tensors] if self.tensors else [])
+        return dense + [spec for spec in (self.tensors, self.hot_set) if spec]
 
     def small_files(self) -> list[FileSpec]:
         return self.own_files() + [spec for table in self.tables for spec in table.small_files()]
@@ -237,7 +299,28 @@ class Manifest(Document):
         return [*(spec.file for spec in self.own_files()), *(file for table in self.tables for file in table.files())]
 
     def stored_bytes(self, storage: Storage) -> int:
-        return sum(t.shard_bytes(s) for t in self.tables for s in t.row_files() if s.storage == storage)
+        return sum(t.shard_bytes(s) for t in self.tables for s in t.held_shards() if s.storage == storage)
+
+    def with_storage(self, storages: Storages) -> Self:
+        tables = [
+            table.with_storage(storages[table.name]) if table.name in storages else table for table in self.tables
+        ]
+        return self.model_copy(update={"tables": tables}) if storages else self
+
+    def check_storage(self, storages: Storages) -> None:
+        """Refuses what `with_storage` would pass over."""
+        tables = {table.name: table for table in self.tables}
+        for name, storage in storages.items():
+            if name not in tables:
+                raise InvalidArgumentError(
+                    f"The plan has the table {quoted(name)}, and the model does not.{suggestion(name, tables)} "
+                    f"Its tables are {listed(tables)}."
+                )
+            if tables[name].with_storage(storage) is tables[name]:
+                raise InvalidArgumentError(
+                    f"Table {quoted(name)} cannot have the storage {quoted(storage)}. Give one, or one for each of its "
+                    f"{len(tables[name].shards)} shard(s). A virtual table takes 'ssd' or 'cpu'."
+                )
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:

@@ -57,6 +57,12 @@ def in_hash_order(records: np.ndarray) -> np.ndarray:
     return records[np.argsort(hashes_of(tails_of(records)["id"]), kind="stable")]
 
 
+def index_shape(span: int, rows: int) -> tuple[int, int]:
+    """The shift and the number of groups, for rows whose hashes span that much."""
+    shift = next(bits for bits in range(49) if span >> (bits + 16) < max(1, rows // _LEAST_ROWS_A_GROUP))
+    return shift, (span >> (shift + 16)) + 1
+
+
 class VirtualWriter:
     """Takes one shard's records in hash order, in memory that does not grow with their number."""
 
@@ -90,9 +96,7 @@ class VirtualWriter:
     def finish(self, listed_as: Path, first_bucket: int, first_row: int, storage: Storage) -> ShardSpec:
         """The index goes beside `listed_as`: the rows' file in the bundle's folder, or the link to it there."""
         self._table.finish()
-        span, most_groups = self._last - self._first, max(1, self._rows // _LEAST_ROWS_A_GROUP)
-        shift = next(bits for bits in range(49) if span >> (bits + 16) < most_groups)
-        groups = (span >> (shift + 16)) + 1
+        shift, groups = index_shape(self._last - self._first, self._rows)
         index_path, checksum, size_bytes = listed_as.with_suffix(".index"), 0, 0
         with index_path.open("xb") as file:
             for part in self._index_parts(shift, groups):

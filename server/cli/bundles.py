@@ -9,10 +9,10 @@ import typer
 
 from ..bundle.folder import ModelFolder, geometry_of
 from ..bundle.manifest import STORAGES, EmbeddingSpec, TableSpec
+from ..display import show, show_table
 from ..errors import StorageError
 from ..progress import byte_progress
 from ..sizes import format_size
-from .display import show, show_table
 
 ModelPath = Annotated[Path, typer.Argument(help="A model's folder, or one version in it.")]
 Version = Annotated[int | None, typer.Option(help="The version, instead of the newest.")]
@@ -87,6 +87,8 @@ def _storage(storages: list[str]) -> str:
 def _notes(table: TableSpec) -> list[str]:
     notes = ["virtual"] if table.virtual else []
     notes += [f"evicts by {table.eviction.kind}"] if table.eviction else []
+    copied = sum(shard.layout.rows for shard in table.shards if shard.layout)
+    notes += [f"{copied:,} rows laid out"] if copied else []
     changed = sum(delta.ids.size_bytes // 8 for delta in table.deltas)
     return notes + ([f"{changed:,} rows in {len(table.deltas)} delta(s)"] if table.deltas else [])
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from ..display import show, show_table
 from . import loadtest as flags
-from .display import show, show_table
 from .remote import Remote, remote_command
 
 

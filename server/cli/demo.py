@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from ..display import show
 from ..sizes import format_size, parse_size
-from .display import show
 
 
 def demo(

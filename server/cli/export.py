@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..display import show
 from ..errors import ExportError, quoted
-from .display import show
 
 
 def export(
@@ -38,6 +38,7 @@ def export(
     shard_dir: Annotated[
         list[Path] | None, typer.Option(help="A folder on another disk, to spread SSD shards over.")
     ] = None,
+    plan: Annotated[Path | None, typer.Option(help="Take storage, shards and row types from this plan.")] = None,
     update_sequence: Annotated[int | None, typer.Option(help="The last live update that the rows contain.")] = None,
     base: Annotated[str | None, typer.Option(help="Write a delta of this version: its number or its path.")] = None,
     changed: Annotated[
@@ -46,17 +47,17 @@ def export(
 ) -> None:
     """Export a TorchRec model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
-        "dtype": dtype[0] if dtype and len(dtype) == 1 and "=" not in dtype[0] else _by_table("--dtype", dtype),
-        "sharding": {table: _sharding(text) for table, text in _by_table("--sharding", sharding).items()},
+        "dtype": dtype_of(dtype),
+        "sharding": {table: _sharding(text) for table, text in by_table("--sharding", sharding).items()},
         "storage": {
-            table: text.split(",") if "," in text else text for table, text in _by_table("--storage", storage).items()
+            table: text.split(",") if "," in text else text for table, text in by_table("--storage", storage).items()
         },
     }
     if changed and base is None:
         raise ExportError("--changed needs --base, the version since which those ids have changed.")
     if base is not None:
         options |= {"base": base, "changed": _changed_ids(changed or [])}
-    model, example_inputs = _build(builder)
+    model, example_inputs = build_model(builder)
 
     from ..export.layout import SSD_TABLES_KEY
     from ..export.model import export as export_model
@@ -70,12 +71,17 @@ def export(
         checkpoint=checkpoint,
         checkpoint_prefix=checkpoint_prefix,
         update_sequence=update_sequence,
+        plan=plan,
         **options,
     )
     show(version)
 
 
-def _by_table(flag: str, values: list[str] | None) -> dict[str, str]:
+def dtype_of(values: list[str] | None) -> str | dict[str, str]:
+    return values[0] if values and len(values) == 1 and "=" not in values[0] else by_table("--dtype", values)
+
+
+def by_table(flag: str, values: list[str] | None) -> dict[str, str]:
     for value in values or ():
         if "=" not in value:
             raise ExportError(f"{flag} takes TABLE=VALUE here, not {quoted(value)}.")
@@ -111,7 +117,7 @@ def _sharding(text: str) -> Any:
     return kind, sizes if len(sizes) > 1 else sizes[0]
 
 
-def _build(builder: str) -> tuple[Any, Any]:
+def build_model(builder: str) -> tuple[Any, Any]:
     """Errors in the user's own code keep their traceback."""
     name, _, function = builder.rpartition(":")
     if not (name and function):

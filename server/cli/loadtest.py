@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..display import show, show_table
 from ..errors import InvalidArgumentError, quoted
-from .display import show, show_table
 from .remote import Remote, remote_command
 
 if TYPE_CHECKING:
@@ -116,12 +116,17 @@ def traffic_of(
 ) -> "Traffic":
     from ..clients.load.traffic import Traffic
 
-    pairs = [item.rpartition("=") for item in _items(bag_length)]
+    lengths = bag_lengths(bag_length)
+    traffic = Traffic(batch, zipf, lengths, tuple(_items(shared)), trace, trace_format, trace_columns)
+    return traffic if seed is None else dataclasses.replace(traffic, seed=seed)
+
+
+def bag_lengths(text: str) -> dict[str, float]:
+    pairs = [item.rpartition("=") for item in _items(text)]
     lengths = {name.strip(): _number("--bag-length", length, zero=True) for name, _, length in pairs}
     if len(lengths) < len(pairs):
         raise InvalidArgumentError("--bag-length sets a length twice. Give one N, and FEATURE=N for those that differ.")
-    traffic = Traffic(batch, zipf, lengths, tuple(_items(shared)), trace, trace_format, trace_columns)
-    return traffic if seed is None else dataclasses.replace(traffic, seed=seed)
+    return lengths
 
 
 def check_writable(*paths: Path | None) -> None:
@@ -135,12 +140,13 @@ def check_writable(*paths: Path | None) -> None:
             )
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, text: str, quietly: bool = False) -> None:
     try:
         path.write_text(text + "\n", "utf-8")
     except OSError as error:
         raise InvalidArgumentError(f"{path} cannot be written: {error.strerror}.") from None
-    show(f"Wrote {path}")
+    if not quietly:
+        show(f"Wrote {path}")
 
 
 def _items(text: str) -> list[str]:

@@ -31,17 +31,20 @@ def command(config: Path | None, **flags: Any) -> None:
 
     if settings.state_dir:
         _check_state_dir(settings.state_dir)
+    from ..planner.serving import provide
     from ..updates.link import running_writer
+
+    settings, provision = provide(settings)
 
     with running_writer(settings) as writer:
         if settings.workers > 1:
             from ..rpc.supervisor import supervise
 
-            supervise(settings, writer)
+            supervise(settings, writer, provision)
         else:
             from ..rpc.server import Server
 
-            Server(settings, writer).run()
+            Server(settings, writer, provision).run()
 
 
 def _check_state_dir(folder: Path) -> None:

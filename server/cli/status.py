@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ..clients.admin import Metrics
+from ..display import show, show_table
 from ..sizes import format_size
-from .display import show, show_table
 from .models import show_models
 from .remote import Remote, remote_command
 

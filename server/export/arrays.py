@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from ..bundle.manifest import POOLINGS, EmbeddingSpec
+from ..choices import TableChoice, choices_of
 from ..errors import ExportError, listed, quoted
 from ..inputs import gather_inputs
 from .assemble import Contents, assemble, embedding_names
 from .deltas import lineage_of
 from .keyed import KeyedRows
 from .kv_zch import kv_zch_columns
-from .layout import choose, plan_table
+from .layout import TablePlan, check_table_names, choose, plan_table
 from .reference import embed
 from .samples import Jagged, Samples
 from .sources import FloatRows, RowSource
@@ -95,12 +96,14 @@ def export_tables(
     base: int | str | os.PathLike[str] | None = None,
     changed: Mapping[str, Any] | None = None,
     update_sequence: int | None = None,
+    plan: Any = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
     Without `dense`, the model answers `lookup` only. With it, `predict` returns
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
-    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last three are as in `export`.
+    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last four are as in `export`,
+    except that a plan's storage goes before a table's.
     """
     if not isinstance(dense, torch.nn.Module | None):
         raise ExportError(f"dense= must be a torch.nn.Module, not a {type(dense).__name__}. Wrap it in one.")
@@ -108,7 +111,9 @@ def export_tables(
         raise ExportError("example_dense= means nothing without dense=. Pass the dense module too.")
     tables = [tables] if isinstance(tables, Table) else tuple(tables)
     embeddings, lineage = _embeddings(tables), lineage_of(path, base, changed, update_sequence)
-    plans = {t.name: plan_table(t.name, _source(t), t.dtype, t.sharding, t.storage) for t in tables}
+    choices = choices_of(plan).tables
+    check_table_names("plan", choices, [table.name for table in tables])
+    plans = {table.name: _planned(table, choices.get(table.name)) for table in tables}
     example = _example(embeddings, example_dense)
     module = None if dense is None else copy.deepcopy(dense).cpu().eval()
 
@@ -137,9 +142,14 @@ def export_tables(
             return embedded
         return call({name: torch.tensor(array) for name, array in samples.dense.items()}, embedded)
 
-    dims = {name: plan.source.dim for name, plan in plans.items()}
+    dims = {name: own.source.dim for name, own in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
     return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage)
+
+
+def _planned(table: Table, choice: TableChoice | None) -> TablePlan:
+    sharding = choice.sharding if choice and table.sharding is None else table.sharding
+    return plan_table(table.name, _source(table), table.dtype, sharding, choice.storage if choice else table.storage)
 
 
 def _source(table: Table) -> RowSource:

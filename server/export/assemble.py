@@ -16,6 +16,7 @@ from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from .check import BundleCheck, Reference
 from .deltas import Lineage, write_deltas
 from .layout import TablePlan
+from .layouts import inherited
 from .samples import Samples
 from .spread import SpreadRows
 from .staging import Staging, staged
@@ -64,9 +65,12 @@ def assemble(
                 source.fetch_asked_rows()
             return team.share(Path())[0]
 
-        tensors = contents.tensors
+        if not lineage.base:
+            tables = [t.model_copy(update={"fixed": p.fixed}) for t, p in zip(tables, contents.plans, strict=True)]
+        tensors, (tables, hot_set) = contents.tensors, inherited(staging, tables)
         draft = staging.draft(
             tables=tables,
+            hot_set=hot_set,
             update_sequence=lineage.update_sequence,
             features=_features(contents),
             embeddings=contents.embeddings,

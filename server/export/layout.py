@@ -38,6 +38,7 @@ class TablePlan:
     source: RowSource
     dtype: RowType
     shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets for rows.
+    fixed: bool = False
 
 
 def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage: Any) -> TablePlan:

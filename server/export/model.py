@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..choices import choices_of
 from ..errors import ExportError
 from .assemble import Contents, assemble
 from .deltas import lineage_of
@@ -48,6 +49,7 @@ def export(
     base: int | str | os.PathLike[str] | None = None,
     changed: Mapping[str, Any] | None = None,
     update_sequence: int | None = None,
+    plan: Any = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
@@ -56,7 +58,8 @@ def export(
     Tables named in `fused_params["__register_ssd_table_list"]` go to SSD, and the others to DRAM
     unless `storage` says otherwise. With `checkpoint`, all weights come from there. Every rank of
     a DistributedModelParallel model must make this call. With `base` and `changed`, only those rows are
-    written. `update_sequence` is the last live update that the rows contain. docs/export.md has the rest.
+    written. `update_sequence` is the last live update that the rows contain. `plan`, from
+    `coldrow.plan`, settles what the other arguments leave open. docs/export.md has the rest.
     """
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -85,6 +88,7 @@ def export(
             found,
             called,
             fused_params,
+            choices_of(plan),
             dtype=dtype,
             sharding=sharding,
             storage=storage,
@@ -103,7 +107,7 @@ def export(
             return signature.call_on(copied.module, samples)
 
         plans, embeddings = list(lookups.plans.values()), list(lookups.embeddings.values())
-        dims = {plan.name: plan.source.dim for plan in plans}
+        dims = {own.name: own.source.dim for own in plans}
         dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if team.leads else None
         contents = Contents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
         return assemble(path, contents, shard_dirs, lineage, team)

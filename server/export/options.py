@@ -1,11 +1,13 @@
 """Each table's options: those given to `export`, and else those that its sharded module was built with."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from torchrec.distributed.types import ShardingPlan
 
+from ..choices import Choices
 from ..errors import ExportError, quoted
 from .collection import Collection
 from .keyed import KeyedRows
@@ -19,7 +21,9 @@ TableKey = tuple[Collection, str]
 class TableOptions:
     """Options name a table by its name in the bundle, or by its name in its collection."""
 
-    def __init__(self, found: list[Collection], called: list[Collection], fused_params: Any, **options: Any) -> None:
+    def __init__(
+        self, found: list[Collection], called: list[Collection], fused_params: Any, plan: Choices, **options: Any
+    ) -> None:
         # A table keeps its name, unless another collection has one of that name too.
         uses = Counter(table for collection in called for table in collection.configs)
         self.names = {(c, t): t if uses[t] == 1 else f"{c.path}.{t}" for c in called for t in c.configs}
@@ -32,6 +36,7 @@ class TableOptions:
         given = sharders if fused_params is None else [fused_params]
         options[SSD_TABLES_KEY] = {name: "ssd" for params in given for name in ssd_table_names(params)}
 
+        options["plan"] = plan.tables
         self._options: dict[str, Any] = {name: {} if values is None else values for name, values in options.items()}
         known = dict.fromkeys([*self.names.values(), *(table for c in found for table in c.configs)])
         for option, values in self._options.items():
@@ -46,16 +51,19 @@ class TableOptions:
     def plan(self, key: TableKey, source: RowSource) -> TablePlan:
         name, sharding, on_ssd = self.names[key], self.get("sharding", key), self.get(SSD_TABLES_KEY, key)
         planned: Any = "cpu"
+        dtype, choice, named = self.get("dtype", key), self.get("plan", key), self.get("storage", key) or on_ssd
         if sharding is None:
-            sharding = _own_sharding(*key)
+            sharding = _own_sharding(*key) or (choice and choice.sharding)
+        if choice and not source.fixed_dtype:
+            dtype = dtype or choice.dtype
         if hasattr(sharding, "sharding_spec") and isinstance(source, KeyedRows):
             sharding = ("row_wise", len(sharding.sharding_spec.shards) if sharding.sharding_spec else 1)
         elif hasattr(sharding, "sharding_spec"):
             sharding, planned = _shards(sharding, source, key[0].configs[key[1]].num_embeddings)
-        plan = plan_table(name, source, self.get("dtype", key), sharding, self.get("storage", key) or on_ssd or planned)
+        plan = plan_table(name, source, dtype, sharding, named or (choice and choice.storage) or planned)
         if on_ssd and all(own != "ssd" for _, own in plan.shards):
             raise ExportError(f"Table {quoted(name)} is in {SSD_TABLES_KEY}, but storage= puts none of it on SSD.")
-        return plan
+        return dataclasses.replace(plan, fixed=bool(named))
 
     def _by_table(self, plan: ShardingPlan, found: list[Collection]) -> dict[str, Any]:
         """The plan may be for a wrapper of the model, or for a part of it, so its paths only break ties."""

@@ -11,11 +11,9 @@ from .. import _native
 from ..bundle.encoding import header_bytes
 from ..errors import BundleError, ResourceExhaustedError
 from ..sizes import format_size
-from .slot import Slot
+from .slot import WIDEST_ON_GPU, Slot
 
 Part = tuple[int, torch.Tensor, torch.Tensor]
-# The CUDA kernel keeps rows in a block's shared memory, which bounds their width.
-_WIDEST_ON_GPU = {"fp32": 2048, "fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}
 # A copy into padded rows is staged on the device, so a whole table at once would need its size twice.
 _COPY_BYTES = 64 << 20
 _LOOKUP_OPERATOR = "fbgemm::int_nbit_split_embedding_codegen_lookup_function"
@@ -33,9 +31,9 @@ def import_fbgemm(needed_for: str) -> Any:
 
 
 def check_fits_gpu(slot: Slot) -> None:
-    if slot.dim > _WIDEST_ON_GPU[slot.dtype]:
+    if slot.dim > WIDEST_ON_GPU[slot.dtype]:
         raise BundleError(
-            f"On a GPU, FBGEMM takes {slot.dtype} rows of up to {_WIDEST_ON_GPU[slot.dtype]} values, and a `cuda` "
+            f"On a GPU, FBGEMM takes {slot.dtype} rows of up to {WIDEST_ON_GPU[slot.dtype]} values, and a `cuda` "
             f"table has {slot.dim}. Export it with column-wise shards, or with another storage."
         )
 

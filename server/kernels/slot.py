@@ -9,6 +9,8 @@ from ..bundle.manifest import Pooling
 from .store import OpenShard
 
 POOLED_OUTPUT = 0
+# The CUDA kernel keeps rows in a block's shared memory, which bounds their width.
+WIDEST_ON_GPU = {"fp32": 2048, "fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}
 ShardList = tuple[tuple[int, OpenShard], ...]
 
 

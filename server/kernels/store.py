@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import _native
 from ..bundle.documents import RESTORE
+from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.table_file import TableFile
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 IoMode = Literal["auto", "pread"]
 # A read that gets no answer for this long fails its request.
 READ_PATIENCE_MS = 30_000
-_READS_IN_FLIGHT = 256
+READS_IN_FLIGHT = 256
 
 
 @contextlib.contextmanager
@@ -34,6 +35,17 @@ def storage_errors() -> Iterator[None]:
         yield
     except _native.ReadError as error:
         raise StorageError(f"{error}. Check the disk, and run `coldrow verify`. {RESTORE}") from None
+
+
+def cached_row_bytes(table: TableSpec, shard: ShardSpec) -> int:
+    """A virtual table's rows are cached with their ids."""
+    return row_bytes(table.dtype, shard.columns) + (8 if shard.index else 0)
+
+
+def mean_row_bytes(manifests: Iterable[Manifest]) -> int:
+    """Of the rows on SSD, as they are cached. Zero if there are none."""
+    files = [(t, s) for m in manifests for t in m.tables for s in t.held_shards() if s.storage == "ssd"]
+    return sum(s.rows * cached_row_bytes(t, s) for t, s in files) // (sum(s.rows for _, s in files) or 1)
 
 
 @dataclass(eq=False)
@@ -56,9 +68,8 @@ class RowStore:
 
     def prepare_cache(self, manifests: list[Manifest]) -> None:
         """Makes the cache, with an index sized for these models' rows, unless there is one already."""
-        files = [(t, s) for m in manifests for t in m.tables for s in t.row_files() if s.storage == "ssd"]
-        if rows := sum(shard.rows for _, shard in files):
-            self._cache_for(sum(t.shard_bytes(s) + (8 * s.rows if s.index else 0) for t, s in files) // rows)
+        if size_bytes := mean_row_bytes(manifests):
+            self._cache_for(size_bytes)
 
     def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
         index = None
@@ -69,7 +80,7 @@ class RowStore:
         with bundle.open_shard(table, shard) as file:
             if shard.storage == "ssd" and shard.rows:
                 self.prepare_cache([bundle.manifest])
-                return self.open_on_ssd(file, index)
+                return self._laid_out(self.open_on_ssd(file, index), bundle, table, shard)
             shape, purpose = (shard.rows, file.geometry.row_bytes), f"table {table.name!r}. Put it on SSD"
             rows = self.shared_bytes(
                 shard.file_id, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape))
@@ -85,7 +96,7 @@ class RowStore:
             self._cache_for(geometry.row_bytes),
             self._reader_for(file),
             file.fd,
-            os.fsencode(file.path).decode(errors="backslashreplace"),
+            _name_of(file),
             geometry.file_id,
             geometry.salt,
             index,
@@ -104,13 +115,13 @@ class RowStore:
         return memory
 
     def hot_rows(self, shards: list[OpenShard]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each SSD shard, its cached rows or virtual ids, and a small count of how much each was used lately."""
+        """For each SSD shard, its cached rows or virtual ids in order, and how much each was used lately."""
         return self._cache.hot_rows([shard.native for shard in shards]) if self._cache and shards else []
 
-    def warm(self, shard: OpenShard, rows: np.ndarray, uses: np.ndarray) -> None:
-        """Reads rows into the cache, as if they had been used that much."""
+    def warm(self, shard: OpenShard, rows: np.ndarray, uses: np.ndarray) -> int:
+        """Reads rows into the cache, as if they had been used that much. Returns the number of reads."""
         with storage_errors():
-            shard.native.warm(rows, uses, READ_PATIENCE_MS)
+            return shard.native.warm(rows, uses, READ_PATIENCE_MS)
 
     def demote(self, shards: list[OpenShard]) -> None:
         """Lets these shards' rows be the first to leave the cache."""
@@ -124,9 +135,17 @@ class RowStore:
     def io_modes(self) -> list[str]:
         return sorted({"aio" if reader.uses_aio else "pread" for reader in self._readers.values()})
 
-    def _cache_for(self, mean_row_bytes: int) -> _native.RowCache:
+    def _laid_out(self, opened: OpenShard, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+        if layout := shard.layout:
+            purpose, fill = f"the layout of table {table.name!r}", functools.partial(bundle.read_into, layout.index)
+            index = self.shared_bytes(f"{layout.file_id}-index", layout.index.size_bytes, purpose, fill)
+            with bundle.open_shard(table, shard.row_files()[1]) as file:
+                opened.native.lay_out(index, layout.rows, file.fd, _name_of(file), file.geometry.salt)
+        return opened
+
+    def _cache_for(self, usual_row_bytes: int) -> _native.RowCache:
         def cache_in(mapping: np.ndarray) -> _native.RowCache:
-            return _native.RowCache(mapping, self.cache_bytes, mean_row_bytes)
+            return _native.RowCache(mapping, self.cache_bytes, usual_row_bytes)
 
         with self._lock:
             if self._cache is None:
@@ -141,8 +160,12 @@ class RowStore:
         key = (os.fstat(file.fd).st_dev, want_aio)
         with self._lock:
             if key not in self._readers:
-                self._readers[key] = reader = _native.Reader(want_aio, _READS_IN_FLIGHT)
+                self._readers[key] = reader = _native.Reader(want_aio, READS_IN_FLIGHT)
                 if not reader.uses_aio and self._io == "auto":
                     missing = "Linux AIO" if file.direct else "direct I/O"
                     log.warning("%s is not available for %r: reading with threads and pread", missing, str(file.path))
             return self._readers[key]
+
+
+def _name_of(file: TableFile) -> str:
+    return os.fsencode(file.path).decode(errors="backslashreplace")

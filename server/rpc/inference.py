@@ -8,6 +8,7 @@ import numpy as np
 from ..bundle.manifest import TensorSpec
 from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
+from ..runtime.model import LoadedModel
 from ..runtime.request import Call as CallKind
 from ..wire import DATA_TYPES, read_inputs, write_tensors
 from .calls import Call, Method, Work
@@ -27,7 +28,10 @@ def _compute(kind: CallKind, response_type: Any, request: Any, call: Call) -> Wo
 
 
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
-    model = call.model(request.model, request.version)
+    return metadata_of(call.model(request.model, request.version))
+
+
+def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
     manifest, streams = model.manifest, model.engine.streams
     metadata = pb.ModelMetadata(
         name=model.name, version=model.version, batchable=True, update_sequence=model.engine.sequence()

@@ -19,6 +19,7 @@ from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
 from ..runtime.batcher import Batcher, BatchPolicy, Job
+from ..runtime.footprint import Budget, Provision
 from ..runtime.loader import Loader
 from ..runtime.model import BatchCost, Host
 from ..runtime.repository import Repository
@@ -38,7 +39,6 @@ log = logging.getLogger(__name__)
 _SPARE_CALLS = 256
 _MOST_UNSEEN_CALLS = 10_000
 _MAX_BATCH_IDS = 1 << 18
-_MOST_DENSE_THREADS = 8
 _TICK_SECONDS = 0.25
 
 
@@ -49,6 +49,7 @@ class Server:
         self,
         settings: Settings,
         writer: WriterLink | None,
+        provision: Provision,
         memory: Memory | None = None,
         loader_type: type[Loader] = Loader,
     ) -> None:
@@ -58,7 +59,7 @@ class Server:
         if settings.workers == 1:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
-        host = _make_host(settings, memory)
+        host = make_host(settings, memory, provision)
         loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
         self._repository = Repository(settings.path, loader, self._first_wishes(), settings.max_side_versions)
         self._batcher = Batcher(_batch_policy(settings, host), self._on_batch)
@@ -196,7 +197,7 @@ class Server:
         self._metrics.count_batch(jobs, cost)
 
 
-def _make_host(settings: Settings, memory: Memory | None) -> Host:
+def make_host(settings: Settings, memory: Memory | None = None, provision: Provision | None = None) -> Host:
     device = resolve_device(settings.device)
     # Batches run side by side, one core each. Thread pools inside operators would only fight over the cores.
     torch.set_num_threads(1)
@@ -206,14 +207,13 @@ def _make_host(settings: Settings, memory: Memory | None) -> Host:
         settings.cpu_kernel,
         settings.out_of_range,
         Limits(settings.max_samples, settings.max_ids, settings.max_reply_bytes),
+        Budget(provision),
     )
 
 
 def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return BatchPolicy(
-        dense_threads=settings.dense_threads
-        or (1 if host.gpu else min(max(1, cores // settings.workers), _MOST_DENSE_THREADS)),
+        dense_threads=settings.dense_turns(host.gpu is not None),
         prefetch=settings.prefetch,
         max_batch_samples=settings.max_batch,
         max_batch_ids=_MAX_BATCH_IDS,

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
 from ..logs import configure_logging
+from ..runtime.footprint import Provision
 from ..settings import Settings
 from ..updates.link import WriterLink
 from .listen import Registry, announce, reserve_port, serve_metrics
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS = 0.5
 
 
-def supervise(settings: Settings, writer: WriterLink | None) -> None:
+def supervise(settings: Settings, writer: WriterLink | None, provision: Provision) -> None:
     if sys.platform != "linux":
         raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
     stop = threading.Event()
@@ -33,7 +34,7 @@ def supervise(settings: Settings, writer: WriterLink | None) -> None:
         port, peers = reserved.getsockname()[1], Peers(Path(folder), settings.workers)
         metrics_port = serve_metrics(settings, Registry(peers.metrics))
         own = settings.model_copy(update={"port": port})
-        workers = [_spawn(own, writer, peers, index) for index in range(settings.workers)]
+        workers = [_spawn(own, writer, provision, peers, index) for index in range(settings.workers)]
         try:
             models, *_ = [_wait_until_ready(report, stop) for _, report in workers]
             if not stop.is_set():
@@ -42,7 +43,7 @@ def supervise(settings: Settings, writer: WriterLink | None) -> None:
                 for index, (process, _) in enumerate(workers):
                     if not process.is_alive():
                         log.error("worker ended, starting another", extra={"worker": index, "status": process.exitcode})
-                        workers[index] = _spawn(own, writer, peers, index)
+                        workers[index] = _spawn(own, writer, provision, peers, index)
         finally:
             for process, _ in workers:
                 process.terminate()
@@ -50,11 +51,15 @@ def supervise(settings: Settings, writer: WriterLink | None) -> None:
                 process.join()
 
 
-def _spawn(settings: Settings, writer: WriterLink | None, peers: Peers, index: int) -> tuple[BaseProcess, Connection]:
+def _spawn(
+    settings: Settings, writer: WriterLink | None, provision: Provision, peers: Peers, index: int
+) -> tuple[BaseProcess, Connection]:
     # Never forked: gRPC's, PyTorch's and our own threads would not come along.
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_work, args=(settings, writer, peers, index, theirs), name=f"coldrow-{index}")
+    process = context.Process(
+        target=_work, args=(settings, writer, provision, peers, index, theirs), name=f"coldrow-{index}"
+    )
     process.start()
     theirs.close()
     return process, ours
@@ -73,13 +78,15 @@ def _wait_until_ready(report: Connection, stop: threading.Event) -> list[str]:
     return outcome
 
 
-def _work(settings: Settings, writer: WriterLink | None, peers: Peers, index: int, report: Connection) -> None:
+def _work(
+    settings: Settings, writer: WriterLink | None, provision: Provision, peers: Peers, index: int, report: Connection
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all; the supervisor decides.
     configure_logging(settings.log_format, settings.log_level, worker=index)
     from .worker import Worker
 
     try:
-        Worker(settings, writer, peers, index, report.send).run()
+        Worker(settings, writer, provision, peers, index, report.send).run()
     except ColdrowError as error:
         log.error("worker cannot start", extra={"error": str(error)})
         report.send(error)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..errors import BundleError, UnavailableError
 from ..kernels.memory import SharedMemory
+from ..runtime.footprint import Provision
 from ..runtime.loader import Loader
 from ..runtime.model import LoadedModel
 from ..runtime.versions import Wish
@@ -65,6 +66,7 @@ class Worker(Server):
         self,
         settings: Settings,
         writer: WriterLink | None,
+        provision: Provision,
         peers: Peers,
         index: int,
         on_ready: Callable[[list[str]], None],
@@ -76,7 +78,8 @@ class Worker(Server):
         self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
         if not self._leads:
             settings = settings.model_copy(update={"poll_seconds": 0})
-        super().__init__(settings, writer, SharedMemory(peers.folder), Loader if self._leads else _FollowingLoader)
+        loader_type = Loader if self._leads else _FollowingLoader
+        super().__init__(settings, writer, provision, SharedMemory(peers.folder), loader_type)
         if self._state_file.exists():
             # A leader that replaces a dead one takes over its pins. A model whose folder has gone is left out.
             states = self._read_states()

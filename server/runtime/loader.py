@@ -71,6 +71,8 @@ class Loader:
         store, kept = self.host.store, _file_ids(old) & _file_ids(model)
         if old is None:
             saved = HotSet.load(hot_set_path(self._state_dir, name)) if self._state_dir else HotSet({})
+            if not saved.tables and model.manifest.hot_set:
+                saved = HotSet.load(model.bundle.path / model.manifest.hot_set.file)
             # The saved set only guides. A damaged page is reported to the requests that need it.
             with contextlib.suppress(StorageError):
                 saved.split(model, store.cache_bytes)[0].read_into(model, store, kept, self._pacer())

@@ -1,6 +1,7 @@
 """One version of a model, loaded: a batch's whole way from checked requests to answers."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ from ..kernels.slot import POOLED_OUTPUT
 from ..kernels.store import RowStore
 from ..result import Result
 from .dense import DenseProgram
+from .footprint import Budget
 from .request import Call, Limits, OutOfRange, Request, RequestChecker
 
 Answer = dict[str, np.ndarray]
@@ -37,6 +39,7 @@ class Host:
     cpu_kernel: CpuKernel = "native"
     out_of_range: OutOfRange = "error"
     limits: Limits = field(default_factory=Limits)
+    budget: Budget = field(default_factory=Budget)
 
 
 class BatchCost(NamedTuple):
@@ -54,7 +57,8 @@ class LoadedModel:
     ) -> None:
         """An overlay's base is the version, or what compaction made of it. `like` may lend its dense part."""
         self.origin, self.overlay, self.digest = origin, overlay, origin.manifest.digest()
-        self.bundle = bundle = overlay.base if overlay else origin
+        base = overlay.base if overlay else origin
+        self.bundle = bundle = dataclasses.replace(base, manifest=host.budget.place(self, base))
         self.name, self.version = bundle.name, bundle.version
         self.manifest = bundle.manifest
         self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay)

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..bundle.folder import ModelFolder, versions_in
+from ..bundle.folder import ModelFolder, holds_one_model, models_in
 from ..errors import (
     BundleError,
     ColdrowError,
@@ -34,8 +33,7 @@ class Repository:
         self.models: dict[str, ServedModel] = {}
         self.limits = loader.host.limits
         self._root = ModelFolder.at(path)
-        # A numbered folder that has versions of its own is a model named by a number.
-        self._is_one_model = any(not versions_in(self._root.path_of(v)) for v in self._root.versions())
+        self._is_one_model = holds_one_model(self._root)
         self._loader = loader
         self._wishes = wishes
         self._max_side_versions = max_side_versions
@@ -58,7 +56,7 @@ class Repository:
         manifests = []
         for served in self.models.values():
             with contextlib.suppress(ColdrowError):
-                manifests.append(served.folder.open(served.wish.pinned).manifest)
+                manifests.append(self._loader.host.budget.planned(served.folder.open(served.wish.pinned)))
         self._loader.host.store.prepare_cache(manifests)
         for served in self.models.values():
             served.follow(starting=True)
@@ -90,14 +88,7 @@ class Repository:
 
     def discover(self) -> None:
         """Adds the models that have appeared. One whose folder has gone is served until it is unloaded."""
-        folders = [self._root]
-        if not self._is_one_model:
-            folders = []
-            with contextlib.suppress(OSError):
-                # A name that is not valid text could not be sent in a request.
-                names = [name for name in os.listdir(self._root.path) if name.isprintable() and name[0] != "."]
-                paths = [self._root.path / name for name in sorted(names)]
-                folders = [ModelFolder(path.name, path) for path in paths if versions_in(path)]
+        folders = [self._root] if self._is_one_model else models_in(self._root)
         with self._discovering:
             self.models = self.models | {
                 folder.name: ServedModel(folder, self._loader, self._max_side_versions)

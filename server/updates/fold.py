@@ -10,7 +10,8 @@ import numpy as np
 
 from ..bundle.folder import Bundle, geometry_of
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
-from ..bundle.table_file import TableWriter
+from ..bundle.packing import order_of, write_packed
+from ..bundle.table_file import TableFile, TableWriter
 from ..bundle.virtual import VirtualWriter
 from .changes import NetChange
 from .eviction import EvictionPass
@@ -61,8 +62,19 @@ class Folding:
                     for stretch in self._paced(merged, shard):
                         writer.write(stretch)
                     writer.finish()
+                shards[-1] = self._repacked(merged.base, table, shards[-1])
             rows += shards[-1].rows
         return table.model_copy(update={"shards": shards, "deltas": [], "rows": rows if table.virtual else table.rows})
+
+    def _repacked(self, base: Bundle, table: TableSpec, shard: ShardSpec) -> ShardSpec:
+        """A layout keeps its order, and gets the new rows."""
+        if (layout := shard.layout) is None:
+            return shard
+        base.link(layout.index.file, self._target / layout.index.file)
+        order = order_of(base.read(layout.index), shard.rows)
+        with TableFile(self._target / shard.file, geometry_of(table, shard)) as source:
+            file_id = write_packed(source, order, self._target / layout.file, self._pace)
+        return shard.model_copy(update={"layout": layout.model_copy(update={"file_id": file_id})})
 
     def _paced(self, merged: MergedTable, shard: ShardSpec) -> Iterator[np.ndarray]:
         for _, rows in merged.scan(shard):

@@ -169,7 +169,13 @@ void bind_indexes(py::module_& module) {
              return IdIndex{first_hash, shift, groups, twins, rows, reinterpret_cast<const uint64_t*>(data.data()),
                             reinterpret_cast<const uint32_t*>(starts), reinterpret_cast<const uint16_t*>(prints)};
            }),
-           py::keep_alive<1, 2>());
+           py::keep_alive<1, 2>())
+      .def("rows_of", [](const IdIndex& index, const Array<int64_t>& ids) {
+        Array<int64_t> rows(ids.size());
+        std::transform(ids.data(), ids.data() + ids.size(), rows.mutable_data(),
+                       [&](int64_t id) { return index.find(hash_of(id)); });
+        return rows;
+      });
 
   py::class_<ChangeIndex, std::shared_ptr<ChangeIndex>>(module, "ChangeIndex")
       .def_static("bytes_for", &ChangeIndex::bytes_for)
@@ -215,10 +221,22 @@ void bind_storage(py::module_& module) {
           found = cache.hot_rows(key_ranges(shards));
         }
         py::list arrays;
-        for (const auto& [rows, uses] : found)
-          arrays.append(py::make_tuple(Array<int64_t>(rows.size(), rows.data()),
-                                       Array<uint8_t>(uses.size(), uses.data())));
+        for (RowCache::HotRows& own : found) {
+          Array<int64_t> rows(own.size());
+          Array<uint8_t> uses(own.size());
+          std::transform(own.begin(), own.end(), rows.mutable_data(), [](auto hot) { return hot.row; });
+          std::transform(own.begin(), own.end(), uses.mutable_data(), [](auto hot) { return hot.uses; });
+          arrays.append(py::make_tuple(rows, uses));
+          RowCache::HotRows().swap(own);
+        }
         return arrays;
+      })
+      .def("replay", [](RowCache& cache, const Array<uint64_t>& keys, const Array<uint32_t>& row_bytes,
+                        const Array<int64_t>& requests) {
+        require(keys.size() == row_bytes.size() && keys.size() == requests.size(), "a size and a request for each key");
+        Array<bool> missed(keys.size());
+        cache.replay(keys.data(), row_bytes.data(), requests.data(), keys.size(), missed.mutable_data());
+        return missed;
       })
       .def("demote", [](RowCache& cache, const std::vector<const Shard*>& shards) {
         cache.demote(key_ranges(shards));
@@ -257,6 +275,15 @@ void bind_storage(py::module_& module) {
              return shard;
            }),
            py::keep_alive<1, 5>(), py::keep_alive<1, 11>())
+      .def("lay_out", [](Shard& shard, const Array<uint8_t>& index, uint64_t copies, int fd, std::string name,
+                         uint32_t salt) {
+        const uint64_t words = (shard.rows + 63) / 64;
+        require(shard.cache && !shard.index && copies <= shard.rows && uint64_t(index.size()) == 12 * words + 4 * copies,
+                "the layout does not fit the shard");
+        const auto* before = reinterpret_cast<const uint32_t*>(index.data() + 8 * words);
+        shard.layout = {reinterpret_cast<const uint64_t*>(index.data()), before, before + words, copies};
+        shard.packed = std::make_shared<TableFile>(fd, std::move(name), salt, shard.record_bytes);
+      }, py::keep_alive<1, 2>())
       .def("counters", [](const Shard& shard) {
         return py::dict("lookups"_a = shard.lookups.load(), "misses"_a = shard.misses.load(),
                         "unknown"_a = shard.unknown.load(),

@@ -347,11 +347,39 @@ void RowCache::scan(const std::vector<KeyRange>& files, Visit visit) {
 
 std::vector<RowCache::HotRows> RowCache::hot_rows(const std::vector<KeyRange>& files) {
   std::vector<HotRows> found(files.size());
-  scan(files, [&](size_t file, uint64_t row, uint8_t& uses) {
-    found[file].rows.push_back(row);
-    found[file].uses.push_back(uses_of(uses));
-  });
+  // Untouched memory is free, and growing would leave copies behind.
+  for (size_t file = 0; file < files.size(); ++file)
+    found[file].reserve(std::min({files[file].rows, bucket_count_ * kWays, stats().rows}));
+  scan(files, [&](size_t file, int64_t row, uint8_t& uses) { found[file].push_back({row, uses_of(uses)}); });
+  for (HotRows& own : found) {
+    std::sort(own.begin(), own.end(), [](HotRow a, HotRow b) { return a.row < b.row; });
+    own.erase(std::unique(own.begin(), own.end(), [](HotRow a, HotRow b) { return a.row == b.row; }), own.end());
+  }
   return found;
+}
+
+void RowCache::replay(const uint64_t* keys, const uint32_t* row_bytes, const int64_t* requests, size_t count,
+                      bool* missed) {
+  const std::vector<uint8_t> zeros(count ? *std::max_element(row_bytes, row_bytes + count) : 0);
+  std::vector<const uint8_t*> found;
+  std::vector<Row> misses, distinct;
+  for (size_t first = 0, end; first < count; first = end) {
+    for (end = first + 1; end < count && requests[end] == requests[first];) ++end;
+    found.assign(end - first, nullptr);
+    find(keys + first, end - first, found.data());
+    misses.clear();
+    distinct.clear();
+    for (size_t index = first; index < end; ++index) {
+      missed[index] = !found[index - first] || !holds(found[index - first], keys[index]);
+      if (missed[index]) misses.push_back({keys[index], zeros.data(), row_bytes[index], 0});
+    }
+    std::sort(misses.begin(), misses.end(), [](const Row& a, const Row& b) { return a.key < b.key; });
+    for (const Row& row : misses) {
+      if (!distinct.empty() && distinct.back().key == row.key) distinct.back().uses += 1;
+      else distinct.push_back(row);
+    }
+    insert(distinct, false);
+  }
 }
 
 void RowCache::demote(const std::vector<KeyRange>& files) {

@@ -34,10 +34,11 @@ class RowCache {
   struct KeyRange {
     uint64_t first_key, rows;
   };
-  struct HotRows {
-    std::vector<int64_t> rows;
-    std::vector<uint8_t> uses;
+  struct __attribute__((packed)) HotRow {
+    int64_t row;
+    uint8_t uses;
   };
+  using HotRows = std::vector<HotRow>;
   struct Stats {
     uint64_t size_bytes, index_bytes, used_bytes, rows, row_bytes, evictions;
   };
@@ -72,7 +73,10 @@ class RowCache {
 
   // `proven` rows are known to be hot, and skip the small ring.
   void insert(const std::vector<Row>& rows, bool proven);
-  // The cached rows of each of some files, or for a virtual table their ids.
+  // For the planner: takes requests as a lookup would, with rows of zeros, and marks the keys that miss.
+  void replay(const uint64_t* keys, const uint32_t* row_bytes, const int64_t* requests, size_t count, bool* missed);
+
+  // The cached rows of each of some files, or for a virtual table their ids, in order.
   std::vector<HotRows> hot_rows(const std::vector<KeyRange>& files);
   // Lets those rows go first, because nobody will ask for them again.
   void demote(const std::vector<KeyRange>& files);

@@ -6,12 +6,17 @@ namespace coldrow {
 
 void Fetch::start() {
   if (wants.empty()) return;
+  for (Want& want : wants) {
+    const Shard& shard = *want.shard;
+    const int64_t copy = shard.packed ? shard.layout.find(want.place) : kNoRow;
+    want.order = 2 * shard.first_key + (copy == kNoRow ? want.place : shard.rows + copy);
+  }
   // Sorting by file and row brings duplicates and rows of one block together.
-  std::sort(wants.begin(), wants.end(), [](const Want& a, const Want& b) { return a.order() < b.order(); });
+  std::sort(wants.begin(), wants.end(), [](const Want& a, const Want& b) { return a.order < b.order; });
 
   size_t buffer_bytes = 0;
   for (size_t index = 0; index < wants.size(); ++index) {
-    if (index == 0 || wants[index].order() != wants[index - 1].order())
+    if (index == 0 || wants[index].order != wants[index - 1].order)
       buffer_bytes += wants[index].shard->record_bytes;
   }
   job_ = std::make_shared<ReadJob>();
@@ -25,26 +30,30 @@ void Fetch::start() {
   std::vector<Run> runs;
   size_t filled = 0;
   for (Want& want : wants) {
-    if (!rows_.empty() && rows_.back().key == want.order()) {
+    const uint64_t key = want.shard->first_key + want.place;
+    if (!rows_.empty() && rows_.back().key == key) {
       rows_.back().uses += 1;
       want.row = rows_.back().data;
       continue;
     }
-    const TableFile& file = *want.shard->file;
+    const uint64_t spot = want.order - 2 * want.shard->first_key;
+    const bool is_copy = spot >= want.shard->rows;
+    const TableFile& file = *(is_copy ? want.shard->packed : want.shard->file);
     if (runs.empty() || runs.back().shard != want.shard) {
       runs.push_back({want.shard, job.reads.size(), 0, 0});
       job.files.push_back(want.shard->file);
+      if (want.shard->packed) job.files.push_back(want.shard->packed);
     }
     Run& run = runs.back();
-    const uint64_t row = want.place, block = row / file.rows_per_block;
-    if (run.reads == 0 || job.reads.back().block != block) {
+    const uint64_t row = is_copy ? spot - want.shard->rows : spot, block = row / file.rows_per_block;
+    if (run.reads == 0 || job.reads.back().block != block || job.reads.back().file != &file) {
       job.reads.push_back({&file, block, job.copies.size(), 0});
       run.reads += 1;
     }
     job.reads.back().copies += 1;
     job.copies.push_back({static_cast<uint32_t>(row % file.rows_per_block) * file.row_bytes, filled});
     want.row = job.rows.get() + filled;
-    rows_.push_back({want.order(), want.row, uint32_t(want.shard->cached_bytes), want.uses});
+    rows_.push_back({key, want.row, uint32_t(want.shard->cached_bytes), want.uses});
     filled += file.row_bytes;
     run.rows += 1;
   }

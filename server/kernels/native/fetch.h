@@ -19,7 +19,7 @@ class Fetch {
     size_t ticket;  // The caller's own.
     const uint8_t* row = nullptr;  // Valid after `finish`. Null if the row has another id.
 
-    uint64_t order() const { return shard->first_key + place; }
+    uint64_t order = 0;  // By shard, then by file, then by row in the file.
   };
 
   Fetch() = default;

@@ -35,6 +35,19 @@ struct IdIndex {
   int64_t find(uint64_t hash) const;
 };
 
+// Which of a shard's rows have a copy in its layout's file, and where. docs/format.md describes the arrays.
+struct LayoutIndex {
+  const uint64_t* words;
+  const uint32_t *before, *places;
+  uint64_t copies;
+
+  int64_t find(uint64_t row) const {
+    const uint64_t word = words[row / 64], bit = uint64_t{1} << row % 64;
+    const uint64_t rank = before[row / 64] + __builtin_popcountll(word & (bit - 1));
+    return word & bit && rank < copies && places[rank] < copies ? int64_t{places[rank]} : kNoRow;
+  }
+};
+
 // Which rows have changed, for all tables of a model. It lies in zeroed memory that processes may
 // share. One writer appends, and readers take no lock. Nothing is removed, so a reader can see the
 // rows as they were after any batch.

@@ -37,6 +37,9 @@ struct Shard {
   std::shared_ptr<Reader> reader;
   std::shared_ptr<RowCache> cache;
   uint64_t first_key = 0;
+  // With a layout, misses are read from here where they can be. Their keys stay the same.
+  std::shared_ptr<TableFile> packed;
+  LayoutIndex layout{};
 
   // Each lookup is a hit, a miss or unknown.
   std::atomic<uint64_t> lookups{0}, misses{0}, unknown{0}, rows_read{0}, reads{0};

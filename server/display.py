@@ -1,5 +1,6 @@
 """Tables for the terminal. Names are shown as they are, never read as markup or control codes."""
 
+import io
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -19,11 +20,20 @@ def show(value: object) -> None:
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that starts with '>' is for a column of numbers."""
+    if (table := _table(headers, rows)).rows:
+        console = Console()
+        (console if console.is_terminal else Console(width=240)).print(table)
+
+
+def as_text(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    Console(file=(text := io.StringIO()), width=240, color_system=None).print(_table(headers, rows))
+    return "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines() if line.strip())
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
         table.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
-    if table.rows:
-        console = Console()
-        (console if console.is_terminal else Console(width=240)).print(table)
+    return table

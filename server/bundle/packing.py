@@ -1,0 +1,54 @@
+"""A shard's layout: a second copy of some of its rows, with those that are read together on one page."""
+
+import secrets
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from .table_file import Geometry, TableFile, TableWriter
+
+_BYTES_AT_ONCE = 1 << 20
+
+
+def index_of(order: np.ndarray, shard_rows: int) -> bytes:
+    """`order` lists the shard's rows that are copied. docs/format.md has the arrays."""
+    places = np.argsort(order)
+    rows, words = order[places], np.zeros(-(-shard_rows // 64), "<u8")
+    np.bitwise_or.at(words, rows >> 6, np.uint64(1) << (rows & 63).astype(np.uint64))
+    counts = np.bitwise_count(words)
+    before = counts.cumsum(dtype="<u4") - counts
+    return b"".join(array.tobytes() for array in (words, before, places.astype("<u4")))
+
+
+def order_of(index: bytes, shard_rows: int) -> np.ndarray:
+    count = -(-shard_rows // 64)
+    words, places = np.frombuffer(index, "<u8", count), np.frombuffer(index, "<u4", offset=12 * count)
+    used = np.flatnonzero(words)
+    bits = np.flatnonzero(np.unpackbits(words[used].view(np.uint8), bitorder="little"))
+    order = np.empty(len(places), np.int64)
+    order[places] = 64 * used[bits >> 6] + (bits & 63)
+    return order
+
+
+def write_packed(
+    source: TableFile, order: np.ndarray, path: Path, pace: Callable[[int], object] = lambda _: None
+) -> str:
+    """Reads the shard once, in order. Returns the new file's id."""
+    geometry = Geometry(secrets.token_bytes(16), source.geometry.dtype, len(order), source.geometry.dim)
+    places, first = np.argsort(order), 0
+    wanted, step = order[places], max(1, _BYTES_AT_ONCE // geometry.row_bytes)
+    with tempfile.TemporaryFile(dir=path.parent) as scratch, TableWriter(path, geometry, direct=True) as writer:
+        for rows in source.scan():
+            start, end = wanted.searchsorted([first, first + len(rows)])
+            scratch.write(rows[wanted[start:end] - first].tobytes())
+            first += len(rows)
+            pace(rows.nbytes // 4)  # Reads disturb a server less than writes.
+        scratch.flush()
+        gathered = np.memmap(scratch, np.uint8, "r", shape=(len(order), geometry.row_bytes))
+        for start in range(0, len(order), step):
+            writer.write(rows := gathered[wanted.searchsorted(order[start : start + step])])
+            pace(rows.nbytes)
+        writer.finish()
+    return geometry.file_id.hex()

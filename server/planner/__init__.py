@@ -1,0 +1,1 @@
+"""Placement, and estimates of memory, hit rate and speed."""

@@ -1,0 +1,119 @@
+"""The manifest that a model would have, from its tables' configs alone."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..bundle.encoding import MAX_DIM, ROW_TYPES, RowType, codes_per_byte, row_bytes
+from ..bundle.manifest import (
+    BUCKETS,
+    DenseSpec,
+    EmbeddingSpec,
+    FeatureSpec,
+    FileSpec,
+    IndexSpec,
+    Manifest,
+    Pooling,
+    ShardSpec,
+    TableSpec,
+)
+from ..bundle.virtual import index_shape
+from ..errors import InvalidArgumentError, quoted
+from ..export.layout import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, choose
+
+# Compaction rewrites whole shards, and a version is copied a shard at a time.
+_MOST_SHARD_BYTES = 8 << 30
+_SPREAD_FROM_BYTES = 64 << 20
+
+
+def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], places: int) -> Manifest:
+    """`source` is a module or a list of TorchRec's configs. Large tables are cut evenly over `places` disks."""
+    configs, dense_bytes = _of_module(source) if hasattr(source, "named_modules") else (_of_list(source), 0)
+    for option, names in (("dtype", dtype), ("rows", stored_rows)):
+        check_table_names(option, names if isinstance(names, Mapping) else (), configs)
+    tables: list[TableSpec] = []
+    embeddings = []
+    for name, config in configs.items():
+        row_type = (dtype.get(name) if isinstance(dtype, Mapping) else dtype) or _own_type(config)
+        row_type = choose(row_type, ROW_TYPES, f"The dtype of table {quoted(name)}")
+        tables.append(_table(len(tables), name, config, row_type, stored_rows.get(name), places))
+        pooling: Pooling = "sum" if hasattr(config, "pooling") else "none"
+        for feature in config.feature_names or [config.name]:
+            embeddings.append(EmbeddingSpec(name=f"{feature}@{name}", feature=feature, table=name, pooling=pooling))
+    features = [FeatureSpec(name=name) for name in dict.fromkeys(own.feature for own in embeddings)]
+    weights = FileSpec(file="dense", size_bytes=dense_bytes, crc32c=0)
+    graph = FileSpec(file="graph", size_bytes=0, crc32c=0)
+    dense = DenseSpec(graph=graph, weights=weights, inputs=[], outputs=[], batchable=True) if dense_bytes else None
+    return Manifest(created="", tables=tables, features=features, embeddings=embeddings, dense=dense)
+
+
+def _of_list(source: Any) -> dict[str, Any]:
+    configs = list(source) if isinstance(source, Iterable) else [source]
+    if not configs or not all(hasattr(config, "num_embeddings") and config.name for config in configs):
+        raise InvalidArgumentError(
+            "coldrow.plan takes a model's folder, a TorchRec model, or a list of named table configs such as "
+            "EmbeddingBagConfig."
+        )
+    if twice := [name for name, count in Counter(config.name for config in configs).items() if count > 1]:
+        raise InvalidArgumentError(f"Two configs have the name {quoted(twice[0])}. Rename or remove one.")
+    return {config.name: config for config in configs}
+
+
+def _of_module(model: Any) -> tuple[dict[str, Any], int]:
+    """Tables are named as export names them."""
+    from ..export.collection import find_collections, unwrapped
+
+    model = unwrapped(model)
+    found = find_collections(model)
+    uses = Counter(table for collection in found for table in collection.configs)
+    configs = {t if uses[t] == 1 else f"{c.path}.{t}": config for c in found for t, config in c.configs.items()}
+    sparse = {id(parameter) for collection in found for parameter in collection.module.parameters()}
+    return configs, sum(own.numel() * own.element_size() for own in model.parameters() if id(own) not in sparse)
+
+
+def _own_type(config: Any) -> str:
+    """A quantized module keeps its type. Floats become the default."""
+    name = str(getattr(getattr(config, "data_type", None), "name", "")).lower()
+    return name if name in ("int8", "int4", "int2") else DEFAULT_ROW_TYPE
+
+
+def _table(number: int, name: str, config: Any, dtype: RowType, stored: Any, places: int) -> TableSpec:
+    dim, virtual = config.embedding_dim, getattr(config, "use_virtual_table", False)
+    if virtual and stored is None:
+        raise InvalidArgumentError(
+            f"Table {quoted(name)} is virtual, so its num_embeddings is only a range of ids. Say how many rows it "
+            f"stores, with rows={{{quoted(name)}: N}} or --rows."
+        )
+    rows = (getattr(config, "num_embeddings_post_pruning", None) or config.num_embeddings) if stored is None else stored
+    if not (isinstance(rows, numbers.Integral) and 0 <= int(rows) < 2**42 and 0 < dim <= MAX_DIM):
+        raise InvalidArgumentError(f"Table {quoted(name)} cannot have {quoted(rows)} rows of dimension {dim}.")
+    if dim % codes_per_byte(dtype):
+        raise InvalidArgumentError(f"The dimension of table {quoted(name)} does not divide into {dtype}. Choose int8.")
+    rows = int(rows)
+    size_bytes = rows * row_bytes(dtype, dim)
+    count = 1 if size_bytes < _SPREAD_FROM_BYTES else places * -(-size_bytes // (places * _MOST_SHARD_BYTES))
+    count, shards = min(count, MAX_SHARDS), []
+    for index in range(count):
+        first, end = (min(rows, -(-rows // count) * n) for n in (index, index + 1))
+        shards.append(
+            ShardSpec(
+                file=f"{number}.{index}",
+                file_id=f"{number:016x}{index:016x}",
+                first_row=first,
+                rows=end - first,
+                first_column=0,
+                columns=dim,
+                storage="cpu",
+                first_bucket=BUCKETS * index // count if virtual else 0,
+                index=_index(end - first, count) if virtual else None,
+            )
+        )
+    return TableSpec(name=name, rows=rows, dim=dim, dtype=dtype, shards=shards)
+
+
+def _index(rows: int, shards: int) -> IndexSpec:
+    shift, groups = index_shape((2**64 - 1) // shards, rows)
+    twins = rows * rows // (groups << 16)
+    data = FileSpec(file="index", size_bytes=16 * twins + 4 * (groups + 1) + 2 * rows, crc32c=0)
+    return IndexSpec(data=data, first_hash=0, shift=shift, groups=groups, twins=twins)

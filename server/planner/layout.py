@@ -1,0 +1,177 @@
+"""`coldrow.lay_out`: a version whose rows lie as a trace reads them, and whose first start is warm."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..bundle.folder import Bundle, ModelFolder, geometry_of
+from ..bundle.manifest import Manifest, ShardSpec, TableSpec
+from ..bundle.packing import index_of
+from ..errors import InvalidArgumentError, quoted
+from ..export.layouts import add_layout
+from ..export.staging import staged
+from ..export.team import Team
+from ..kernels.store import cached_row_bytes
+from ..runtime.footprint import BOOKKEEPING_BYTES
+from ..runtime.hot_set import HotSet
+from ..sizes import parse_size
+from .partition import page_order
+from .plan import DEFAULT_BATCH, traffic_of
+from .replay import Orders, Replay, ssd_shards, within
+from .sample import Sample, Uses, traced
+
+_LEARNED_SHARE = 0.8
+_LEAST_SAMPLES = 100
+_LEAST_GAIN = 0.05
+_CACHE_SHARE = 0.05
+_MOST_SEEDS = 1 << 22
+
+
+class TableLayout(NamedTuple):
+    """Reads are those of a request, on the part of the trace that the layout has not seen."""
+
+    reads_before: float
+    reads_after: float
+    rows: int
+    memory_bytes: int
+    reason: str  # Why it has no layout, if so.
+
+
+class Layout(NamedTuple):
+    path: Path
+    tables: dict[str, TableLayout]
+    seeded_rows: int
+    notes: list[str]
+
+
+def lay_out(
+    path: str | os.PathLike[str],
+    trace: str | os.PathLike[str],
+    *,
+    cache_size: int | str | None = None,
+    batch: int = DEFAULT_BATCH,
+    trace_format: str = "auto",
+    trace_columns: str = "",
+) -> Layout:
+    """Adds a version to the model's folder `path`, with the same answers as the newest, or as the version at `path`.
+
+    The layout learns from the first 80% of the trace and is judged on the rest, with a cache of `cache_size`, by
+    default 5% of the SSD tables. A shard keeps its layout only if that saves reads, its memory taken from the cache.
+    """
+    bundle = ModelFolder.at(path).open()
+    if not bundle.path.name.isdecimal():
+        raise InvalidArgumentError(f"{bundle.path} is a bundle on its own. Move it to MODEL/1, and give MODEL.")
+    tables = [t.model_copy(update={"shards": [_plain(shard) for shard in t.shards]}) for t in bundle.manifest.tables]
+    manifest = bundle.manifest.model_copy(update={"tables": tables, "hot_set": None})
+    if not manifest.stored_bytes("ssd"):
+        raise InvalidArgumentError(
+            f"Model {quoted(bundle.name)} was exported with no table on SSD, so none needs a layout."
+        )
+    cache_bytes = int(_CACHE_SHARE * manifest.stored_bytes("ssd")) if cache_size is None else parse_size(cache_size)
+    traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
+    sample = traced(bundle.name, manifest, bundle, traffic, draws_others=False)
+    if sample.samples < max(_LEAST_SAMPLES, 5 * batch):
+        raise InvalidArgumentError(
+            f"{trace} has {sample.samples} samples. Learning and judging a layout takes at least "
+            f"{max(_LEAST_SAMPLES, 5 * batch)}, and several for each row that matters."
+        )
+    orders, figures = _judged({bundle.name: manifest}, sample, cache_bytes)
+    hot = _hottest(manifest, bundle.name, sample)
+    version = _write(dataclasses.replace(bundle, manifest=manifest), orders, hot)
+    return Layout(version, figures, sum(len(ids) for ids, _ in hot.tables.values()), sample.notes)
+
+
+def _plain(shard: ShardSpec) -> ShardSpec:
+    return shard.model_copy(update={"layout": None})
+
+
+def _judged(manifests: dict[str, Manifest], sample: Sample, cache_bytes: int) -> tuple[Orders, dict[str, TableLayout]]:
+    unseen_from = int(sample.samples * _LEARNED_SHARE)
+    seen, shards = sample.before(unseen_from), list(ssd_shards(manifests))
+    cached_from = _cached_from(seen, manifests, cache_bytes)
+    orders = {}
+    for key, table, shard in shards:
+        rows_a_page = geometry_of(table, shard).rows_per_block
+        if not table.virtual and rows_a_page > 1:
+            uses = within(seen.uses[key], table, shard)
+            if len(order := _order(uses, sample.batch, rows_a_page, cached_from) - shard.first_row):
+                orders[shard.file_id] = order
+    sizes = {
+        shard.file_id: len(index_of(orders[shard.file_id], shard.rows))
+        for *_, shard in shards
+        if shard.file_id in orders
+    }
+    before = Replay(manifests, sample, None, unseen_from).reads_by_file(cache_bytes)
+    while True:
+        smaller = max(0, cache_bytes - sum(sizes[file_id] for file_id in orders))
+        after = Replay(manifests, sample, orders, unseen_from).reads_by_file(smaller)
+        kept = {own: order for own, order in orders.items() if after[own] < (1 - _LEAST_GAIN) * before[own]}
+        if len(kept) == len(orders):
+            if not orders or sum(after.values()) < sum(before.values()):
+                break
+            kept = {}
+        orders = kept
+    figures = {}
+    for key, table in {key: table for key, table, _ in shards}.items():
+        files = [shard.file_id for own, _, shard in shards if own == key]
+        rows = sum(len(orders[own]) for own in files if own in orders)
+        figures[table.name] = TableLayout(
+            sum(before[own] for own in files),
+            sum(after[own] for own in files),
+            rows,
+            sum(sizes[own] for own in files if own in orders),
+            "" if rows else _why_none(table, sample.uses[key]),
+        )
+    return orders, figures
+
+
+def _cached_from(sample: Sample, manifests: dict[str, Manifest], cache_bytes: int) -> int:
+    """Rows that are asked for more often than this fill half of the cache, and will hardly ever be read."""
+    counts, sizes = [np.zeros(1, np.int64)], [np.array([cache_bytes])]
+    for key, table, shard in ssd_shards(manifests):
+        counts.append(np.unique(within(sample.uses[key], table, shard).rows, return_counts=True)[1])
+        sizes.append(np.full(len(counts[-1]), cached_row_bytes(table, shard) + BOOKKEEPING_BYTES))
+    order = np.argsort(-(joined := np.concatenate(counts)))
+    last = np.concatenate(sizes)[order].cumsum().searchsorted(cache_bytes / 2)
+    return max(8, int(joined[order[last]]))
+
+
+def _order(uses: Uses, batch: int, rows_a_page: int, cached_from: int) -> np.ndarray:
+    """Where samples have one id each, what is read together is a request."""
+    _, numbers, counts = np.unique(uses.rows, return_inverse=True, return_counts=True)
+    missed = counts[numbers] <= cached_from
+    has_bags = len(uses.rows) >= 2 * len(np.unique(uses.samples))
+    bags = uses.samples if has_bags else uses.samples // batch
+    return page_order(uses.rows[missed], bags[missed], rows_a_page) if missed.any() else uses.rows[:0]
+
+
+def _why_none(table: TableSpec, uses: Uses) -> str:
+    if table.virtual:
+        return "it is virtual"
+    if not len(uses.rows):
+        return "the trace has none of its ids"
+    return "a row fills a page" if geometry_of(table, table.shards[0]).rows_per_block == 1 else "it would save no reads"
+
+
+def _hottest(manifest: Manifest, name: str, sample: Sample) -> HotSet:
+    on_ssd = {key for key, _, _ in ssd_shards({name: manifest})}
+    counted = {
+        key[1]: np.unique(sample.ids.get(key, sample.uses[key].rows), return_counts=True) for key in sorted(on_ssd)
+    }
+    every = np.concatenate([counts for _, counts in counted.values()])
+    least = np.partition(every, -_MOST_SEEDS)[-_MOST_SEEDS] + 1 if len(every) > _MOST_SEEDS else 1
+    uses = {table: np.log2(counts[counts >= least]).astype(np.uint8) for table, (_, counts) in counted.items()}
+    return HotSet({table: (ids[counts >= least], uses[table]) for table, (ids, counts) in counted.items()})
+
+
+def _write(bundle: Bundle, orders: Orders, hot: HotSet) -> Path:
+    with staged(bundle.path.parent, (), Team()) as staging:
+        for file in bundle.manifest.files():
+            bundle.link(file, staging.path / file, may_point=(bundle.path / file).is_symlink())
+        tables = [add_layout(staging, table, orders) for table in bundle.manifest.tables]
+        fields = dict(bundle.manifest) | {"tables": tables, "hot_set": staging.add("hot.safetensors", hot.to_bytes())}
+        del fields["created"]
+        return staging.publish(staging.draft(**fields).manifest)

@@ -1,0 +1,169 @@
+"""What a server's memory and disk go to, item by item. docs/planner.md says how each is found."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..bundle.folder import geometry_of
+from ..bundle.manifest import Manifest
+from ..clients.load.traffic import Traffic
+from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes
+from ..runtime.footprint import BOOKKEEPING_BYTES, LISTING_BYTES, holdings
+from ..settings import Settings
+from ..updates.feed import ROW_BYTES_AN_INDEX_BYTE
+from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
+from .probe import Probe
+from .result import Item
+from .sample import rates_of
+
+_MIB = 1 << 20
+# These are measured, by the `plan-memory` benchmark.
+_SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worker.
+_TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
+_SORTING_SHARE = 1.6  # Of the overlay's index, when half of it is folded in.
+_FOLDING_BYTES = 16 * _MIB
+_DENSE_RUNTIME_BYTES = 40 * _MIB  # PyTorch's operators, where there is no dense part to try.
+_MARGIN_SHARE = 0.03
+_QUEUED_COPIES = 3  # gRPC's, the message, and its arrays.
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Everything that an estimate needs beside the placement."""
+
+    settings: Settings
+    probe: Probe
+    updates: bool
+    request_bytes: int
+    ids_a_batch: int
+    budget_bytes: int
+
+    @property
+    def overlay_bytes(self) -> int:
+        return self.settings.update_index_size if self.updates else 0
+
+    def items(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> list[Item]:
+        settings, probe, workers = self.settings, self.probe, self.settings.workers
+        held: Counter[str] = Counter()
+        for manifest in manifests.values():
+            for holding in holdings(manifest, workers, self.overlay_bytes):
+                held[holding.kind] += holding.size_bytes
+        row_bytes = mean_row_bytes(manifests.values())
+        listing = cache_bytes // (row_bytes + BOOKKEEPING_BYTES) * LISTING_BYTES if row_bytes else 0
+        index_bytes = cache_bytes * 16 // (row_bytes + BOOKKEEPING_BYTES + 8) if row_bytes else 0
+        lanes = workers * settings.lanes(probe.has_gpu)
+        unprobed = [own.dense for name, own in manifests.items() if own.dense and name not in probe.dense_bytes]
+        dense = sum(probe.dense_bytes.values()) + sum(2 * own.weights.size_bytes for own in unprobed)
+        helpers = self.updates + (workers > 1)
+        serving = {
+            "Tables in DRAM": held["rows"] + (0 if probe.has_gpu else held["cuda"]),
+            "Row cache": cache_bytes - index_bytes,
+            "Row cache's index": index_bytes,
+            "Virtual tables' indexes and filters": held["virtual"],
+            "Deltas' indexes": held["deltas"],
+            "Layouts' indexes": held["layouts"],
+            "Id remappings": held["remaps"],
+            "Dense part": workers * dense + (_DENSE_RUNTIME_BYTES if unprobed else 0),
+            "Batches in flight": lanes * (probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes)),
+            "I/O buffers": workers * READS_IN_FLIGHT * _largest_block(manifests),
+            "Updated rows' index": held["overlay"],
+            "RocksDB's memtables and block cache": self.updates
+            * len(manifests)
+            * (2 * MEMTABLE_BYTES + BLOCK_CACHE_BYTES),
+            "Compaction": sum(self._compaction(own, listing) for own in manifests.values()),
+            "Runtime: Python, PyTorch and gRPC": probe.program_bytes + probe.server_bytes + _SERVING_BYTES,
+            "Other workers' runtimes": (workers - 1) * (probe.server_bytes + _SERVING_BYTES),
+            "Writer and supervisor processes": helpers * probe.helper_bytes + bool(helpers) * _TRACKER_BYTES,
+        }
+        reserved = {
+            "A second version, during a swap": self.swap_bytes(manifests),
+            "The list of cached rows, for a swap": listing,
+            "Full queues": workers * _QUEUED_COPIES * settings.max_queue * self.request_bytes,
+            "Margin": self.margin_bytes,
+        }
+        return _itemized(serving, reserved)
+
+    @property
+    def margin_bytes(self) -> int:
+        return int(_MARGIN_SHARE * self.budget_bytes)
+
+    def budget_for(self, total_bytes: int) -> int:
+        """The budget that a total needs, with the margin of its own size."""
+        return int((total_bytes - self.margin_bytes) / (1 - _MARGIN_SHARE))
+
+    def swap_bytes(self, manifests: Mapping[str, Manifest]) -> int:
+        """Models swap one at a time."""
+        return max(self.held_bytes(manifest) for manifest in manifests.values())
+
+    def held_bytes(self, manifest: Manifest) -> int:
+        return sum(own.size_bytes for own in holdings(manifest, self.settings.workers, self.overlay_bytes))
+
+    def total(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> int:
+        return sum(item.bytes for item in self.items(manifests, cache_bytes))
+
+    def room_for_cache(self, manifests: Mapping[str, Manifest]) -> int:
+        """Negative if the rest does not fit. The total is nearly linear in the cache's size."""
+        rest, probe_bytes = self.total(manifests, 0), 1 << 34
+        slope = (self.total(manifests, probe_bytes) - rest) / probe_bytes
+        room = int((self.budget_bytes - rest) / slope)
+        while room > 0 and (excess := self.total(manifests, room) - self.budget_bytes) > 0:
+            room -= excess
+        return room
+
+    def useful_cache_bytes(self, manifests: Mapping[str, Manifest]) -> int:
+        """One that holds every row that could come through it."""
+        shards = [(t, s) for own in manifests.values() for t in own.tables for s in t.held_shards()]
+        stored = sum(s.rows * (cached_row_bytes(t, s) + 48) for t, s in shards if s.storage == "ssd")
+        widest = max((cached_row_bytes(*pair) + 48 for pair in shards), default=0)
+        return int(1.15 * stored) + len(manifests) * self.overlay_bytes // 48 * widest
+
+    def disk_items(self, manifests: Mapping[str, Manifest]) -> list[Item]:
+        rows = sum(_file_bytes(manifest) for manifest in manifests.values())
+        small = sum(spec.size_bytes for manifest in manifests.values() for spec in manifest.small_files())
+        overlays = 2 * (1 + ROW_BYTES_AN_INDEX_BYTE) * self.overlay_bytes
+        serving = {
+            "The version": rows + small,
+            "Compacted tables": self.updates * (rows + small),
+            "Update log": self.updates * len(manifests) * self.settings.update_log_size,
+            "Updated rows, at most": len(manifests) * overlays,
+        }
+        return _itemized(
+            serving, {"The next version": rows + small, "The next compaction": serving["Compacted tables"]}
+        )
+
+    def _compaction(self, manifest: Manifest, listing: int) -> int:
+        """The writer sorts the changes and lets go of them. Then the server swaps to the new tables."""
+        if not self.updates:
+            return 0
+        renewed = sum(own.size_bytes for own in holdings(manifest) if own.kind not in ("dense", "remaps"))
+        return _FOLDING_BYTES + max(
+            int(_SORTING_SHARE * self.overlay_bytes), renewed + listing + self.overlay_bytes // 3
+        )
+
+
+def costs_of(
+    manifests: Mapping[str, Manifest],
+    settings: Settings,
+    probe: Probe,
+    updates: bool,
+    traffic: Traffic,
+    budget_bytes: int,
+) -> Costs:
+    rates = rates_of(manifests, traffic)
+    ids = max(sum(rate for (model, _), rate in rates.items() if model == name) for name in manifests)
+    bags = max(len(manifest.features) for manifest in manifests.values())
+    samples = max(traffic.batch, settings.max_batch)
+    return Costs(settings, probe, updates, int(traffic.batch * 8 * (ids + bags)), int(samples * ids), budget_bytes)
+
+
+def _itemized(serving: Mapping[str, int], reserved: Mapping[str, int]) -> list[Item]:
+    return [Item(name=n, bytes=size, reserved=n in reserved) for n, size in {**serving, **reserved}.items() if size > 0]
+
+
+def _file_bytes(manifest: Manifest) -> int:
+    return sum(geometry_of(table, shard).file_bytes for table in manifest.tables for shard in table.row_files())
+
+
+def _largest_block(manifests: Mapping[str, Manifest]) -> int:
+    tables = [table for manifest in manifests.values() for table in manifest.tables]
+    return max((geometry_of(table, table.shards[0]).block_bytes for table in tables), default=0)

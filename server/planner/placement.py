@@ -1,0 +1,134 @@
+"""Chooses each table's storage and the cache's size, within the budgets."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping
+
+from ..bundle.manifest import Manifest, Storage, TableSpec
+from ..errors import ResourceExhaustedError, listed
+from ..kernels.slot import WIDEST_ON_GPU
+from ..sizes import format_size
+from .memory import Costs
+from .replay import Replay
+from .sample import Sample, TableKey
+
+LEAST_CACHE_BYTES = 8 << 20
+_ROOMY_CACHE_BYTES = 64 << 20
+# Of the room that is left with every table on SSD. Each is tried as the part that whole tables take.
+_RESIDENT_SHARES = (0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 2 / 3, 1)
+_READS_TOLERANCE = 1.02  # A table in DRAM is looked up faster than a cached one, so it wins a tie.
+_CUDA_CONTEXT_BYTES = 1 << 30
+
+Manifests = Mapping[str, Manifest]
+
+
+def place(
+    manifests: Manifests,
+    free: Collection[TableKey],
+    costs: Costs,
+    rates: Mapping[TableKey, float],
+    sample: Callable[[], Sample],
+    hbm_bytes: int,
+    cache_bytes: int | None,
+) -> tuple[Manifests, int]:
+    """Moves the `free` tables. With `cache_bytes`, that is the cache's size."""
+    tables = {(name, table.name): table for name, manifest in manifests.items() for table in manifest.tables}
+    sizes = {key: sum(map(tables[key].shard_bytes, tables[key].held_shards())) for key in free}
+    hottest = sorted(free, key=lambda key: (-rates[key] / max(1, sizes[key]), sizes[key]))
+    placed = _moved(manifests, hottest, "ssd")
+
+    def spare(own: Manifests) -> int:
+        """The bytes that are left beside the smallest cache that will do."""
+        least = min(LEAST_CACHE_BYTES, costs.useful_cache_bytes(own)) if cache_bytes is None else cache_bytes
+        return costs.budget_bytes - costs.total(own, least)
+
+    if (room := spare(placed)) < 0:
+        raise _refusal(placed, costs, -room, cache_bytes)
+    if hbm_bytes:
+        gpu_room = _room_on_gpu(placed, costs, hbm_bytes)
+        suited = [key for key in hottest if _suits_gpu(tables[key])]
+        # They pass through DRAM, where half of the room stays for the cache.
+        on_gpu = _first_within(suited, sizes, min(gpu_room, room // 2) if sum(sizes.values()) > room else gpu_room)
+        placed, hottest = _moved(placed, on_gpu, "cuda"), [key for key in hottest if key not in on_gpu]
+        room = spare(placed)
+
+    def cache_of(own: Manifests) -> int:
+        wanted = max(_ROOMY_CACHE_BYTES, useful) if (useful := costs.useful_cache_bytes(own)) else LEAST_CACHE_BYTES
+        return max(0, min(wanted, costs.room_for_cache(own))) if cache_bytes is None else cache_bytes
+
+    everything = _moved(placed, hottest, "cpu")
+    if spare(everything) >= 0 and not any(own.stored_bytes("ssd") for own in everything.values()):
+        return everything, cache_of(everything)
+    # A table in DRAM needs its size twice, for a swap.
+    choices = dict.fromkeys(tuple(_first_within(hottest, sizes, int(room * share / 2))) for share in _RESIDENT_SHARES)
+    options = [own for own in (_moved(placed, keys, "cpu") for keys in choices) if spare(own) >= 0] or [placed]
+    if len(options) > 1:
+        reads = [Replay(own, sample()).run(cache_of(own)).reads_a_request for own in options]
+        options = [own for own, count in zip(options, reads, strict=True) if count <= _READS_TOLERANCE * min(reads)]
+    return options[-1], cache_of(options[-1])
+
+
+def hbm_needed(manifests: Manifests, costs: Costs) -> int:
+    """With room for a swap."""
+    dense = sum(own.dense.weights.size_bytes for own in manifests.values() if own.dense)
+    rows = sum(own.stored_bytes("cuda") for own in manifests.values())
+    return costs.settings.workers * (_CUDA_CONTEXT_BYTES + 2 * (dense + rows))
+
+
+def _room_on_gpu(manifests: Manifests, costs: Costs, hbm_bytes: int) -> int:
+    if (needed := hbm_needed(manifests, costs)) > hbm_bytes:
+        raise ResourceExhaustedError(
+            f"The model needs {format_size(needed)} of GPU memory, for CUDA itself and two versions of the dense part "
+            f"and its `cuda` tables, and has {format_size(hbm_bytes)}. Give more, or move tables with --storage."
+        )
+    return (hbm_bytes - needed) // (2 * costs.settings.workers)
+
+
+def _suits_gpu(table: TableSpec) -> bool:
+    return not table.virtual and table.rows < 2**31 and table.dim <= WIDEST_ON_GPU[table.dtype]
+
+
+def _first_within(keys: list[TableKey], sizes: Mapping[TableKey, int], room_bytes: int) -> list[TableKey]:
+    taken = []
+    for key in keys:
+        if sizes[key] <= room_bytes:
+            taken.append(key)
+            room_bytes -= sizes[key]
+    return taken
+
+
+def _moved(manifests: Manifests, keys: Collection[TableKey], storage: Storage) -> Manifests:
+    return {
+        name: manifest.with_storage({table: storage for model, table in keys if model == name})
+        for name, manifest in manifests.items()
+    }
+
+
+def _refusal(manifests: Manifests, costs: Costs, lacking: int, cache_bytes: int | None) -> ResourceExhaustedError:
+    settings, cache = costs.settings, LEAST_CACHE_BYTES if cache_bytes is None else cache_bytes
+    needed = costs.budget_for(costs.budget_bytes + lacking)
+    largest = sorted(costs.items(manifests, cache), key=lambda item: -item.bytes)[:4]
+    saved = functools.partial(_saved, costs, manifests, cache)
+    resident = [(name, t.name) for name, own in manifests.items() for t in own.tables if t.storage != "ssd"]
+    index_bytes = settings.update_index_size // 4
+    remedies = {
+        f"--storage TABLE=ssd in a plan, for {listed((table for _, table in resident), 5)},": (
+            costs.total(manifests, cache) - costs.total(_moved(manifests, resident, "ssd"), cache)
+        ),
+        "leaving out --cache-size": costs.total(manifests, cache)
+        - costs.total(manifests, min(cache, LEAST_CACHE_BYTES)),
+        "--workers 1": saved(workers=1),
+        f"--update-index-size {index_bytes}": saved(update_index_size=index_bytes),
+        f"--max-queue {max(1, settings.max_queue // 4)}": saved(max_queue=max(1, settings.max_queue // 4)),
+    }
+    ways = "".join(f"; {way} saves {format_size(size)}" for way, size in remedies.items() if size >= 16 << 20)
+    return ResourceExhaustedError(
+        f"The model needs {format_size(needed)} of memory, and has {format_size(costs.budget_bytes)}. "
+        f"The largest items: {'; '.join(f'{item.name}, {format_size(item.bytes)}' for item in largest)}. "
+        f"To make it fit: give --memory {-(-needed >> 20) + 8}MiB{ways}."
+    )
+
+
+def _saved(costs: Costs, manifests: Manifests, cache_bytes: int, **settings: int) -> int:
+    other = dataclasses.replace(costs, settings=costs.settings.model_copy(update=settings))
+    return costs.total(manifests, cache_bytes) - other.total(manifests, cache_bytes)

@@ -1,0 +1,218 @@
+"""`coldrow.plan`."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..bundle.folder import Bundle, ModelFolder
+from ..bundle.manifest import STORAGES, Manifest, TableSpec
+from ..bundle.packing import order_of
+from ..choices import TableChoice
+from ..clients.load.traffic import Traffic
+from ..errors import ExportError, InvalidArgumentError, ResourceExhaustedError, quoted, suggestion
+from ..export.layout import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
+from ..limits import host_memory, memory_limit, usable_cores
+from ..settings import Settings, gather_settings
+from ..sizes import format_size, parse_size
+from . import speed
+from .configs import draft_manifest
+from .memory import Costs, costs_of
+from .placement import hbm_needed, place
+from .probe import Task, run_probe
+from .replay import Orders, Replay
+from .result import Estimate, Item, Plan, Point, Speed, TableFigures
+from .sample import drawn, traced
+
+DEFAULT_BATCH = 64
+_CURVE_POINTS = 9
+_SMALL_FILE_BYTES = 64 << 20
+
+
+def plan(
+    source: Any,
+    memory: int | str | None = None,
+    *,
+    hbm: int | str = 0,
+    disks: int | str | Sequence[int | str] = (),
+    fused_params: Mapping[str, Any] | None = None,
+    storage: Mapping[str, str] | None = None,
+    dtype: str | Mapping[str, str] | None = None,
+    rows: Mapping[str, int] | None = None,
+    updates: bool = False,
+    cores: int | None = None,
+    batch: int = DEFAULT_BATCH,
+    bag_length: float | Mapping[str, float] | None = None,
+    zipf: float = 1.05,
+    trace: str | os.PathLike[str] | None = None,
+    trace_format: str = "auto",
+    trace_columns: str = "",
+    **settings: Any,
+) -> Plan:
+    """Chooses each table's storage and shards and the cache's size, and says what to expect of them.
+
+    `source` is a model's folder or a version in it, a TorchRec model, which may be on the meta device, or a list of
+    its tables' configs. `memory` is the server's DRAM, by default this container's or host's. Other keywords are
+    settings of `coldrow serve`, such as `workers`. docs/planner.md has the rest.
+    """
+    own = _settings(settings, hbm_bytes := parse_size(hbm), cores)
+    disk_bytes = [parse_size(size) for size in ([disks] if isinstance(disks, int | float | str) else disks)]
+    traffic = traffic_of(batch, bag_length, zipf, trace, trace_format, trace_columns)
+    try:
+        bundle, manifest = _source(source, dtype, rows, max(1, len(disk_bytes)))
+        manifest, fixed = _with_fixed_storage(manifest, fused_params, storage or {})
+    except ExportError as error:
+        raise InvalidArgumentError(str(error)) from None
+    name, updates = bundle.name if bundle else "", updates or own.state_dir is not None
+    sample = traced(name, manifest, bundle, traffic, updates) if trace else drawn({name: manifest}, traffic)
+    traffic = dataclasses.replace(traffic, bag_lengths={**traffic.bag_lengths, **sample.bag_lengths})
+    probe = run_probe(Task([bundle] if bundle else [], own, traffic, times=True))
+    budget = (memory_limit() or host_memory()) if memory in (None, "auto") else parse_size(memory or 0)
+    probe.has_gpu = bool(hbm_bytes)
+    costs = costs_of({name: manifest}, own, probe, updates, traffic, budget)
+    free = [(name, table.name) for table in manifest.tables if table.name not in fixed]
+    cache = own.cache_size if "cache_size" in own.model_fields_set else None
+    placed, cache = place({name: manifest}, free, costs, sample.ids_a_sample, lambda: sample, hbm_bytes, cache)
+    disk = costs.disk_items(placed)
+    _check_disks(disk, disk_bytes)
+    cores = cores or usable_cores()
+    replay = Replay(placed, sample, orders_of(bundle) if bundle and trace else {})
+    point = functools.partial(_point, replay, placed, costs, cores)
+    memory_items, expected = costs.items(placed, cache), point(cache)
+    tables = {table.name: table for table in placed[name].tables}
+    estimate = Estimate(
+        peak_bytes=sum(item.bytes for item in memory_items if not item.reserved),
+        memory=memory_items,
+        disk_bytes=sum(item.bytes for item in disk),
+        disk=disk,
+        hbm_bytes=hbm_needed(placed, costs) if hbm_bytes else None,
+        tables={n: _figures(t, batch * sample.ids_a_sample[name, n], n in fixed) for n, t in tables.items()},
+        batch=batch,
+        expected=expected,
+        curve=[expected if size == cache else point(size) for size in _curve_sizes(placed, costs, cache)],
+        speed=_speed(costs, expected, cores),
+        notes=[*sample.notes, *probe.notes, *_notes(bundle, expected, hbm_bytes)],
+    )
+    choices = {n: _choice(table, is_exported=bundle is not None) for n, table in tables.items()}
+    return Plan(model=name, memory=budget, cache_size=cache, tables=choices, estimate=estimate)
+
+
+def traffic_of(batch: Any, bag_length: Any, zipf: float, trace: Any, trace_format: str, trace_columns: str) -> Traffic:
+    if not (isinstance(batch, int) and 0 < batch <= 1 << 20):
+        raise InvalidArgumentError(f"`batch` is the samples in a request, from 1 to {1 << 20}, not {quoted(batch)}.")
+    if not trace and (trace_columns or trace_format != "auto"):
+        raise InvalidArgumentError("--trace-columns and --trace-format describe a trace. Give --trace too.")
+    lengths = bag_length if isinstance(bag_length, Mapping) else {} if bag_length is None else {"": bag_length}
+    return Traffic(batch, zipf, lengths, (), Path(trace) if trace else None, trace_format, trace_columns, 0)
+
+
+def orders_of(bundle: Bundle) -> Orders:
+    shards = [shard for table in bundle.manifest.tables for shard in table.shards]
+    return {own.file_id: order_of(bundle.read(own.layout.index), own.rows) for own in shards if own.layout}
+
+
+def _settings(given: Mapping[str, Any], hbm_bytes: int, cores: int | None) -> Settings:
+    for name in given.keys() - Settings.model_fields.keys():
+        hint = suggestion(name, [*Settings.model_fields, *(plan.__kwdefaults__ or ())])
+        raise InvalidArgumentError(f"coldrow.plan has no argument {quoted(name)}.{hint}")
+    if not (cores is None or (isinstance(cores, int) and cores > 0)):
+        raise InvalidArgumentError(f"`cores` is a whole number from 1, not {quoted(cores)}.")
+    settings = gather_settings({"path": ".", "device": "auto" if hbm_bytes else "cpu", **given}, {}, None)
+    threads = settings.dense_turns(bool(hbm_bytes), cores)
+    return settings.model_copy(update={"dense_threads": threads})
+
+
+def _source(source: Any, dtype: Any, rows: Any, disks: int) -> tuple[Bundle | None, Manifest]:
+    if not isinstance(source, str | os.PathLike):
+        return None, draft_manifest(source, dtype, rows or {}, disks)
+    if dtype or rows:
+        raise InvalidArgumentError("A bundle has its row types and rows. Leave dtype and rows out, or plan the model.")
+    bundle = ModelFolder.at(source).open()
+    return bundle, bundle.manifest
+
+
+def _with_fixed_storage(manifest: Manifest, fused_params: Any, storage: Mapping[str, str]) -> tuple[Manifest, set[str]]:
+    names = [table.name for table in manifest.tables]
+    check_table_names(SSD_TABLES_KEY, on_ssd := ssd_table_names(fused_params), names)
+    check_table_names("storage", storage, names)
+    given = dict.fromkeys(on_ssd, "ssd") | dict(storage)
+    chosen = {name: choose(own, STORAGES, f"The storage of table {quoted(name)}") for name, own in given.items()}
+    manifest.check_storage(chosen)
+    return manifest.with_storage(chosen), {
+        t.name for t in manifest.tables if t.fixed or not isinstance(t.storage, str)
+    } | chosen.keys()
+
+
+def _check_disks(items: list[Item], disk_bytes: list[int]) -> None:
+    needed = sum(item.bytes for item in items)
+    if disk_bytes and needed > len(disk_bytes) * min(disk_bytes):
+        raise ResourceExhaustedError(
+            f"The model needs {format_size(needed)} of disk, spread evenly, and the smallest of the {len(disk_bytes)} "
+            f"given has {format_size(min(disk_bytes))}. The items: "
+            f"{'; '.join(f'{item.name}, {format_size(item.bytes)}' for item in items)}. "
+            f"To make it fit: give each {format_size(needed / len(disk_bytes))}, or export with a smaller row type."
+        )
+
+
+def _curve_sizes(placed: Mapping[str, Manifest], costs: Costs, cache: int) -> list[int]:
+    if not any(manifest.stored_bytes("ssd") for manifest in placed.values()):
+        return [cache]
+    most = max(cache, min(8 * cache, dataclasses.replace(costs, updates=False).useful_cache_bytes(placed)), 1 << 16)
+    sizes = (np.linspace(0, 1, _CURVE_POINTS + 1)[1:] ** 2.5 * most).astype(np.int64).tolist()
+    return sorted({cache, *(size for size in sizes if abs(size - cache) > cache / 10)})
+
+
+def _point(replay: Replay, placed: Mapping[str, Manifest], costs: Costs, cores: int, cache_bytes: int) -> Point:
+    outcome, times = replay.run(cache_bytes), costs.probe.times
+    rate, limit = speed.throughput(times, outcome.reads_a_request, cores, costs.settings) if times else (None, None)
+    return Point(
+        cache_bytes=cache_bytes,
+        memory_bytes=costs.budget_for(costs.total(placed, cache_bytes)),
+        hit_rate=outcome.hit_rate,
+        reads_a_request=outcome.reads_a_request,
+        sure=outcome.is_sure,
+        requests_a_second=rate,
+        limit=limit,
+    )
+
+
+def _speed(costs: Costs, expected: Point, cores: int) -> Speed | None:
+    if (times := costs.probe.times) is None:
+        return None
+    return Speed(
+        cores=cores,
+        cpu_ms_a_request=1e3 * speed.cpu_seconds(times, expected.reads_a_request),
+        dense_ms_a_request=1e3 * times.dense,
+        disk_reads_a_second=times.reads_a_second,
+    )
+
+
+def _figures(table: TableSpec, ids: float, fixed: bool) -> TableFigures:
+    shape = table.model_dump(include={"rows", "dim", "dtype"})
+    return TableFigures(**shape, bytes=table.size_bytes, shards=len(table.shards), ids_a_request=ids, fixed=fixed)
+
+
+def _choice(table: TableSpec, is_exported: bool) -> TableChoice:
+    if is_exported:
+        return TableChoice(storage=table.storage)
+    return TableChoice(storage=table.storage, shards=len(table.shards), dtype=table.dtype)
+
+
+def _notes(bundle: Bundle | None, expected: Point, hbm_bytes: int) -> list[str]:
+    sizes = [table.shard_bytes(s) for table in bundle.manifest.tables for s in table.shards] if bundle else []
+    notes = {
+        "The trace is too short to tell the hit rate of this cache: it ends before the cache is warm. The true rate "
+        "is likely to be higher. Give a longer one.": not expected.sure,
+        "There is no bundle to try, so the dense part's memory is a guess, and there is no speed. Plan again after "
+        "the export.": bundle is None,
+        "The files are small, so the disk may have answered from its own cache.": (
+            bool(expected.reads_a_request and sizes) and max(sizes) < _SMALL_FILE_BYTES
+        ),
+        "Plan on the GPU host itself: CUDA's libraries take DRAM too, and the speed is that of this host's "
+        "device.": bool(hbm_bytes),
+    }
+    return [note for note, applies in notes.items() if applies]

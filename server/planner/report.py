@@ -1,0 +1,126 @@
+"""A plan as text, and as one HTML page."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+from ..clients.load import page, plots
+from ..display import as_text as table_as_text
+from ..sizes import format_size
+from .result import Item, Plan, Point
+
+
+class _Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[Sequence[object]]
+
+
+def as_text(plan: Plan) -> str:
+    parts = [f"{own.title}\n{table_as_text(own.headers, own.rows)}" for own in _tables(plan) if own.rows]
+    return "\n".join([*parts, *_verdict(plan), *(f"Note: {note}" for note in plan.estimate.notes)])
+
+
+def as_html(plan: Plan) -> str:
+    estimate, expected = plan.estimate, plan.estimate.expected
+    unit, name = (1 << 30, "GiB") if estimate.curve[-1].memory_bytes >= 4 << 30 else (1 << 20, "MiB")
+
+    def chart(title: str, axis: str, values: list[float | None], empty: str, y_max: float = 0) -> tuple[str, ...]:
+        points = [
+            plots.Point(own.memory_bytes / unit, y, f"{format_size(own.memory_bytes)}: {y:,.1f}", not own.sure)
+            for own, y in zip(estimate.curve, values, strict=True)
+            if y is not None
+        ]
+        chosen = [point for point in points if point.x == expected.memory_bytes / unit]
+        series = [plots.Series("other cache sizes", points), plots.Series("this plan", chosen, 2)]
+        caption = "At hollow points, the trace is too short to tell." if any(p.hollow for p in points) else ""
+        return title, plots.line_chart(series, f"Memory, {name}", axis, y_max=y_max), caption, empty
+
+    hits = [None if own.hit_rate is None else 100 * own.hit_rate for own in estimate.curve]
+    rates = [own.requests_a_second for own in estimate.curve]
+    charts = [
+        chart("Hit rate against memory", "Cache hits, %", hits, "No table is on SSD.", 100),
+        chart("Throughput against memory", "Requests a second", rates, "The speed takes an exported model."),
+    ]
+    tiles = {
+        "peak memory": format_size(estimate.peak_bytes),
+        "row cache": format_size(expected.cache_bytes),
+        **dict(zip(("cache hit rate", "reads a request", "requests a second"), _cells(expected)[2:], strict=False)),
+        "disk": format_size(estimate.disk_bytes),
+    }
+    return page.document(
+        title=f"Plan: {plan.model or 'a model'} in {format_size(plan.memory or 0)}",
+        facts=f"Requests of {estimate.batch} sample(s). Every figure is an estimate.",
+        verdict=" ".join(_verdict(plan)),
+        tiles=tiles,
+        notes=estimate.notes,
+        charts=charts,
+        tables="".join(_html_table(own) for own in _tables(plan) if own.rows),
+    )
+
+
+def _html_table(table: _Table) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        texts = (f"{cell:,}" if type(cell) is int else str(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    rows = [row("th", [header.lstrip(">") for header in table.headers]), *(row("td", own) for own in table.rows)]
+    return page.table_figure(table.title, "".join(rows))
+
+
+def _tables(plan: Plan) -> list[_Table]:
+    estimate, tables = plan.estimate, []
+    for name, own in estimate.tables.items():
+        storage = plan.tables[name].storage
+        where = (storage if isinstance(storage, str) else ", ".join(storage)) + (" (fixed)" if own.fixed else "")
+        tables.append(
+            (name, own.rows, own.dim, own.dtype, format_size(own.bytes), round(own.ids_a_request), where, own.shards)
+        )
+    curve = [(*_cells(own), "this plan" if own == estimate.expected else "") for own in estimate.curve]
+    return [
+        _Table(
+            "Tables", ["Table", ">Rows", ">Dim", "Type", ">Size", ">Ids a request", "Storage", ">Shards"], [*tables]
+        ),
+        _Table("Memory", ["Item", ">Size"], _item_rows(estimate.memory, "Peak while serving")),
+        _Table("Disk", ["Item", ">Size"], _item_rows(estimate.disk, "In use")),
+        _Table(
+            "With other cache sizes",
+            [">Memory", ">Cache", ">Hit rate", ">Reads a request", ">Requests a second", "Limit", ""],
+            [*curve] if len(curve) > 1 else [],
+        ),
+    ]
+
+
+def _item_rows(items: list[Item], used: str) -> list[Sequence[object]]:
+    serving = [(item.name, item.bytes) for item in items if not item.reserved]
+    reserved = [(f"Kept free: {item.name[0].lower()}{item.name[1:]}", item.bytes) for item in items if item.reserved]
+    sums = [
+        (f"= {name}", sum(size for _, size in own)) for name, own in ((used, serving), ("Total", serving + reserved))
+    ]
+    return [(name, format_size(size)) for name, size in (*serving, sums[0], *reserved, sums[1])]
+
+
+def _cells(point: Point) -> tuple[str, ...]:
+    return (
+        format_size(point.memory_bytes),
+        format_size(point.cache_bytes),
+        "-" if point.hit_rate is None else f"{point.hit_rate:.1%}{'' if point.sure else '?'}",
+        f"{point.reads_a_request:,.{1 if point.reads_a_request < 100 else 0}f}",
+        "-" if point.requests_a_second is None else f"{point.requests_a_second:,.0f}",
+        {"cpu": "CPU", "disk": "disk", None: "-"}[point.limit],
+    )
+
+
+def _verdict(plan: Plan) -> list[str]:
+    estimate, (_, cache, hits, reads, rate, limit) = plan.estimate, _cells(plan.estimate.expected)
+    lines = [f"It fits in {format_size(plan.memory or 0)}, with a peak of {format_size(estimate.peak_bytes)}."]
+    if estimate.hbm_bytes:
+        lines.append(f"It takes {format_size(estimate.hbm_bytes)} of GPU memory, with room for a swap.")
+    if estimate.expected.hit_rate is not None:
+        lines.append(f"A cache of {cache} hits {hits}, which leaves {reads} reads for {estimate.batch} sample(s).")
+    if speed := estimate.speed:
+        lines.append(
+            f"Expect {rate} requests a second on {speed.cores} core(s). The limit is the {limit}: a request takes "
+            f"{speed.cpu_ms_a_request:.2f} ms of CPU, and the disk does {speed.disk_reads_a_second:,.0f} reads a second."
+        )
+    return lines

@@ -1,0 +1,178 @@
+"""A sample of traffic, as the rows that each table is asked for: from a trace, or drawn from a Zipf law."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..bundle.folder import Bundle
+from ..bundle.manifest import EmbeddingSpec, Manifest, TableSpec
+from ..bundle.virtual import buckets_of
+from ..clients.load.ids import IdSampler, fold_ids
+from ..clients.load.trace import Trace
+from ..clients.load.trace_cells import Bags
+from ..clients.load.traffic import Traffic, bag_length, check_names, trace_notes
+from ..devices.remap import make_remap
+from ..errors import InvalidArgumentError, listed
+
+MOST_TRACE_IDS = 1 << 25
+_MINIATURE_ROWS = 1 << 17
+_MINIATURE_IDS = 1 << 21
+_EXACT_RANKS = 1 << 16
+
+TableKey = tuple[str, str]  # A model and one of its tables.
+
+
+class Uses(NamedTuple):
+    rows: np.ndarray
+    samples: np.ndarray  # The sample that asks for each, in order.
+
+
+@dataclass(frozen=True)
+class Sample:
+    uses: Mapping[TableKey, Uses]
+    ids_a_sample: Mapping[TableKey, float]
+    samples: int
+    batch: int
+    # A drawn sample has only this share of each table's rows, so it goes with that share of a cache.
+    share: float = 1.0
+    is_drawn: bool = False
+    notes: list[str] = field(default_factory=list)
+    bag_lengths: Mapping[str, float] = field(default_factory=dict)  # Of a trace's features.
+    ids: Mapping[TableKey, np.ndarray] = field(default_factory=dict)  # Of virtual tables, whose rows are not their ids.
+
+    def before(self, end: int) -> "Sample":
+        uses = {key: Uses(*(a[: own.samples.searchsorted(end)] for a in own)) for key, own in self.uses.items()}
+        return Sample(uses, self.ids_a_sample, end, self.batch)
+
+
+def rates_of(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableKey, float]:
+    """The ids that a sample has for each table."""
+    rates = {(name, table.name): 0.0 for name, manifest in manifests.items() for table in manifest.tables}
+    for name, manifest in manifests.items():
+        lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in manifest.features}
+        check_names("--bag-length", traffic.bag_lengths.keys() - {""}, list(lengths))
+        for embedding in manifest.embeddings:
+            rates[name, embedding.table] += lengths.get(embedding.feature, 0)
+    return rates
+
+
+def drawn(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
+    """A miniature with evenly spaced ranks. Under independent draws, it misses as the whole would."""
+    IdSampler([1], traffic.zipf)  # Checks the exponent.
+    rates = rates_of(manifests, traffic)
+    rows = {(name, table.name): table.rows for name, own in manifests.items() for table in own.tables}
+    share, random = min(1, _MINIATURE_ROWS / max(1, sum(rows.values()))), np.random.default_rng(0)
+    chances = {}
+    for key, count in rows.items():
+        ranks = (np.arange(round(count * share)) + 0.5) / share + 0.5
+        chances[key] = rates[key] * ranks**-traffic.zipf / _zipf_total(count, traffic.zipf)
+    samples = int(min(2**62, _MINIATURE_IDS / (sum(own.sum() for own in chances.values()) or 1)))
+    uses = {}
+    for key, own in chances.items():
+        picks = random.permutation(np.repeat(random.permutation(len(own)), random.poisson(own * samples)))
+        spread = ((picks + 0.5) / max(1, len(own)) * rows[key]).astype(np.int64)
+        uses[key] = Uses(spread, np.sort(random.integers(max(1, samples), size=len(picks))))
+    law = f"Zipf {traffic.zipf:g}" if traffic.zipf else "uniform"
+    return Sample(uses, rates, samples, traffic.batch, share, True, [f"There is no trace, so ids are taken as {law}."])
+
+
+def _zipf_total(rows: int, exponent: float) -> float:
+    head = min(rows, _EXACT_RANKS)
+    first, last, power = head + 0.5, rows + 0.5, 1 - exponent
+    tail = (last**power - first**power) / power if power else np.log(last / first)
+    return float((np.arange(1, head + 1.0) ** -exponent).sum() + tail) or 1
+
+
+def traced(
+    name: str,
+    manifest: Manifest,
+    bundle: Bundle | None,
+    traffic: Traffic,
+    learns: bool = False,
+    draws_others: bool = True,
+) -> Sample:
+    """Features that the trace lacks are drawn. If the model `learns`, virtual tables are taken to have every id."""
+    assert traffic.trace
+    features = [feature.name for feature in manifest.features]
+    trace = Trace(traffic.trace, features, format=traffic.trace_format, columns=traffic.trace_columns)
+    others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
+    lengths = {own.name: bag_length(own.name, own.example_length, 0, traffic.bag_lengths) for own in others}
+    columns, samples, notes = _read(trace, sum(lengths.values()))
+    notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] if others else []
+    tensors, random = bundle.read_tensors() if bundle else {}, np.random.default_rng(0)
+    uses, virtual_ids, trace_ids, folded = {}, {}, 0, 0
+    for table in manifest.tables:
+        parts = [Uses(np.empty(0, np.int64), np.empty(0, np.int64))]
+        for embedding in (own for own in manifest.embeddings if own.table == table.name):
+            if embedding.feature in columns:
+                ids, counts = columns[embedding.feature]
+                rows, beyond = _rows_of(ids, embedding, table, tensors)
+                trace_ids, folded = trace_ids + len(ids), folded + beyond
+            else:
+                counts = (lengths.get(embedding.feature, 0) + random.random(samples)).astype(np.int64)
+                sampler = IdSampler([max(1, table.rows)], traffic.zipf, [zlib.crc32(table.name.encode())])
+                rows = sampler.draw(np.zeros(counts.sum(), np.int64), random)
+            parts.append(Uses(rows, np.repeat(np.arange(samples), counts)))
+        rows, owners = map(np.concatenate, zip(*parts, strict=True))
+        if table.virtual:
+            virtual_ids[name, table.name] = rows
+            are_ids = all(own.feature in columns for own in manifest.embeddings if own.table == table.name)
+            stored = bundle and table.rows and are_ids and not (learns or table.deltas)
+            rows = _stored_rows(bundle, table, rows) if bundle and stored else _numbered(rows, random)
+        order = np.argsort(owners, kind="stable")
+        order = order[rows[order] >= 0]
+        uses[name, table.name] = Uses(rows[order], owners[order])
+    rates = {key: len(own.rows) / samples for key, own in uses.items()}
+    means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
+    notes += trace_notes(trace_ids, folded, 0)
+    return Sample(uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids)
+
+
+def _read(trace: Trace, drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:
+    blocks, samples, ids, notes = [], 0, 0, []
+    for block in trace.blocks():
+        if ids + samples * max(1, drawn_a_sample) >= MOST_TRACE_IDS:
+            notes.append(f"Only the trace's first {samples:,} samples are used.")
+            break
+        blocks.append(block)
+        samples += len(next(iter(block.values())).lengths)
+        ids += sum(len(bags.values) for bags in block.values())
+    if not ids:
+        raise InvalidArgumentError(f"{trace.path} has no id in its columns for {listed(trace.features, 5)}.")
+    columns = {f: Bags(*map(np.concatenate, zip(*(b[f] for b in blocks), strict=True))) for f in trace.features}
+    return columns, samples, notes
+
+
+def _rows_of(
+    ids: np.ndarray, embedding: EmbeddingSpec, table: TableSpec, tensors: dict[str, np.ndarray]
+) -> tuple[np.ndarray, int]:
+    """As `coldrow loadtest` would send them, and the number of ids that it would fold into range."""
+    remap = make_remap(embedding.remap, tensors) if embedding.remap else None
+    limit = remap.id_limit if remap else None if table.virtual else table.rows
+    ids, beyond = fold_ids(ids, limit) if limit else (ids, 0)
+    return remap.rows_of(ids) if remap else ids, beyond
+
+
+def _numbered(ids: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Rows so far apart that no two share a page."""
+    distinct, numbers = np.unique(ids, return_inverse=True)
+    return random.permutation(len(distinct))[numbers] << 12
+
+
+def _stored_rows(bundle: Bundle, table: TableSpec, ids: np.ndarray) -> np.ndarray:
+    """An unknown id costs neither a read nor a place in the cache, so it gets none."""
+    rows = np.full(len(ids), -1)
+    owners = np.searchsorted([shard.first_bucket for shard in table.shards], buckets_of(ids), side="right") - 1
+    for number, shard in enumerate(table.shards):
+        spec, own = shard.index, owners == number
+        assert spec
+        data = np.frombuffer(bundle.read(spec.data), np.uint8)
+        found = _native.IdIndex(data, spec.first_hash, spec.shift, spec.groups, spec.twins, shard.rows).rows_of(
+            ids[own]
+        )
+        rows[own] = np.where(found < 0, -1, shard.first_row + found)
+    return rows

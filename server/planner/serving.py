@@ -1,0 +1,94 @@
+"""The plan that a server makes, or checks, before it loads anything."""
+
+import contextlib
+import functools
+import logging
+
+from ..bundle.folder import Bundle, model_folders
+from ..bundle.manifest import Storages
+from ..choices import Choices, choices_of
+from ..clients.load.traffic import Traffic
+from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
+from ..limits import host_memory, memory_limit
+from ..runtime.footprint import Provision
+from ..settings import Settings
+from .memory import costs_of
+from .placement import place
+from .probe import Task, run_probe
+from .sample import drawn, rates_of
+
+log = logging.getLogger(__name__)
+_BATCH = 64
+
+
+def provide(settings: Settings) -> tuple[Settings, Provision]:
+    """The settings with the cache's size, and where the tables go."""
+    choices, is_sized = choices_of(settings.plan), "cache_size" in settings.model_fields_set
+    asked = settings.memory or choices.memory
+    budget = (memory_limit() or host_memory()) if asked == "auto" else asked
+    if budget is None and not (is_sized or choices.cache_size is not None):
+        budget = memory_limit()
+    if not (budget or settings.plan):
+        return settings, Provision()
+    bundles = _newest_versions(settings)
+    storages = _storages(choices, bundles, settings)
+    cache_bytes = settings.cache_size if is_sized else choices.cache_size
+    if not (budget and bundles):  # Loading says what is wrong with the folder.
+        sized = settings if cache_bytes is None else settings.model_copy(update={"cache_size": cache_bytes})
+        return sized, Provision(storages)
+
+    manifests = {bundle.name: bundle.manifest.with_storage(storages.get(bundle.name, {})) for bundle in bundles}
+    traffic = Traffic(batch=min(_BATCH, settings.max_batch, settings.max_samples), seed=0)
+    probe = run_probe(Task(bundles, settings, traffic, times=False))
+    costs = costs_of(manifests, settings, probe, settings.state_dir is not None, traffic, budget)
+    free = [
+        (name, table.name)
+        for name, manifest in manifests.items()
+        for table in manifest.tables
+        if not (table.fixed or table.name in storages.get(name, {}) or (table.storage == "cuda" and probe.has_gpu))
+        and isinstance(table.storage, str)
+        and (asked or table.storage != "ssd")  # Unasked, a server moves tables only to make them fit.
+    ]
+    sample = functools.cache(lambda: drawn(manifests, traffic))
+    choose = functools.partial(place, manifests, free, costs, rates_of(manifests, traffic), sample, 0)
+    try:
+        placed, cache_bytes = choose(cache_bytes)
+    except ResourceExhaustedError:
+        if is_sized or cache_bytes is None:
+            raise
+        placed, cache_bytes = choose(None)  # The plan was made on another host, or for other settings.
+
+    storages = {name: {table.name: table.storage for table in own.tables} for name, own in placed.items()}
+    spare = budget - costs.total(placed, cache_bytes) + costs.margin_bytes // 2
+    allowance = sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + spare
+    peak = sum(item.bytes for item in costs.items(placed, cache_bytes) if not item.reserved)
+    on_ssd = {name: [table for table, own in tables.items() if own == "ssd"] for name, tables in storages.items()}
+    log.info("planned", extra={"memory": budget, "expected_peak": peak, "cache_size": cache_bytes, "on_ssd": on_ssd})
+    provision = Provision(storages, allowance, settings.workers, costs.overlay_bytes)
+    return settings.model_copy(update={"cache_size": cache_bytes}), provision
+
+
+def _newest_versions(settings: Settings) -> list[Bundle]:
+    """Those that will be served, as far as their manifests tell."""
+    bundles = []
+    for folder in model_folders(settings.path):
+        pinned = settings.pin.get(folder.name) or settings.pin.get("")
+        for version in [pinned] if pinned else folder.versions()[::-1]:
+            with contextlib.suppress(ColdrowError):
+                bundles.append(folder.open(version))
+                break
+    return bundles
+
+
+def _storages(choices: Choices, bundles: list[Bundle], settings: Settings) -> dict[str, Storages]:
+    if not (choices.tables and bundles):
+        return {}
+    named = [bundle for bundle in bundles if len(bundles) == 1 or bundle.name == choices.model]
+    if not named:
+        raise InvalidArgumentError(
+            f"The plan {settings.plan} is for the model {quoted(choices.model)}, and the server has "
+            f"{listed(bundle.name for bundle in bundles)}. Set its `model` to one of them."
+        )
+    storages = {name: choice.storage for name, choice in choices.tables.items()}
+    named[0].manifest.check_storage(storages)
+    return {named[0].name: storages}

@@ -1,0 +1,158 @@
+"""The probe's trial runs."""
+
+import dataclasses
+import gc
+import itertools
+import mmap
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from ..allocator import keep_freed_memory
+from ..bundle.encoding import row_bytes
+from ..bundle.folder import Bundle
+from ..bundle.manifest import ShardSpec, TableSpec
+from ..clients.load.traffic import Requests, Traffic
+from ..errors import InvalidArgumentError, quoted
+from ..kernels.store import OpenShard, RowStore
+from ..rpc.inference import metadata_of
+from ..rpc.server import make_host
+from ..runtime.model import Host, LoadedModel
+from ..runtime.request import Call, Request
+from ..wire import read_inputs
+from .probe import Probe, Task, Times, resident
+
+_TRIAL_SECONDS = 0.6
+_DISK_SECONDS = 1.5
+_READS_AT_ONCE = 2048
+_CACHE_BYTES = 8 << 20
+_TIMED_BATCHES = 8
+_MOST_TRIAL_IDS = 1 << 18
+
+
+class _StandIns(RowStore):
+    """Tables of zeros, which read no file and take no memory."""
+
+    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+        width = row_bytes(table.dtype, shard.columns)
+        zeros = mmap.mmap(-1, max(1, shard.rows) * width, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        rows = np.frombuffer(zeros, np.uint8).reshape(-1, width)
+        return OpenShard(_native.Shard(_native.RowType.__members__[table.dtype], shard.columns, rows), rows)
+
+
+def measure(task: Task, probe: Probe) -> None:
+    host = dataclasses.replace(make_host(task.settings), cpu_kernel="native", store=_StandIns(0))
+    if task.settings.cpu_kernel == "fbgemm" or host.gpu:
+        from ..kernels.fbgemm_kernel import import_fbgemm
+
+        import_fbgemm("This server")
+    probe.has_gpu, probe.server_bytes = host.gpu is not None, resident("RssAnon")
+    models = []
+    for bundle in task.bundles:
+        before = resident("RssAnon")
+        models.append(_without_rows(bundle, host))
+        gc.collect()
+        remaps = bundle.manifest.tensors.size_bytes if bundle.manifest.tensors else 0
+        probe.dense_bytes[bundle.name] = max(0, resident("RssAnon") - before - remaps)
+    keep_freed_memory()
+    for model in models:
+        try:
+            probe.batch_bytes = max(probe.batch_bytes, _batch_bytes(model, task))
+            if task.times:
+                probe.times = _times(model, task)
+        except InvalidArgumentError as error:
+            probe.notes.append(
+                f"Model {quoted(model.name)} does not take made-up requests, so they are left out: {error}"
+            )
+    probe.program_bytes = resident("RssFile")
+
+
+def _without_rows(bundle: Bundle, host: Host) -> LoadedModel:
+    manifest = bundle.manifest.with_storage(dict.fromkeys((table.name for table in bundle.manifest.tables), "cpu"))
+    tables = [table.model_copy(update={"deltas": []}) for table in manifest.tables]
+    return LoadedModel(dataclasses.replace(bundle, manifest=manifest.model_copy(update={"tables": tables})), host)
+
+
+def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Call, Any]:
+    drawn = dataclasses.replace(traffic, trace=None, trace_format="auto", trace_columns="", seed=0)
+    requests = Requests(metadata_of(model), drawn)
+    return "predict" if requests.method == "Predict" else "lookup", requests.messages()
+
+
+def _full_batch(model: LoadedModel, task: Task, call: Call, messages: Any) -> list[Request]:
+    requests = [model.check(call, read_inputs(next(messages)))]
+    count = min(task.settings.max_batch // task.traffic.batch, _MOST_TRIAL_IDS // max(1, requests[0].ids))
+    more = max(0, count - 1) if model.can_merge(requests[0]) else 0
+    return requests + [model.check(call, read_inputs(message)) for message in itertools.islice(messages, more)]
+
+
+def _batch_bytes(model: LoadedModel, task: Task) -> int:
+    """What a lane's thread keeps after a few full batches."""
+    requests = _full_batch(model, task, *_messages(model, task.traffic))
+    model.run(requests[:1])
+    before = resident("RssAnon")
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    with ThreadPoolExecutor(1) as lane:
+        for _ in range(3):
+            lane.submit(model.run, requests).result()
+    return max(resident("RssAnon"), resident("VmHWM") - resident("RssFile")) - before
+
+
+def _times(model: LoadedModel, task: Task) -> Times:
+    call, messages = _messages(model, task.traffic)
+    message = next(messages)
+    data = message.SerializeToString()
+    batches = [_full_batch(model, task, call, messages) for _ in range(_TIMED_BATCHES)]
+    costs: list[Any] = []
+    turns = itertools.cycle(batches)
+    for batch in batches:  # For the page faults.
+        model.engine.run([request.sparse for request in batch])
+    _seconds(lambda: costs.append(model.run(next(turns))[1]))
+    sparse, dense = (
+        statistics.median(getattr(cost, name) for cost in costs) / len(batches[0])
+        for name in ("sparse_seconds", "dense_seconds")
+    )
+    decode = _seconds(lambda: model.check(call, read_inputs(type(message).FromString(data))), 0.1)
+    return Times(decode, len(data), sparse, dense, *_disk(task.bundles[0], RowStore(_CACHE_BYTES, task.settings.io)))
+
+
+def _seconds(work: Callable[[], object], limit: float = _TRIAL_SECONDS) -> float:
+    started, count = time.perf_counter(), 0
+    while count < 3 or time.perf_counter() - started < limit:
+        work()
+        count += 1
+    return (time.perf_counter() - started) / count
+
+
+def _disk(bundle: Bundle, store: RowStore) -> tuple[float, float]:
+    """CPU seconds a read, and the reads a second of all disks together, through the server's own reader."""
+    largest: dict[int, tuple[TableSpec, ShardSpec]] = {}
+    shards = [(table, shard) for table in bundle.manifest.tables for shard in table.held_shards() if shard.rows]
+    for table, shard in sorted(shards, key=lambda pair: pair[0].shard_bytes(pair[1])):
+        with bundle.open_shard(table, shard) as file:
+            largest[file.path.stat().st_dev] = (table, shard)
+    opened = []
+    for table, shard in largest.values():
+        with bundle.open_shard(table, shard) as file:
+            if shard.index:  # Records are read as plain rows of their size.
+                file.geometry = dataclasses.replace(
+                    file.geometry, dtype="int8", dim=file.geometry.row_bytes - 4, tail_bytes=0
+                )
+            opened += 2 * [(store.open_on_ssd(file), shard.rows)]
+
+    def read(seed: int) -> int:
+        (shard, rows), random, reads = opened[seed], np.random.default_rng(seed), 0
+        while time.perf_counter() - started < _DISK_SECONDS:
+            reads += store.warm(shard, random.integers(rows, size=_READS_AT_ONCE), np.zeros(_READS_AT_ONCE, np.uint8))
+        return reads
+
+    started, cpu_before = time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(len(opened) or 1) as threads:
+        reads = sum(threads.map(read, range(len(opened)))) or 1
+    return (time.process_time() - cpu_before) / reads, reads / (time.perf_counter() - started)
