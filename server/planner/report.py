@@ -117,7 +117,7 @@ def _verdict(plan: Plan) -> list[str]:
     if estimate.hbm_bytes:
         lines.append(f"It takes {format_size(estimate.hbm_bytes)} of GPU memory, with room for a swap.")
     if estimate.expected.hit_rate is not None:
-        lines.append(f"A cache of {cache} hits {hits}, which leaves {reads} reads for {estimate.batch} sample(s).")
+        lines.append(f"A cache of {cache} hits {hits}, leaving {reads} reads for {estimate.batch} sample(s).")
     if speed := estimate.speed:
         lines.append(
             f"Expect {rate} requests a second on {speed.cores} core(s). The limit is the {limit}: a request takes "
