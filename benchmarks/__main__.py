@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import inspect
 import json
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import cache, curves, export, lookup, operations, plots, serving, updates, virtual
+from . import cache, curves, export, layout, lookup, operations, planner, plots, serving, updates, virtual
 from .measure import Spread, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
@@ -32,6 +33,10 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "updates": updates.live,
     "streamer": updates.streamer,
     "kv-zch": virtual.mixed,
+    "plan-memory": planner.memory,
+    "plan-hit-rates": planner.hit_rates,
+    "plan-speed": planner.speed,
+    "layout": layout.run,
 }
 
 
@@ -45,6 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--trace", action="append", default=[], metavar="PATH:TYPE", help="an xz file of keys to replay"
     )
+    parser.add_argument("--movielens", type=Path, help="MovieLens-100K, as a folder or a zip file, for `layout`")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
@@ -65,7 +71,9 @@ def main(arguments: list[str] | None = None) -> None:
     scratch = contextlib.nullcontext(options.dir) if options.keep else tempfile.TemporaryDirectory(dir=options.dir)
     with scratch as models:
         for name in options.names or BENCHMARKS:
-            started, extra = time.monotonic(), {"traces": options.trace} if name in ("hit-rates", "kv-zch") else {}
+            taken = inspect.signature(BENCHMARKS[name]).parameters
+            given = {"traces": options.trace, "movielens": options.movielens}
+            started, extra = time.monotonic(), {key: value for key, value in given.items() if key in taken}
             results[name] = BENCHMARKS[name](Path(models).resolve(), options.scale, **extra)
             print(f"\n{name} ({time.monotonic() - started:.0f} s)", *_lines(results[name], 1), sep="\n", flush=True)
             results[name] |= {"hardware": hardware(), "scale": options.scale}

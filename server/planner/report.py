@@ -121,6 +121,6 @@ def _verdict(plan: Plan) -> list[str]:
     if speed := estimate.speed:
         lines.append(
             f"Expect {rate} requests a second on {speed.cores} core(s). The limit is the {limit}: a request takes "
-            f"{speed.cpu_ms_a_request:.2f} ms of CPU, and the disk does {speed.disk_reads_a_second:,.0f} reads a second."
+            f"{speed.cpu_ms_a_request:.2f} ms of CPU. The disk does {speed.disk_reads_a_second:,.0f} reads a second."
         )
     return lines

@@ -1,0 +1,83 @@
+"""Servers that take a plan, or make their own."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.kernels.store import RowStore
+from coldrow.planner import serving
+from coldrow.process import ServerProcess
+from coldrow.runtime.footprint import Budget, Provision
+from coldrow.runtime.model import Host, LoadedModel
+from coldrow.settings import Settings
+from tests.serving.support import DIM, ROWS, events, export_rows, metrics, rows_of, singles
+
+from .test_plan import bare_probe
+
+TABLE_BYTES = ROWS * DIM * 4
+
+
+def test_a_plan_moves_tables_without_an_export_and_a_server_plans_the_rest(tmp_path):
+    export_rows(tmp_path / "m", storage="cpu", a=1)
+    export_rows(tmp_path / "m", a=1, b=2)
+    (tmp_path / "plan.json").write_text('{"tables": {"b": "ssd"}, "cache_size": "2MiB"}')
+    with (
+        ServerProcess(tmp_path / "m", plan=tmp_path / "plan.json", memory="2GiB") as server,
+        coldrow.Client(server.target) as client,
+    ):
+        assert [list(table.storage) for table in client.metadata().tables] == [["cpu"], ["ssd"]]
+        answer = client.lookup(dict.fromkeys("ab", singles(range(ROWS))))
+        assert np.array_equal(answer["a"], rows_of(1)) and np.array_equal(answer["b"], rows_of(2))
+        assert metrics(server).total("cache_size_bytes") == 2 << 20
+        assert events(server, "planned", memory=2 << 30, on_ssd={"m": ["b"]})
+
+
+@pytest.fixture
+def provide(tmp_path, monkeypatch):
+    monkeypatch.setattr(serving, "run_probe", lambda _: dataclasses.replace(bare_probe()))
+    export_rows(tmp_path / "m", item=1)
+    return lambda **settings: serving.provide(Settings(path=tmp_path, **settings))
+
+
+def test_with_no_size_the_containers_limit_is_the_budget(provide, monkeypatch):
+    monkeypatch.setattr(serving, "memory_limit", lambda: None)
+    assert provide()[0].cache_size == 1 << 30
+    monkeypatch.setattr(serving, "memory_limit", lambda: 2 << 30)
+    settings, provision = provide()
+    assert settings.cache_size < 1 << 30 and provision.storages == {"m": {"item": "ssd"}}
+    assert provide(memory="auto")[1].storages == {"m": {"item": "cpu"}}
+    assert provide(cache_size=5)[1] == Provision()
+    monkeypatch.setattr(serving, "memory_limit", lambda: 100 << 20)
+    with pytest.raises(coldrow.ResourceExhaustedError, match=r"needs .* and has 100\.0 MiB.*give --memory"):
+        provide()
+
+
+def test_a_plans_cache_gives_way_and_a_flags_does_not(provide, tmp_path):
+    (plan := tmp_path / "plan.json").write_text('{"memory": "2GiB", "cache_size": "2GiB"}')
+    assert provide(plan=plan)[0].cache_size < 1 << 30
+    with pytest.raises(coldrow.ResourceExhaustedError, match="leaving out --cache-size"):
+        provide(plan=plan, cache_size="2GiB")
+    plan.write_text('{"tables": {"iten": "cpu"}}')
+    with pytest.raises(coldrow.InvalidArgumentError, match="Did you mean 'item'"):
+        provide(plan=plan)
+
+
+def test_versions_that_outgrow_the_plan_go_to_ssd_or_are_refused(tmp_path):
+    def load(seed, fixed=False):
+        export_rows(tmp_path, storage="cpu", item=seed)
+        bundle = ModelFolder.at(tmp_path).open()
+        tables = [table.model_copy(update={"fixed": fixed}) for table in bundle.manifest.tables]
+        manifest = bundle.manifest.model_copy(update={"tables": tables})
+        return LoadedModel(dataclasses.replace(bundle, manifest=manifest), host)
+
+    host = Host(RowStore(1 << 20), budget=Budget(Provision(allowance_bytes=TABLE_BYTES)))
+    first = load(1)
+    assert load(1).manifest.tables[0].storage == "cpu"  # The same file, which the two share.
+    assert load(2).manifest.tables[0].storage == "ssd"
+    with pytest.raises(coldrow.ResourceExhaustedError, match=r"needs 250\.0 KiB more"):
+        load(3, fixed=True)
+    del first
+    assert load(4, fixed=True).manifest.tables[0].storage == "cpu"
