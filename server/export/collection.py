@@ -1,5 +1,6 @@
 """TorchRec's embedding collections: finding them in a model, and what they hold and return."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -196,6 +197,12 @@ def training_group(model: torch.nn.Module) -> Any:
         if isinstance(module, ShardedModule) and not isinstance(module, _QUANTIZED):
             return getattr(getattr(module, "_env", None), "process_group", None)
     return None
+
+
+def table_names(collections: list[Collection]) -> dict[tuple[Collection, str], str]:
+    """A table keeps its name, unless another collection has one of that name too."""
+    uses = Counter(table for collection in collections for table in collection.configs)
+    return {(c, t): t if uses[t] == 1 else f"{c.path}.{t}" for c in collections for t in c.configs}
 
 
 def find_collections(model: torch.nn.Module) -> list[Collection]:

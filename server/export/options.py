@@ -1,7 +1,6 @@
 """Each table's options: those given to `export`, and else those that its sharded module was built with."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from torchrec.distributed.types import ShardingPlan
 
 from ..choices import Choices
 from ..errors import ExportError, quoted
-from .collection import Collection
+from .collection import Collection, table_names
 from .keyed import KeyedRows
 from .layout import SSD_TABLES_KEY, Rectangle, TablePlan, check_table_names, plan_table, ssd_table_names
 from .sources import RowSource
@@ -24,10 +23,7 @@ class TableOptions:
     def __init__(
         self, found: list[Collection], called: list[Collection], fused_params: Any, plan: Choices, **options: Any
     ) -> None:
-        # A table keeps its name, unless another collection has one of that name too.
-        uses = Counter(table for collection in called for table in collection.configs)
-        self.names = {(c, t): t if uses[t] == 1 else f"{c.path}.{t}" for c in called for t in c.configs}
-
+        self.names = table_names(called)
         if not isinstance(options["dtype"], Mapping):
             options["dtype"] = dict.fromkeys(self.names.values(), options["dtype"])
         if isinstance(options["sharding"], ShardingPlan):

@@ -1,6 +1,6 @@
 """Follows a TorchRec model while it trains, to tell which rows may have changed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ExportError, quoted
-from .collection import Collection, find_collections, training_group, unwrapped
+from .collection import Collection, find_collections, table_names, training_group, unwrapped
 from .weights import local_tiles, weights_of
 
 
@@ -30,8 +30,7 @@ class TouchedRows:
         self._group = training_group(model)
         self.rank = self._group.rank() if self._group else 0
         self._collections = find_collections(unwrapped(model))
-        uses = Counter(table for collection in self._collections for table in collection.configs)
-        self.names = {(c, t): t if uses[t] == 1 else f"{c.path}.{t}" for c in self._collections for t in c.configs}
+        self.names = table_names(self._collections)
         self._seen: defaultdict[tuple[Collection, str], list[torch.Tensor]] = defaultdict(list)
         self._undo: list[Any] = []
         for collection in self._collections:

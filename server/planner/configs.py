@@ -61,13 +61,11 @@ def _of_list(source: Any) -> dict[str, Any]:
 
 
 def _of_module(model: Any) -> tuple[dict[str, Any], int]:
-    """Tables are named as export names them."""
-    from ..export.collection import find_collections, unwrapped
+    from ..export.collection import find_collections, table_names, unwrapped
 
     model = unwrapped(model)
     found = find_collections(model)
-    uses = Counter(table for collection in found for table in collection.configs)
-    configs = {t if uses[t] == 1 else f"{c.path}.{t}": config for c in found for t, config in c.configs.items()}
+    configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
     sparse = {id(parameter) for collection in found for parameter in collection.module.parameters()}
     return configs, sum(own.numel() * own.element_size() for own in model.parameters() if id(own) not in sparse)
 

@@ -15,7 +15,7 @@ import coldrow
 from benchmarks import export as benchmark
 from coldrow.cli.export import export as export_command
 from coldrow.export.checkpoint_files import open_checkpoint
-from tests.export.models import Around, Scorer, assert_serves, bags
+from tests.export.models import Around, Scorer, Trained, assert_serves, bags
 from tests.reference import kjt, quantized, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -185,6 +185,16 @@ def test_a_builder_file_may_have_any_name(tmp_path, monkeypatch, name):
     (tmp_path / name).write_text("def build():\n    return 'from the file', ()\n")
     with pytest.raises(coldrow.ExportError, match=r"must be a torch\.nn\.Module, not str"):
         export_command(f"{tmp_path / name}:build", tmp_path)
+
+
+def test_a_delta_from_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "ids.txt").write_bytes("3\r\n\r\n1\r\n".encode("utf-8-sig"))
+    torch.save(Trained("cpu").state_dict(), tmp_path / "step")
+    for options in ({}, {"base": "1", "changed": [f"rows={tmp_path / 'ids.txt'}"]}):
+        export_command("tests.export.models:build_trained", tmp_path / "m", checkpoint=tmp_path / "step", **options)
+    (ids,) = tmp_path.glob("m/2/*.ids")
+    assert memoryview(ids.read_bytes()).cast("q").tolist() == [1, 3]
 
 
 def test_the_benchmark_in_miniature(tmp_path):
