@@ -19,7 +19,7 @@ import numpy as np
 
 from ...errors import ColdrowError, InvalidArgumentError, listed, quoted, suggestion
 from .trace_cells import Bags, guess_bases, parse_cells
-from .trace_text import find_layout, folded, read_rows
+from .trace_text import Row, find_layout, folded, read_rows, take_rows
 
 BINARY_FORMATS = {"int32le": "<i4", "int32be": ">i4", "int64le": "<i8", "int64be": ">i8"}
 FORMATS = ("auto", "decimal", "hex", *BINARY_FORMATS)
@@ -95,21 +95,21 @@ class Trace:
     def _text(self, rows: int, part: int, parts: int) -> Iterator[Block]:
         columns = list(self._columns.values())
         with self._open_text() as file:
-            records = read_rows(file, str(self.path), self._layout)
-            sample = list(itertools.islice(records, _SAMPLE_ROWS))
+            records = read_rows(file, str(self.path), self._layout, columns)
+            sample = take_rows(records, _SAMPLE_ROWS)
             if self._format == "auto":
-                cells = [[row[column] for _, row in sample] for column in columns]
+                cells = [[row[index] for _, row in sample] for index in range(len(columns))]
                 bases = guess_bases(cells, lambda index, row: self._place(sample, columns[index], row))
             else:
                 bases = [16 if self._format == "hex" else 10] * len(columns)
             records = itertools.chain(sample, records)
-            for block in itertools.islice(iter(lambda: list(itertools.islice(records, rows)), []), part, None, parts):
+            for block in itertools.islice(iter(lambda: take_rows(records, rows), []), part, None, parts):
                 yield {
-                    feature: parse_cells([row[c] for _, row in block], base, functools.partial(self._place, block, c))
-                    for feature, c, base in zip(self._columns, columns, bases, strict=True)
+                    feature: parse_cells([row[i] for _, row in block], base, functools.partial(self._place, block, c))
+                    for i, (feature, c, base) in enumerate(zip(self._columns, columns, bases, strict=True))
                 }
 
-    def _place(self, records: list[tuple[int, list[str]]], column: int, row: int) -> str:
+    def _place(self, records: list[Row], column: int, row: int) -> str:
         name = quoted(self._header[column].strip()) if self._header else column + 1
         return f"{self.path}, line {records[row][0]}, column {name}"
 
@@ -143,7 +143,7 @@ class Trace:
                     f"--trace-columns takes FEATURE=COLUMN,... or FIRST-LAST, and has {quoted(feature)}."
                     f"{suggestion(feature, set(features) - {feature})} The features are {listed(features)}."
                 )
-            column = int(name) - 1 if name.isdecimal() else self._named(name, ())
+            column = int(name) - 1 if name.isdecimal() and len(name) < 19 else self._named(name, ())
             if column is None or not 0 <= column < width:
                 names = f", or one of {listed(self._header)}" if self._header else ""
                 raise InvalidArgumentError(f"{self.path} has no column {quoted(name)}. Give 1 to {width}{names}.")

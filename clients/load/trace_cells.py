@@ -15,8 +15,8 @@ _INTEGER = re.compile(r"[+-]?[0-9]{1,40}|0x[0-9a-f]+")
 _HEX = re.compile(r"[0-9a-f]+")
 _HASH = re.compile(r"[0-9a-f]{8,16}")
 # As pandas writes a column that has gaps, and as numpy.savetxt writes any.
-_WHOLE_FLOAT = re.compile(r"[+-]?([0-9]+\.00?|[0-9](\.[0-9]+)?e\+[0-9]{1,2})")
-_FLOAT = re.compile(r"[+-]?[0-9]*\.?[0-9]*(e[+-]?[0-9]+)?")
+_WHOLE_FLOAT = re.compile(r"[+-]?([0-9]{1,40}\.00?|[0-9](\.[0-9]+)?e\+[0-9]{1,2})")
+_FLOAT = re.compile(r"[+-]?[0-9]*(\.[0-9]*)?(e[+-]?[0-9]+)?")
 _PLAIN = {10: re.compile(r"[0-9-]*"), 16: re.compile(r"[0-9a-fA-F]*")}
 _ONE_NUMBER = re.compile(r"-?[1-9][0-9]{0,2}([,'\s][0-9]{3})+|-?[0-9]+,00?|[0-9],[0-9]+[eE]\+?[0-9]{1,2}")
 

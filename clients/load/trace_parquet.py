@@ -33,6 +33,8 @@ def read_blocks(
         return f"{label}, row {start + row + 1}, column {quoted(name)}"
 
     with _open(file, label) as parquet:
+        if twice := [name for name in names if parquet.schema_arrow.names.count(name) > 1]:
+            raise InvalidArgumentError(f"{label} has several columns named {quoted(twice[0])}. Rename all but one.")
         bases = dict.fromkeys(names, 16 if format == "hex" else 10)
         if format == "auto":
             for sample in itertools.islice(parquet.iter_batches(_SAMPLE_ROWS, columns=names), 1):
@@ -50,7 +52,7 @@ def read_blocks(
 def _open(file: BinaryIO, label: str) -> Iterator[Any]:
     try:
         yield pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InvalidArgumentError(f"{label} is damaged or cut short, and cannot be read as Parquet: {error}") from None
 
 

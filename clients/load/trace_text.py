@@ -4,8 +4,8 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple, TextIO
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, TextIO, TypeVar
 
 from ...errors import InvalidArgumentError, quoted
 from .trace_cells import holds_ids
@@ -18,6 +18,8 @@ _BLANK = ' \t\r\n,;|"\ufeff\x1a\xa0'
 _CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # A spreadsheet's, as in #DIV/0!, which starts no comment.
 _UNITS = re.compile(r'(?:[\s,;|"%$€£-]|[(\[][^\W\d][^\d()\[\]]{0,20}[)\]])+')  # A row such as ",,$,(ms)".
 Line = tuple[int, str]
+Row = tuple[int, list[str]]
+_Item = TypeVar("_Item")
 
 
 class Layout(NamedTuple):
@@ -34,7 +36,7 @@ def folded(name: str) -> str:
 
 def find_layout(file: TextIO, label: str, names: Collection[str], hexadecimal: bool) -> Layout:
     """A line that has some of `names` is the header. Failing that, it is the last line before the ids."""
-    lines = list(itertools.islice(_lines(file, label), _SAMPLE_LINES))
+    lines = _take(_lines(file, label), _SAMPLE_LINES, lambda line: len(line[1]))
     known = {folded(name) for name in names if not name.isdigit()}
 
     def fit(line: Line, separator: str) -> tuple[int, int]:
@@ -70,9 +72,10 @@ def find_layout(file: TextIO, label: str, names: Collection[str], hexadecimal: b
     return Layout(separator, width, header if is_header else None, lines[start][0])
 
 
-def read_rows(file: TextIO, label: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and `layout.width` cells. Blank rows, comments and repeated headers are left out."""
+def read_rows(file: TextIO, label: str, layout: Layout, columns: Sequence[int]) -> Iterator[Row]:
+    """Each row's line number and its cells in `columns`. Blank rows, comments and repeated headers are left out."""
     separator, width, header, first_line = layout
+    named = max((column + 1 for column, name in enumerate(header or ()) if name), default=0)
     lines = _lines(file, label)
     for number, text in lines:
         if number < first_line or _is_comment(text):
@@ -81,15 +84,29 @@ def read_rows(file: TextIO, label: str, layout: Layout) -> Iterator[tuple[int, l
         if separator and text.count('"') % 2:  # A quoted cell that goes on in the next lines.
             text = _whole_record(text, lines, f"{label}, line {number}")
             cells = _split(text, separator)
-        if len(cells) != width:
+        if len(cells) > width:
             if any(cell.strip() for cell in cells[width:]):
                 raise InvalidArgumentError(
                     f"{label}, line {number} has {len(cells)} cells, but the table has {width} columns. "
                     f"Put quotes around a cell that holds {quoted(separator)}."
                 )
-            cells = (cells + [""] * width)[:width]
-        if cells != header:
-            yield number, cells
+            del cells[width:]
+        if not (header and len(cells) >= named and cells == header[: len(cells)]):
+            yield number, [cells[column] if column < len(cells) else "" for column in columns]
+
+
+def take_rows(rows: Iterator[Row], most: int) -> list[Row]:
+    return _take(rows, most, lambda row: sum(map(len, row[1])))
+
+
+def _take(items: Iterator[_Item], most: int, length_of: Callable[[_Item], int]) -> list[_Item]:
+    """Fewer if they are long, since a small compressed file can hold gigabytes of text."""
+    taken, length = [], 0
+    for item in itertools.islice(items, most):
+        taken.append(item)
+        if (length := length + length_of(item)) > _MAX_LINE:
+            break
+    return taken
 
 
 def _lines(file: TextIO, label: str) -> Iterator[Line]:
@@ -107,6 +124,8 @@ def _whole_record(text: str, lines: Iterable[Line], where: str) -> str:
         text += " " + more
         if more.count('"') % 2:
             return text
+        if len(text) > _MAX_LINE:
+            break
     raise InvalidArgumentError(f"{where} opens a quote that is never closed. Close or remove it.")
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from coldrow.clients.load import trace_text
 from coldrow.clients.load.trace import BINARY_FORMATS, Trace
 from coldrow.errors import InvalidArgumentError
 
@@ -104,6 +105,7 @@ def test_layouts(saved, text, options, expected):
         ("user,user\n1,2\n", {}, "2 columns named"),
         ("1,2\n", {"columns": "usr=1"}, "Did you mean 'user'"),
         ("1,2\n", {"columns": "user=3"}, "no column '3'"),
+        ("1,2\n", {"columns": "user=" + "9" * 5000}, "no column '999"),
         ("1,2\n", {"columns": "1-3"}, "3 columns, but the model has 2"),
         ("1,2\n", {"format": "csv"}, "none of 'auto'"),
         ("", {}, "no rows"),
@@ -151,6 +153,19 @@ def test_parquet_that_holds_no_ids_is_refused(tmp_path, column, message):
     pq.write_table(pa.table({"user": column}), tmp_path / "t")
     with pytest.raises(InvalidArgumentError, match=message):
         read(tmp_path / "t")
+
+
+def test_parquet_with_a_name_twice_is_refused(tmp_path):
+    pq.write_table(pa.Table.from_arrays([[1], [2]], ["a", "a"]), tmp_path / "t")
+    with pytest.raises(InvalidArgumentError, match="several columns named 'a'"):
+        read(tmp_path / "t", columns="user=1")
+
+
+def test_long_rows_make_short_blocks(saved, monkeypatch):
+    monkeypatch.setattr(trace_text, "_MAX_LINE", 1000)
+    path = saved("user\n" + "".join(f"{row} " * 100 + "\n" for row in range(1000, 1030)))
+    assert {len(block["user"].lengths) for block in Trace(path, FEATURES).blocks()} == {3}
+    assert read(path) == {"user": [[row] * 100 for row in range(1000, 1030)]}
 
 
 def test_memory_does_not_follow_the_size_of_the_file(saved):
