@@ -14,11 +14,12 @@ void Fetch::start() {
   // Sorting by file and row brings duplicates and rows of one block together.
   std::sort(wants.begin(), wants.end(), [](const Want& a, const Want& b) { return a.order < b.order; });
 
+  // One test sizes the buffer and fills it, so no layout's index can make it overflow.
+  const auto repeats = [&](const Want& want) {
+    return &want != wants.data() && (&want)[-1].shard == want.shard && (&want)[-1].place == want.place;
+  };
   size_t buffer_bytes = 0;
-  for (size_t index = 0; index < wants.size(); ++index) {
-    if (index == 0 || wants[index].order != wants[index - 1].order)
-      buffer_bytes += wants[index].shard->record_bytes;
-  }
+  for (const Want& want : wants) buffer_bytes += repeats(want) ? 0 : want.shard->record_bytes;
   job_ = std::make_shared<ReadJob>();
   ReadJob& job = *job_;
   job.rows.reset(new uint8_t[buffer_bytes]);
@@ -31,7 +32,7 @@ void Fetch::start() {
   size_t filled = 0;
   for (Want& want : wants) {
     const uint64_t key = want.shard->first_key + want.place;
-    if (!rows_.empty() && rows_.back().key == key) {
+    if (repeats(want)) {
       rows_.back().uses += 1;
       want.row = rows_.back().data;
       continue;
