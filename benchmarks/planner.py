@@ -90,10 +90,7 @@ def _peak(
             ):
                 break
         if updates:
-            rows = random.standard_normal((5000, 32), np.float32)
-            with at_a_steady_rate(
-                lambda: admin.update({"t0": (random.integers(2 * 10**7, size=len(rows)), rows)}), 0.1
-            ):
+            with at_a_steady_rate(functools.partial(_update, admin, random), 0.1):
                 while sum(event["event"] == "serving version" for event in list(server.events)) < 2:
                     step()
                 step()
@@ -106,6 +103,11 @@ def _peak(
         "peak MiB": peak / _MIB,
         "estimate / peak": estimate / peak,
     }
+
+
+def _update(client: coldrow.Client, random: np.random.Generator) -> None:
+    with contextlib.suppress(coldrow.UnavailableError):  # They come faster than a saturated server compacts.
+        client.update({"t0": (random.integers(2 * 10**7, size=5000), random.random((5000, 32), np.float32))})
 
 
 def hit_rates(folder: Path, scale: float = 1.0, traces: Sequence[str] = ()) -> dict[str, Any]:
