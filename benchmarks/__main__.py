@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import cache, curves, export, layout, lookup, operations, planner, plots, serving, updates, virtual
+from . import cache, curves, export, hosts, layout, lookup, operations, planner, plots, serving, updates, virtual
 from .measure import Spread, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
@@ -23,6 +23,7 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "overload": operations.overload,
     "swap": operations.swap,
     "restart": operations.restart,
+    "hop": hosts.hop,
     "hot": lookup.hot,
     "cold": lookup.cold,
     "kernels": lookup.cpu_kernels,

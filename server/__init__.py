@@ -23,8 +23,8 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .channels import Tls
     from .clients.client import AsyncClient, Client
-    from .clients.connection import Tls
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
@@ -72,7 +72,7 @@ _HOMES = {
     "Result": ".result",
     "Streamer": ".clients.streamer",
     "Table": ".export.arrays",
-    "Tls": ".clients.connection",
+    "Tls": ".channels",
     "export": ".export.model",
     "export_tables": ".export.arrays",
     "lay_out": ".planner.layout",

@@ -59,6 +59,16 @@ class UnavailableError(ColdrowError, ConnectionError):
     status = "UNAVAILABLE"
 
 
+class NotYetError(ColdrowError):
+    """A version cannot be loaded until other servers answer. It is tried again soon."""
+
+    status = "UNAVAILABLE"
+
+
+class VersionNotYetError(NotYetError):
+    """The other servers answer, but lack this version. An older one may do meanwhile."""
+
+
 class UnauthenticatedError(ColdrowError):
     """The call needs a token or a client certificate."""
 

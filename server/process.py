@@ -7,14 +7,15 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from .errors import UnavailableError
 
 
 class ServerProcess:
-    """Ready when the constructor returns. Keywords are the flags of `serve`, as in `cache_size="1GiB"`.
+    """Keywords are the flags of `serve`, as in `cache_size="1GiB"`.
 
+    It is ready when the constructor returns, or with `wait=False` when `wait` does.
     The log tells when the server is ready, so its format and level cannot be chosen.
     """
 
@@ -23,6 +24,7 @@ class ServerProcess:
         path: str | os.PathLike[str],
         *,
         environment: Mapping[str, str] | None = None,
+        wait: bool = True,
         **settings: object,
     ) -> None:
         settings = {"port": 0, "metrics_port": 0} | settings | {"log_format": "json", "log_level": "info"}
@@ -37,19 +39,29 @@ class ServerProcess:
             errors="replace",
         )
         self.events: list[dict[str, Any]] = []  # The server's log. A line that is not JSON is an event too.
-        self._started = threading.Event()
+        self._logged, self._has_ended = threading.Condition(), False
         self._reader = threading.Thread(target=self._read_log, daemon=True)
         self._reader.start()
+        if wait:
+            self.wait()
+
+    def wait(self, until: Literal["ready", "listening"] = "ready") -> Self:
+        """A server that waits for others is listening before it is ready."""
+
+        def reached() -> dict[str, Any] | None:
+            return next((event for event in self.events if event["event"] in ("ready", until)), None)
+
         try:
-            self._started.wait()
-            ready = next((event for event in self.events if event["event"] == "ready"), None)
-            if ready is None:
+            with self._logged:
+                self._logged.wait_for(lambda: reached() or self._has_ended)
+            if (event := reached()) is None:
                 raise UnavailableError("The server did not start: " + "\n".join(e["event"] for e in self.events))
         except BaseException:
             self.stop()
             raise
-        self.port, self.metrics_port = ready["port"], ready["metrics_port"]
+        self.port, self.metrics_port = event["port"], event["metrics_port"]
         self.target = f"127.0.0.1:{self.port}"
+        return self
 
     def stop(self) -> int:
         """Sends SIGTERM, waits for the drain, and returns the exit status."""
@@ -71,10 +83,12 @@ class ServerProcess:
         assert self.process.stderr
         with self.process.stderr as lines:
             for line in lines:
-                self.events.append(_event_of(line))
-                if self.events[-1]["event"] == "ready":
-                    self._started.set()
-        self._started.set()
+                with self._logged:
+                    self.events.append(_event_of(line))
+                    self._logged.notify_all()
+        with self._logged:
+            self._has_ended = True
+            self._logged.notify_all()
 
 
 def _event_of(line: str) -> dict[str, Any]:

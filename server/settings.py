@@ -1,6 +1,7 @@
 """The settings of `coldrow serve`. Flags override `COLDROW_*` variables, which override the config file."""
 
 import codecs
+import ipaddress
 import os
 import re
 import tomllib
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .errors import InvalidArgumentError, listed, quoted, suggestion
 from .limits import usable_cores
@@ -18,6 +19,7 @@ from .sizes import parse_size
 ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20
 _MOST_DENSE_THREADS = 8
+_WAITING_LANES = 2  # A front's, for batches that wait for shard servers.
 # Read by the command line itself or by the clients, and those that Kubernetes sets for a Service named coldrow.
 _OTHER_VARIABLES = re.compile(r"CONFIG|TARGET|TOKEN|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
 
@@ -28,6 +30,25 @@ def _folded(value: Any) -> Any:
 
 def _items(value: Any) -> Any:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+def _shards(value: Any) -> Any:
+    shards = [part for part in value.split(";") if part.strip()] if isinstance(value, str) else value
+    return [_items(replicas) for replicas in shards] if isinstance(shards, list) else shards
+
+
+def _address(value: str) -> str:
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", value, re.ASCII)
+    if not (match and 0 < int(match[2]) < 1 << 16):
+        raise ValueError("Give each server as HOST:PORT")
+    return value
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _budget(value: Any) -> Any:
@@ -53,6 +74,8 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(gt=0)]
 Duration = Annotated[float, Field(ge=0, le=1e9)]
 File = Annotated[Path, BeforeValidator(lambda value: os.path.expanduser(str(value)))]
+Address = Annotated[str, AfterValidator(_address)]
+Number = Annotated[int, Field(ge=0)]
 Folded = BeforeValidator(_folded)
 
 
@@ -67,6 +90,7 @@ class Settings(BaseModel):
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: Port = _setting(50051, "The gRPC port. 0 takes a free one.")
     metrics_port: Port = _setting(9090, "The HTTP port of Prometheus metrics. 0 takes a free one.")
+    health_port: Port | None = _setting(None, "A port without TLS that answers only gRPC health checks, for probes.")
     state_dir: File | None = _setting(None, "Where live updates, snapshots and the hot set are kept.")
 
     memory: Annotated[Literal["auto"] | int | None, BeforeValidator(_budget)] = _setting(
@@ -103,6 +127,16 @@ class Settings(BaseModel):
     evict_rows: Annotated[int, Field(ge=0)] = _setting(0, "Evict from such a table when it passes this many rows.")
     evict_size: Size = _setting(0, "Evict from such a table when its rows pass this size.")
 
+    shard_servers: Annotated[list[Annotated[list[Address], Field(min_length=1)]], BeforeValidator(_shards)] = _setting(
+        "", "A shard's replicas, as HOST:PORT with commas. Repeat it for each shard. Without --shard, this is a front."
+    )
+    shard: Number | None = _setting(None, "The shard that this server holds, from 0.")
+    replicas: Annotated[list[Address], BeforeValidator(_items)] = _setting(
+        "", "Servers of the whole model that share their updates, this one included, as HOST:PORT with commas."
+    )
+    replica: Number | None = _setting(None, "This server's place among its shard's replicas or in --replicas, from 0.")
+    hedge_ms: Duration = _setting(100, "How long a front waits for a shard's replica before it asks the next too.")
+
     workers: Annotated[int, Field(gt=0, le=256)] = _setting(
         1, "Processes that share the port, the row cache and the tables in DRAM."
     )
@@ -128,6 +162,9 @@ class Settings(BaseModel):
     tls_cert: File | None = _setting(None, "The server's certificate chain (PEM). Turns TLS on.")
     tls_key: File | None = _setting(None, "Its private key (PEM).")
     tls_client_ca: File | None = _setting(None, "Require client certificates that this authority signed.")
+    tls_ca: File | None = _setting(
+        None, "The authority of the other servers' certificates. By default --tls-client-ca, or else --tls-cert."
+    )
     admin_token_file: File | None = _setting(None, "Tokens that may change things, one a line.")
     read_token_file: File | None = _setting(None, "Tokens that may read. With it, reading needs one.")
     admin_clients: Annotated[list[str], BeforeValidator(_items)] = _setting(
@@ -148,11 +185,54 @@ class Settings(BaseModel):
         return self.dense_threads or (1 if has_gpu else min(own_cores, _MOST_DENSE_THREADS))
 
     def lanes(self, has_gpu: bool) -> int:
-        return self.dense_turns(has_gpu) + self.prefetch
+        return self.dense_turns(has_gpu) + self.spare_lanes
+
+    @property
+    def spare_lanes(self) -> int:
+        return self.prefetch + _WAITING_LANES * self.is_front
+
+    @property
+    def is_front(self) -> bool:
+        return bool(self.shard_servers) and self.shard is None
+
+    @property
+    def part(self) -> tuple[int | None, int] | None:
+        return (self.shard, len(self.shard_servers)) if self.shard_servers else None
+
+    @property
+    def addresses(self) -> list[str]:
+        return [*self.replicas, *(address for replicas in self.shard_servers for address in replicas)]
+
+    @property
+    def replicates(self) -> bool:
+        """Whether it has an update log that other servers share."""
+        return self.state_dir is not None and self.replica is not None and len(self.addresses) > 1
+
+    @model_validator(mode="after")
+    def _has_its_place(self) -> Self:
+        if self.shard_servers and self.replicas:
+            raise ValueError("Give --shard-servers for a sharded model, or --replicas for a whole one, not both")
+        if twice := {address for address in self.addresses if self.addresses.count(address) > 1}:
+            raise ValueError(f"The server {listed(sorted(twice))} is listed twice. Give each one place")
+        if self.shard is not None and self.shard >= len(self.shard_servers):
+            raise ValueError(f"--shard counts from 0, and --shard-servers lists {len(self.shard_servers)} shard(s)")
+        peers = self.replicas if self.shard is None else self.shard_servers[self.shard]
+        if self.replica is not None and not peers:
+            raise ValueError("--replica needs --replicas, or --shard-servers and --shard")
+        if peers and (self.replica is None or self.replica >= len(peers)):
+            raise ValueError(f"Give --replica, this server's place in {listed(peers)}, from 0 to {len(peers) - 1}")
+        if self.replicas and not self.state_dir:
+            raise ValueError("--replicas share their updates, so each needs a --state-dir")
+        is_open = is_loopback(self.host) and not self.read_token_file
+        if self.replicates and not (is_open or self.admin_token_file or self.tls_client_ca):
+            raise ValueError("Servers pass updates on as admins, so give each --admin-token-file or --tls-client-ca")
+        return self
 
     @model_validator(mode="after")
     def _tls_is_complete(self) -> Self:
-        if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
+        if (self.tls_cert is None) != (self.tls_key is None) or (
+            (self.tls_client_ca or self.tls_ca) and not self.tls_cert
+        ):
             raise ValueError("TLS needs both --tls-cert and --tls-key")
         if self.admin_clients and not self.tls_client_ca:
             raise ValueError("--admin-clients needs --tls-client-ca")

@@ -12,8 +12,8 @@ from typing import Any
 import grpc
 import numpy as np
 
+from ...channels import typed_error
 from ..client import Client
-from ..connection import typed_error
 from .callers import Answer, cheapest_caller
 from .traffic import Requests
 

@@ -17,6 +17,7 @@ from .. import _native
 from ..errors import BundleError, NotFoundError, StorageError, listed
 from .documents import RESTORE, crc32c, open_regular_file, read_file, sync_file
 from .manifest import MANIFEST_NAME, FileSpec, Manifest, ShardSpec, TableSpec
+from .parts import part_of
 from .table_file import PAGE_BYTES, Geometry, TableFile
 from .virtual import TAIL
 
@@ -38,6 +39,7 @@ class ModelFolder:
     name: str
     path: Path
     lone_version: int | None = None
+    part: tuple[int | None, int] | None = None  # The shard and the count, with which `part_of` views each version.
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
@@ -63,7 +65,10 @@ class ModelFolder:
             raise NotFoundError(f"{self.path} has no version {version!r}. It has: {listed(versions)}.")
         version = version or versions[-1]
         path = self.path_of(version)
-        return Bundle(self.name, path, version, Manifest.read(path / MANIFEST_NAME))
+        manifest = Manifest.read(path / MANIFEST_NAME)
+        if manifest.part or not all(table.is_whole for table in manifest.tables):
+            raise BundleError(f"{path} is one server's part of a model. Give the folder that it was exported to.")
+        return Bundle(self.name, path, version, part_of(manifest, *self.part) if self.part else manifest)
 
     def _why_empty(self) -> str:
         try:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, model_serializer, model_validator
 
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from .documents import Document, FileName, Record
@@ -27,6 +27,21 @@ Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
 
 FileId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Storages = Mapping[str, Storage | Sequence[Storage]]  # By table: one for it, or one for each of its shards.
+
+
+class _Viewed(Record):
+    """The fields that only a process's view of a version has (parts.py) are stored only there."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: Any) -> dict[str, Any]:
+        return {key: own for key, own in dump(self).items() if own is not None or key not in ("held_by", "part")}
+
+
+class Part(Record):
+    shard: Count | None  # None on a front.
+    count: Count
+    whole: str  # A digest of the manifest that this is a view of.
+    bands: list[Count] = []  # On a shard server, each embedding is one band of its table.
 
 
 class FileSpec(Record):
@@ -54,7 +69,7 @@ class LayoutSpec(Record):
     index: FileSpec
 
 
-class ShardSpec(Record):
+class ShardSpec(_Viewed):
     """A rectangle of a table, in a file of its own."""
 
     file: FileName
@@ -69,6 +84,11 @@ class ShardSpec(Record):
     # In a virtual table only.
     first_bucket: Annotated[int, Field(ge=0, lt=BUCKETS)] = 0
     index: IndexSpec | None = None
+    held_by: Count | None = None  # The shard server that has it, unless this process does.
+
+    @property
+    def is_held(self) -> bool:
+        return self.held_by is None
 
     def files(self) -> list[str]:
         return [own.file for own in self.row_files()] + [spec.file for spec in self.small_files()]
@@ -130,6 +150,10 @@ class TableSpec(Record):
         return self.shards[0].index is not None
 
     @property
+    def is_whole(self) -> bool:
+        return all(shard.is_held for shard in self.shards)
+
+    @property
     def size_bytes(self) -> int:
         return sum(map(self.shard_bytes, self._all_shards()))
 
@@ -155,8 +179,8 @@ class TableSpec(Record):
         return self.model_copy(update={"shards": shards, "deltas": deltas})
 
     def held_shards(self) -> list[ShardSpec]:
-        """Its own and its deltas'."""
-        return self._all_shards()
+        """Its own and its deltas', except those that another server holds."""
+        return [shard for shard in self._all_shards() if shard.is_held]
 
     def row_files(self) -> list[ShardSpec]:
         return [own for shard in self.held_shards() for own in shard.row_files()]
@@ -273,7 +297,7 @@ class DenseSpec(Record):
     batchable: bool
 
 
-class Manifest(Document):
+class Manifest(Document, _Viewed):
     created: str
     tables: list[TableSpec]
     features: list[FeatureSpec]  # In the order of the example batch.
@@ -282,6 +306,7 @@ class Manifest(Document):
     dense: DenseSpec | None = None
     hot_set: FileSpec | None = None  # The rows to read in at a first start.
     update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # The last live update that the rows contain.
+    part: Part | None = None
 
     def digest(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]

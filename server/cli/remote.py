@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..channels import Tls
 from ..clients.admin import AdminClient
-from ..clients.connection import Tls
 from ..errors import InvalidArgumentError
 from ..settings import read_tokens
 

@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from ..settings import Settings, gather_settings, unknown_variables
 
 log = logging.getLogger(__name__)
 
-_REPEATABLE = ("pin", "admin_clients")
+_REPEATABLE = {"pin": ",", "admin_clients": ",", "replicas": ",", "shard_servers": ";"}
 
 
 def command(config: Path | None, **flags: Any) -> None:
@@ -23,28 +24,36 @@ def command(config: Path | None, **flags: Any) -> None:
 
     Each flag is also a COLDROW_* variable and a key of the config file: --cache-size, COLDROW_CACHE_SIZE, cache_size.
     """
-    flags |= {name: ",".join(flags[name]) if flags[name] else None for name in _REPEATABLE}
+    flags |= {name: mark.join(flags[name]) if flags[name] else None for name, mark in _REPEATABLE.items()}
     settings = gather_settings(flags, os.environ, config)
     configure_logging(settings.log_format, settings.log_level)
     for warning in unknown_variables(os.environ):
         log.warning("unknown variable", extra={"error": warning})
 
+    if settings.is_front:
+        settings = settings.model_copy(update={"state_dir": None})
     if settings.state_dir:
         _check_state_dir(settings.state_dir)
+    from ..rpc.probes import health_port
+
+    with health_port(settings) as report_ready:
+        _serve(settings, report_ready)
+
+
+def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
     from ..planner.serving import provide
     from ..updates.link import running_writer
 
     settings, provision = provide(settings)
-
     with running_writer(settings) as writer:
         if settings.workers > 1:
             from ..rpc.supervisor import supervise
 
-            supervise(settings, writer, provision)
+            supervise(settings, writer, provision, report_ready)
         else:
             from ..rpc.server import Server
 
-            Server(settings, writer, provision).run()
+            Server(settings, writer, provision).run(report_ready)
 
 
 def _check_state_dir(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The sparse side of requests, as the device groups take it and give it back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,6 +27,7 @@ class Batch:
     # Output 0 has all pooled embeddings side by side. The others are one unpooled embedding each.
     outputs: tuple[np.ndarray, ...]
     sequence: int  # The last update that every group sees.
+    deadlines: Sequence[float | None] = ()
     # Shares that were computed on the GPU: (output, columns, part).
     device_parts: list[tuple[int, "torch.Tensor", "torch.Tensor"]] = field(default_factory=list)
     reads: int = 0

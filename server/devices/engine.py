@@ -1,7 +1,9 @@
 """The sparse part of a model: runs a batch through every device group and merges their parts."""
 
+import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,13 +11,16 @@ import numpy as np
 import torch
 
 from ..bundle.folder import Bundle
-from ..bundle.manifest import STORAGES, EmbeddingSpec, Storage
+from ..bundle.manifest import STORAGES, Storage
 from ..bundle.overlay import Overlay
+from ..bundle.parts import Piece, pieces_of
 from ..kernels.slot import POOLED_OUTPUT, Slot
 from ..kernels.store import RowStore
 from .batch import Batch, SparseRequest
 from .groups import CpuGroup, DeviceGroup, FbgemmGroup, SsdGroup
 from .placement import CpuKernel, Placement
+from .remote import FilledBags, RemoteGroup, RemoteSlot
+from .shard_servers import ShardServers
 from .streams import Streams
 from .transfers import Transfers
 
@@ -51,6 +56,7 @@ class SparseEngine:
         gpu: Transfers | None,
         cpu_kernel: CpuKernel,
         overlay: Overlay | None = None,
+        shard_servers: ShardServers | None = None,
     ) -> None:
         self.streams = Streams(bundle.manifest, bundle.read_tensors())
         self.placement = Placement(bundle, store, gpu is not None, overlay)
@@ -60,11 +66,14 @@ class SparseEngine:
         self._outputs = [_Output()]
 
         slots: dict[Storage, list[Slot]] = {storage: [] for storage in STORAGES}
-        for embedding in bundle.manifest.embeddings:
-            self._lay_out(embedding, slots)
+        remote: list[RemoteSlot] = []
+        for piece in pieces_of(bundle.manifest):
+            self._lay_out(piece, slots, remote if shard_servers else None)
         self._unpooled = [place for place in self.places.values() if place.output != POOLED_OUTPUT]
         self._widths = [output.width for output in self._outputs]
         self._groups = self._make_groups(slots, cpu_kernel)
+        self._remote = RemoteGroup(bundle, remote, shard_servers) if remote and shard_servers else None
+        self._groups += [self._remote] if self._remote else []
         if gpu:
             self._host_columns = [
                 torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device) for output in self._outputs
@@ -72,7 +81,15 @@ class SparseEngine:
 
     def sequence(self) -> int:
         """The last update that a batch which starts now would see."""
+        if self._remote:
+            return self._remote.sequence()
         return self._overlay.changes.sequence if self._overlay else self._first_sequence
+
+    @functools.cached_property
+    def filled_bags(self) -> FilledBags:
+        """For a shard server's replies."""
+        columns = [place.columns if place.output == POOLED_OUTPUT else None for place in self.places.values()]
+        return FilledBags(columns, self._widths[POOLED_OUTPUT])
 
     def heights_of(self, request: SparseRequest) -> list[int]:
         """How many rows of each output belong to one request."""
@@ -81,13 +98,17 @@ class SparseEngine:
     def output_bytes(self, request: SparseRequest) -> int:
         return 4 * sum(map(operator.mul, self.heights_of(request), self._widths))
 
-    def run(self, requests: list[SparseRequest]) -> Embedded:
+    def run(
+        self, requests: list[SparseRequest], sequence: int | None = None, deadlines: Sequence[float | None] = ()
+    ) -> Embedded:
         bags, samples = [r.bags for r in requests], [r.samples for r in requests]
         heights = [sum(samples)] + [sum(b.id_count(place.stream) for b in bags) for place in self._unpooled]
         shapes = [(rows, len(out.host_columns)) for rows, out in zip(heights, self._outputs, strict=True)]
         pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu else []
         host = [buffer.numpy() for buffer in pinned] or [np.empty(shape, np.float32) for shape in shapes]
-        batch = Batch(bags, samples, tuple(host), self.sequence())
+        if sequence is None:
+            sequence = self._first_sequence if self._remote else self.sequence()  # The shards' replies tell theirs.
+        batch = Batch(bags, samples, tuple(host), sequence, deadlines)
 
         # The SSD group starts first and ends last, so the others work while its reads are in flight.
         started = [(group, group.input_dist(batch)) for group in self._groups]
@@ -99,28 +120,30 @@ class SparseEngine:
             self._repeat_shared(outputs, requests)
         return Embedded(outputs, batch.reads, batch.read_seconds, batch.sequence)
 
-    def _lay_out(self, embedding: EmbeddingSpec, slots: dict[Storage, list[Slot]]) -> None:
-        table = self.placement.tables[embedding.table]
+    def _lay_out(self, piece: Piece, slots: dict[Storage, list[Slot]], remote: list[RemoteSlot] | None) -> None:
+        embedding, table, dim = piece.embedding, piece.table, piece.shards[0].columns
         stream = self.streams.of_embedding[embedding.name]
         weighted = embedding.weighted or embedding.position_weights is not None
-        index = POOLED_OUTPUT
-        if embedding.pooling == "none":
-            index = len(self._outputs)
+        earlier = self.places.get(embedding.name)
+        if embedding.pooling == "none" and not earlier:
             self._outputs.append(_Output())
+        index = len(self._outputs) - 1 if embedding.pooling == "none" else POOLED_OUTPUT
         output = self._outputs[index]
-        self.places[embedding.name] = Place(
-            embedding.feature, stream, index, slice(output.width, output.width + table.dim)
-        )
-        for band, layers in zip(table.column_bands(), self.placement.layers[table.name], strict=True):
-            dim = band[0].columns
-            for group, shards in self.placement.groups_of(table, band).items():
-                column = output.width if group == "cuda" else len(output.host_columns)
-                if group != "cuda":
-                    output.host_columns += range(output.width, output.width + dim)
-                slots[group].append(
-                    Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards, layers)
-                )
-            output.width += dim
+        first, output.width = output.width, output.width + dim
+        columns = slice(earlier.columns.start if earlier else first, output.width)
+        self.places[embedding.name] = Place(embedding.feature, stream, index, columns)
+        if remote is not None:
+            remote.append(RemoteSlot(piece, stream, weighted, index, slice(first, output.width)))
+            output.host_columns += range(first, output.width)
+            return
+        layers = self.placement.layers[table.name][piece.band]
+        for group, shards in self.placement.groups_of(table, piece.shards).items():
+            column = first if group == "cuda" else len(output.host_columns)
+            if group != "cuda":
+                output.host_columns += range(first, output.width)
+            slots[group].append(
+                Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards, layers)
+            )
 
     def _make_groups(self, slots: dict[Storage, list[Slot]], cpu_kernel: CpuKernel) -> list[DeviceGroup]:
         groups: list[DeviceGroup] = []

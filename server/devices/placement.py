@@ -41,7 +41,7 @@ class Placement:
 
     def groups_of(self, table: TableSpec, band: list[ShardSpec]) -> dict[Storage, ShardList]:
         """The shards of one band of columns, by the group that looks them up."""
-        on_ssd = any(shard.storage == "ssd" and shard.rows for shard in band)
+        on_ssd = any(shard.storage == "ssd" and shard.rows and shard.is_held for shard in band)
         changes = bool(self.layers[table.name][0])
         host: Storage = "ssd" if on_ssd or changes or table.virtual else "cpu"
         groups: dict[Storage, ShardList] = {}
@@ -50,7 +50,7 @@ class Placement:
                 group = "cuda" if self.storage_of(shard) == "cuda" else host
                 first = first_hash(shard.first_bucket) if table.virtual else shard.first_row
                 groups[group] = (*groups.get(group, ()), (first, self._open[shard.file]))
-        if changes and host not in groups:  # The changed rows of a `cuda` table are pooled on the host.
+        if (changes and host not in groups) or not groups:  # The changed rows of a `cuda` table are pooled on the host.
             rows = np.empty((0, row_bytes(table.dtype, band[0].columns)), np.uint8)
             empty = OpenShard(_native.Shard(_native.RowType.__members__[table.dtype], band[0].columns, rows), rows)
             groups[host] = ((0, empty),)
@@ -68,7 +68,12 @@ class Placement:
 
     def _with_rows(self) -> Iterator[tuple[TableSpec, ShardSpec]]:
         """And the empty shards of virtual tables, which have their buckets all the same."""
-        return ((t, shard) for t in self.tables.values() for shard in t.shards if shard.rows or shard.index)
+        return (
+            (t, shard)
+            for t in self.tables.values()
+            for shard in t.shards
+            if shard.is_held and (shard.rows or shard.index)
+        )
 
 
 def _delta_layers(bundle: Bundle, table: TableSpec, store: RowStore) -> list[Layer]:

@@ -1,6 +1,7 @@
 """The plan that a server makes, or checks, before it loads anything."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 
@@ -75,7 +76,7 @@ def _newest_versions(settings: Settings) -> list[Bundle]:
         pinned = settings.pin.get(folder.name) or settings.pin.get("")
         for version in [pinned] if pinned else folder.versions()[::-1]:
             with contextlib.suppress(ColdrowError):
-                bundles.append(folder.open(version))
+                bundles.append(dataclasses.replace(folder, part=settings.part).open(version))
                 break
     return bundles
 

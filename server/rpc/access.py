@@ -1,14 +1,13 @@
 """Who may read, and who may change things."""
 
 import hmac
-import ipaddress
 import ssl
 from pathlib import Path
 
 import grpc
 
 from ..errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
-from ..settings import Settings, read_text, read_tokens
+from ..settings import Settings, is_loopback, read_text, read_tokens
 
 
 class Access:
@@ -46,13 +45,6 @@ class Access:
         if self._has_client_certificates or _matches(token, self._read_tokens):
             raise PermissionDeniedError("These credentials may read, but not change anything. Use an admin's.")
         raise UnauthenticatedError("This call needs a valid admin token: send `authorization: Bearer TOKEN`.")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:

@@ -38,6 +38,7 @@ class Work(NamedTuple):
     kind: CallKind
     inputs: Inputs
     reply: Callable[[Result], Message]
+    sequence: int | None = None  # To read the rows as they were after that update.
 
 
 class Method(NamedTuple):
@@ -118,6 +119,8 @@ class Calls:
             result = call.route.method.handle(_parse(call.route.request_type, data), call)
             if isinstance(result, Work):
                 request = result.model.check(result.kind, result.inputs)
+                if result.sequence is not None:
+                    request = request._replace(sequence=result.sequence)
                 on_done = functools.partial(self._reply, call, result.reply)
                 job = Job(result.model, request, call.deadline, call.context.is_active, on_done)
                 return self._batcher.submit(job, call.is_followed)

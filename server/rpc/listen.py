@@ -8,8 +8,7 @@ import prometheus_client
 from prometheus_client.core import Metric
 
 from ..errors import InvalidArgumentError
-from ..settings import Settings
-from .access import is_loopback
+from ..settings import Settings, is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +66,12 @@ def serve_metrics(settings: Settings, registry: Registry) -> int | None:
     return server.server_port
 
 
-def announce(settings: Settings, port: int, metrics_port: int | None, models: list[str]) -> None:
+def announce(settings: Settings, port: int, metrics_port: int | None, models: list[str] | None) -> None:
+    """Without `models`, the server waits for others."""
+    where = {"host": settings.host, "port": port, "metrics_port": metrics_port}
+    if models is None:
+        log.info("listening", extra=where)
+        return
     if not (is_loopback(settings.host) or settings.tls_cert):
         log.warning("listening beyond loopback without TLS: requests and tokens travel in the clear")
-    log.info("ready", extra={"host": settings.host, "port": port, "metrics_port": metrics_port, "models": models})
+    log.info("ready", extra=where | {"models": models})

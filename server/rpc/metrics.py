@@ -13,9 +13,8 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ..errors import UnavailableError
-from ..kernels.store import RowStore
 from ..runtime.batcher import Job
-from ..runtime.model import BatchCost
+from ..runtime.model import BatchCost, Host
 from ..runtime.repository import Repository
 from ..updates.link import WriterLink
 
@@ -74,11 +73,11 @@ class Metrics:
     """Labels hold only the names of served models and their tables, never text from a request."""
 
     def __init__(
-        self, repository: Repository, store: RowStore, queue_depth: Callable[[], int], writer: WriterLink | None
+        self, repository: Repository, host: Host, queue_depth: Callable[[], int], writer: WriterLink | None
     ) -> None:
         self._writer = writer
         self._repository = repository
-        self._store = store
+        self._store, self._shard_servers = host.store, host.shard_servers
         self._queue_depth = queue_depth
         self._process = ProcessCollector(registry=None)
         self._lock = threading.Lock()
@@ -131,6 +130,9 @@ class Metrics:
         yield _gauge("queue_depth", "Requests waiting for a batch.", (), {(): self._queue_depth()})
         yield from self._of_models()
         yield from self._of_updates()
+        if self._shard_servers:
+            description = "A front's calls: ok, failed, or so slow that another replica answered first."
+            yield _counter("shard_calls", description, ("shard", "replica", "outcome"), self._shard_servers.counts())
         cache = self._store.cache_stats()
         for name, description in _CACHE_GAUGES.items():
             yield _gauge(f"cache_{name}", description, (), {(): cache[name]})
@@ -169,17 +171,18 @@ class Metrics:
         versions: dict[Labels, float] = {}
         sizes: dict[Labels, float] = {}
         for name, served in models.items():
-            versions |= {(name, str(version), "failed"): 1 for version in served.failures()}
+            waiting = served.waiting_versions()
+            versions |= {(name, str(own), "waiting" if own in waiting else "failed"): 1 for own in served.failures()}
             for model in served.loaded():
                 versions[name, str(model.version), "serving" if model is served.serving else "loaded"] = 1
             if serving := served.serving:
                 for table in serving.manifest.tables:
-                    for shard in table.shards:
+                    for shard in (own for own in table.shards if own.is_held):
                         key = (name, serving.engine.placement.storage_of(shard))
                         sizes[key] = sizes.get(key, 0) + table.shard_bytes(shard)
         yield _gauge(
             "model_version",
-            "Versions that serve, are loaded or failed.",
+            "Versions that serve, are loaded, wait for other servers or failed.",
             ("model", "version", "state"),
             versions,
         )

@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from .. import sockets
 from ..errors import UnavailableError
 
-_METRICS_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 5
 # Every worker reports the same figure for these, so one report is taken.
 _OF_THE_WHOLE_SERVER = {
     f"coldrow_{name}"
@@ -38,12 +38,19 @@ class Peers:
         socket, whom = self._socket(worker), f"Worker {worker}"
         return sockets.ask(socket, whom, question, *arguments, patience_seconds=patience_seconds)
 
+    def is_any_ready(self) -> bool:
+        for worker in range(self.count):
+            with contextlib.suppress(UnavailableError):
+                if self.ask(worker, "is_ready", patience_seconds=_PATIENCE_SECONDS):
+                    return True
+        return False
+
     def metrics(self) -> Iterator[Metric]:
         """The metrics of all workers, told apart by the label `worker`, so that one's restart resets its own only."""
         merged: dict[str, Metric] = {}
         for worker in range(self.count):
             with contextlib.suppress(UnavailableError):
-                for family in self.ask(worker, "metrics", patience_seconds=_METRICS_PATIENCE_SECONDS):
+                for family in self.ask(worker, "metrics", patience_seconds=_PATIENCE_SECONDS):
                     if family.name in _OF_THE_WHOLE_SERVER or family.name.startswith("coldrow_update_"):
                         merged.setdefault(family.name, family)
                         continue

@@ -1,5 +1,6 @@
 """Puts a server together, and runs it until it is told to stop."""
 
+import dataclasses
 import gc
 import logging
 import os
@@ -15,9 +16,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..allocator import keep_freed_memory
+from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
+from ..links import KEEPALIVE_MS, Links
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.footprint import Budget, Provision
 from ..runtime.loader import Loader
@@ -27,11 +30,12 @@ from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
 from ..updates.link import WriterLink
-from . import admin, event_loop, inference, kserve, predictor, updates
+from . import admin, event_loop, inference, kserve, predictor, replication, shards, updates
 from .access import Access, server_credentials
 from .calls import Calls, Method, Route
 from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
 from .metrics import Metrics
+from .probes import ReportReady
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +59,23 @@ class Server:
     ) -> None:
         self._settings = settings
         self._last_batch_at = 0.0
-        self._draining = False
+        self._draining = self._has_started = False
+        self._report_ready: ReportReady = lambda _: None
+        self._metrics_port: int | None = None
         if settings.workers == 1:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
+        self._links = Links(settings) if settings.addresses else None
         host = make_host(settings, memory, provision)
+        if self._links and settings.is_front:
+            host = dataclasses.replace(host, shard_servers=ShardServers(self._links, settings.hedge_ms / 1e3))
         loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
-        self._repository = Repository(settings.path, loader, self._first_wishes(), settings.max_side_versions)
+        self._repository = Repository(
+            settings.path, loader, self._first_wishes(), settings.max_side_versions, settings.part
+        )
         self._batcher = Batcher(_batch_policy(settings, host), self._on_batch)
-        self._metrics = Metrics(self._repository, host.store, lambda: self._batcher.queue_depth, writer)
-        self._updates = updates.Updates(self._repository, writer)
+        self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer)
+        self._updates = updates.Updates(self._repository, writer, self._links)
 
         most_calls = settings.max_queue + _SPARE_CALLS
         self._grpc = grpc.server(
@@ -77,6 +88,7 @@ class Server:
                 ("grpc.server.max_pending_requests", _MOST_UNSEEN_CALLS),
                 ("grpc.server.max_pending_requests_hard_limit", _MOST_UNSEEN_CALLS),
                 ("grpc.so_reuseport", int(settings.workers > 1)),
+                ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
             ],
         )
         self._health = health.HealthServicer()
@@ -84,8 +96,9 @@ class Server:
             Calls(self._repository, self._batcher, access, self._metrics, settings.slow_ms / 1e3)
         )
 
-    def run(self) -> None:
+    def run(self, report_ready: ReportReady | None = None) -> None:
         """Loads the models, serves until SIGTERM or SIGINT, then drains."""
+        self._report_ready = report_ready or self._report_ready
         self._repository.start()
         port = self._listen()
         stop = threading.Event()
@@ -101,17 +114,34 @@ class Server:
             self._loop.start()
         self._repository.watch(self._settings.poll_seconds, save_hot_sets=True)
         try:
-            self._announce(port)
+            self._open_up()
+            if not self._start_if_ready(port):
+                self._announce(port, None)
             while not stop.wait(_TICK_SECONDS) and self._tick():
-                pass
+                self._start_if_ready(port)
         finally:
             self._drain()
 
     def _first_wishes(self) -> dict[str, Wish]:
         return {name: Wish(pinned=version) for name, version in self._settings.pin.items()}
 
-    def _announce(self, port: int) -> None:
-        announce(self._settings, port, serve_metrics(self._settings, self._registry()), list(self._repository.models))
+    def _open_up(self) -> None:
+        self._metrics_port = serve_metrics(self._settings, self._registry())
+
+    def _start_if_ready(self, port: int) -> bool:
+        """Once only: a model that appears later, and waits, takes no traffic from the others."""
+        if not (self._has_started or self._is_waiting()):
+            self._repository.require_any()
+            self._has_started = True
+            self._report_health()
+            self._announce(port, list(self._repository.models))
+        return self._has_started
+
+    def _is_waiting(self) -> bool:
+        return any(served.is_waiting for served in self._repository.models.values())
+
+    def _announce(self, port: int, models: list[str] | None) -> None:
+        announce(self._settings, port, self._metrics_port, models)
 
     def _tick(self) -> bool:
         """Returns whether to go on serving."""
@@ -130,6 +160,7 @@ class Server:
     def _drain(self) -> None:
         log.info("draining")
         self._draining = True
+        self._report_ready(False)
         self._health.enter_graceful_shutdown()
         self._grpc.stop(self._settings.drain_seconds).wait()
         is_idle = self._batcher.stop()
@@ -149,6 +180,11 @@ class Server:
             predictor.SERVICE: predictor.METHODS,
             kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
         }
+        if self._settings.shard is not None:
+            services = {service: shards.without_answers(methods) for service, methods in services.items()}
+            services[shards.SERVICE] = shards.METHODS
+        if self._links and self._links.own:
+            services[replication.SERVICE] = replication.Replication(self._links.own, self._updates).methods()
         use_loop = self._settings.dispatch == "auto" and event_loop.is_available(self._grpc)
         if self._settings.dispatch == "auto" and not use_loop:
             log.warning("this grpcio lacks what the event loop needs: calls use its threads, which is slower")
@@ -188,9 +224,11 @@ class Server:
         status = health_pb2.HealthCheckResponse
         for name, serving in (states | dict.fromkeys(["", *self._services], self._is_ready())).items():
             self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
+        self._report_ready(self._is_ready())
 
     def _is_ready(self) -> bool:
-        return not self._draining and any(served.serving for served in self._repository.models.values())
+        is_open = self._has_started and not self._draining
+        return is_open and any(served.serving for served in self._repository.models.values())
 
     def _on_batch(self, jobs: list[Job], cost: BatchCost) -> None:
         self._last_batch_at = time.monotonic()
@@ -214,7 +252,7 @@ def make_host(settings: Settings, memory: Memory | None = None, provision: Provi
 def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
     return BatchPolicy(
         dense_threads=settings.dense_turns(host.gpu is not None),
-        prefetch=settings.prefetch,
+        spare_lanes=settings.spare_lanes,
         max_batch_samples=settings.max_batch,
         max_batch_ids=_MAX_BATCH_IDS,
         max_wait_seconds=settings.max_wait_ms / 1e3,

@@ -17,13 +17,14 @@ from ..settings import Settings
 from ..updates.link import WriterLink
 from .listen import Registry, announce, reserve_port, serve_metrics
 from .peers import Peers
+from .probes import ReportReady
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.5
 
 
-def supervise(settings: Settings, writer: WriterLink | None, provision: Provision) -> None:
+def supervise(settings: Settings, writer: WriterLink | None, provision: Provision, report_ready: ReportReady) -> None:
     if sys.platform != "linux":
         raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
     stop = threading.Event()
@@ -36,15 +37,23 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
         own = settings.model_copy(update={"port": port})
         workers = [_spawn(own, writer, provision, peers, index) for index in range(settings.workers)]
         try:
-            models, *_ = [_wait_until_ready(report, stop) for _, report in workers]
+            reports = [_next_report(pipe, stop) for _, pipe in workers]
+            if None in reports and not stop.is_set():
+                announce(settings, port, metrics_port, None)
+                pairs = zip(workers, reports, strict=True)
+                reports = [_next_report(pipe, stop) if first is None else first for (_, pipe), first in pairs]
             if not stop.is_set():
-                announce(settings, port, metrics_port, models)
+                report_ready(True)
+                announce(settings, port, metrics_port, reports[0])
             while not stop.wait(_CHECK_SECONDS):
+                if settings.health_port is not None:
+                    report_ready(peers.is_any_ready())
                 for index, (process, _) in enumerate(workers):
                     if not process.is_alive():
                         log.error("worker ended, starting another", extra={"worker": index, "status": process.exitcode})
                         workers[index] = _spawn(own, writer, provision, peers, index)
         finally:
+            report_ready(False)
             for process, _ in workers:
                 process.terminate()
             for process, _ in workers:
@@ -65,7 +74,8 @@ def _spawn(
     return process, ours
 
 
-def _wait_until_ready(report: Connection, stop: threading.Event) -> list[str]:
+def _next_report(report: Connection, stop: threading.Event) -> list[str] | None:
+    """A ready worker's models. One that waits for other servers reports None first."""
     while not report.poll(0.1):
         if stop.is_set():
             return []

@@ -39,6 +39,7 @@ class _State(NamedTuple):
     unloaded: bool = False
     serving: int | None = None
     contents: str = ""  # A version's number can come back with other contents, or with a new overlay.
+    is_waiting: bool = False
 
     def wish(self, of_leader: bool) -> Wish:
         if of_leader:
@@ -69,10 +70,10 @@ class Worker(Server):
         provision: Provision,
         peers: Peers,
         index: int,
-        on_ready: Callable[[list[str]], None],
+        on_ready: Callable[[list[str] | None], None],
     ) -> None:
         self._peers, self._index, self._on_ready = peers, index, on_ready
-        self._leads = index == _LEADER
+        self._leads, self._leader_waits = index == _LEADER, False
         self._state_file = peers.folder / "state.json"
         self._syncing = threading.Lock()
         self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
@@ -94,16 +95,22 @@ class Worker(Server):
             time.sleep(0.05)
         return {} if self._state_file.exists() else super()._first_wishes()
 
-    def _announce(self, port: int) -> None:
+    def _open_up(self) -> None:
         own = super()._admin_methods()
         handlers: dict[str, Callable[..., Any]] = {
             "metrics": lambda: list(self._metrics.collect()),
+            "is_ready": self._is_ready,
             "sync": functools.partial(self._sync, on_command=True),
             "admin": lambda name, request: self._administer(own[name], request),
         }
         self._peers.answer(self._index, handlers)
         self._sync()
-        self._on_ready(list(self._repository.models))
+
+    def _announce(self, port: int, models: list[str] | None) -> None:
+        self._on_ready(models)
+
+    def _is_waiting(self) -> bool:
+        return super()._is_waiting() or self._leader_waits
 
     def _tick(self) -> bool:
         self._sync()
@@ -157,7 +164,7 @@ class Worker(Server):
         for name, served in self._repository.models.items():
             wish, serving = served.wish, served.serving
             version = serving.version if serving else None
-            states[name] = _State(wish.pinned, wish.unloaded, version, _contents_of(serving))
+            states[name] = _State(wish.pinned, wish.unloaded, version, _contents_of(serving), served.is_waiting)
         if not self._state_file.exists() or self._read_states() != states:
             draft = self._state_file.with_suffix(".tmp")
             draft.write_text(json.dumps(states))
@@ -185,6 +192,7 @@ class Worker(Server):
                 served.drop_stale_side_versions()
             if reason := served.failures().get(state.serving or 0):
                 faults[name] = f"Worker {self._index} cannot load version {state.serving}, which others serve: {reason}"
+        self._leader_waits = any(state.is_waiting for state in states.values())
         return faults
 
 

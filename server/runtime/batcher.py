@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..devices.shard_servers import ShardOverloadedError
 from ..errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
 from ..result import Result
 from .model import BatchCost, LoadedModel
@@ -32,7 +33,7 @@ class BatchPolicy:
     max_wait_seconds: float
     max_queue_requests: int
     max_queue_seconds: float
-    prefetch: bool = True
+    spare_lanes: int = 1  # For batches that wait for reads, or for shard servers.
 
 
 @dataclass(eq=False, slots=True)
@@ -64,7 +65,7 @@ class Batcher:
         self._seconds_per_unit: weakref.WeakKeyDictionary[LoadedModel, dict[str, float]] = weakref.WeakKeyDictionary()
         self._lanes = [
             threading.Thread(target=self._run_lane, name=f"coldrow-lane-{index}", daemon=True)
-            for index in range(policy.dense_threads + policy.prefetch)
+            for index in range(policy.dense_threads + policy.spare_lanes)
         ]
         for lane in self._lanes:
             lane.start()
@@ -156,7 +157,8 @@ class Batcher:
         samples, ids = first.request.sparse.samples, first.request.ids
         while self._queue and first.model.can_merge(first.request):
             job = self._queue[0]
-            if job.model is first.model and job.request.call == first.request.call and job.request.sparse.samples:
+            is_alike = job.request.call == first.request.call and job.request.sequence == first.request.sequence
+            if job.model is first.model and is_alike and job.request.sparse.samples:
                 samples, ids = samples + job.request.sparse.samples, ids + job.request.ids
                 if samples > self._policy.max_batch_samples or ids > self._policy.max_batch_ids:
                     break
@@ -179,10 +181,12 @@ class Batcher:
             return
         started = time.monotonic()
         try:
-            answers, cost = jobs[0].model.run([job.request for job in jobs], self._dense_turns)
+            requests, deadlines = [job.request for job in jobs], [job.deadline for job in jobs]
+            answers, cost = jobs[0].model.run(requests, self._dense_turns, deadlines)
         except Exception as error:
-            if len(jobs) == 1:
-                _deliver(jobs[0], error)
+            if len(jobs) == 1 or isinstance(error, UnavailableError | ShardOverloadedError):
+                for job in jobs:
+                    _deliver(job, error)
                 return
         else:
             self._learn(jobs, time.monotonic() - started)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
+from ..devices.remote import require_version
 from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
 from ..inputs import gather_inputs
 from ..updates.link import WriterLink
@@ -43,6 +44,8 @@ class Loader:
         self._is_busy = is_busy
 
     def open(self, bundle: Bundle, like: LoadedModel | None = None) -> LoadedModel:
+        if self.host.shard_servers:
+            require_version(bundle, self.host.shard_servers)
         model = LoadedModel(bundle, self.host, self._writer.open_overlay(bundle) if self._writer else None, like)
         _rehearse(model)
         return model
@@ -136,6 +139,6 @@ def _rehearse(model: LoadedModel) -> None:
         empty = (np.empty(0, np.int64), np.zeros(samples, np.int64), np.empty(0, np.float32))
         dense = {s.name: np.zeros([samples, *s.shape[1:]], s.dtype) for s in model.manifest.dense.inputs}
         sparse = {feature.name: empty for feature in model.manifest.features}
-        # A model need not accept a made-up batch, and the server's limits may be below it.
-        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError):
+        # A model need not accept a made-up batch, and the server's limits may be below it. A shard may fail now.
+        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError, UnavailableError):
             model.run([model.check("predict", gather_inputs(dense, sparse, None))])

@@ -5,6 +5,7 @@ import dataclasses
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from ..bundle.graph import GraphInput
 from ..bundle.overlay import Overlay
 from ..devices.engine import SparseEngine
 from ..devices.placement import CpuKernel
+from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers
 from ..errors import InvalidArgumentError
 from ..inputs import Inputs
@@ -40,6 +42,7 @@ class Host:
     out_of_range: OutOfRange = "error"
     limits: Limits = field(default_factory=Limits)
     budget: Budget = field(default_factory=Budget)
+    shard_servers: ShardServers | None = None  # On a front.
 
 
 class BatchCost(NamedTuple):
@@ -61,7 +64,7 @@ class LoadedModel:
         self.bundle = bundle = dataclasses.replace(base, manifest=host.budget.place(self, base))
         self.name, self.version = bundle.name, bundle.version
         self.manifest = bundle.manifest
-        self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay)
+        self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay, host.shard_servers)
         self._gpu = host.gpu
         self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range)
         self._totals: Counter[str] = Counter()
@@ -76,15 +79,22 @@ class LoadedModel:
     def is_superseded(self) -> bool:
         return self.overlay is not None and self.overlay.changes.superseded
 
+    @property
+    def is_shard(self) -> bool:
+        return self.manifest.part is not None and self.manifest.part.shard is not None
+
     def check(self, call: Call, inputs: Inputs) -> Request:
         return self._checker.check(call, inputs)
 
     def can_merge(self, request: Request) -> bool:
-        batchable = request.call == "lookup" or bool(self.manifest.dense and self.manifest.dense.batchable)
+        batchable = request.call != "predict" or bool(self.manifest.dense and self.manifest.dense.batchable)
         return batchable and request.sparse.samples > 0
 
     def run(
-        self, requests: list[Request], dense_gate: contextlib.AbstractContextManager[Any] = _NO_GATE
+        self,
+        requests: list[Request],
+        dense_gate: contextlib.AbstractContextManager[Any] = _NO_GATE,
+        deadlines: Sequence[float | None] = (),
     ) -> tuple[list[Result], BatchCost]:
         """Answers requests of one kind. The dense part runs inside `dense_gate`, and the reads do not."""
         if not requests[0].sparse.samples:
@@ -92,10 +102,10 @@ class LoadedModel:
                 Result(self._empty_answer(own), self.version, self.engine.sequence()) for own in requests
             ], BatchCost(0, 0, 0, 0)
         started = time.perf_counter()
-        embedded = self.engine.run([request.sparse for request in requests])
+        embedded = self.engine.run([request.sparse for request in requests], requests[0].sequence, deadlines)
         sparse_seconds, dense_seconds = time.perf_counter() - started, 0.0
 
-        if requests[0].call == "lookup":
+        if requests[0].call != "predict":
             answers = self._split_embeddings(embedded.outputs, requests)
         else:
             with dense_gate:
@@ -189,8 +199,8 @@ class LoadedModel:
             for index, rows in enumerate(self.engine.heights_of(request.sparse)):
                 own.append(outputs[index][used[index] : used[index] + rows])
                 used[index] += rows
-            answer = {}
-            for name in request.embeddings:
+            answer = {str(index): rows for index, rows in enumerate(own)} if request.call == "pool" else {}
+            for name in () if answer else request.embeddings:
                 _, _, index, columns = self.engine.places[name]
                 answer[name] = own[index][:, columns]
             answers.append(answer)

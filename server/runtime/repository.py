@@ -1,6 +1,7 @@
 """The models of a server: one model's folder, or a folder of them, watched for new versions."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
@@ -29,7 +30,15 @@ _SAVE_SECONDS = 300
 class Repository:
     """A request's model name is only ever a key of `models`, never part of a path."""
 
-    def __init__(self, path: Path, loader: Loader, wishes: Mapping[str, Wish], max_side_versions: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        loader: Loader,
+        wishes: Mapping[str, Wish],
+        max_side_versions: int,
+        part: tuple[int | None, int] | None,
+    ) -> None:
+        self._part = part
         self.models: dict[str, ServedModel] = {}
         self.limits = loader.host.limits
         self._root = ModelFolder.at(path)
@@ -60,7 +69,10 @@ class Repository:
         self._loader.host.store.prepare_cache(manifests)
         for served in self.models.values():
             served.follow(starting=True)
-        if not any(served.serving or served.wish.unloaded or served.wish.held for served in self.models.values()):
+        self.require_any()
+
+    def require_any(self) -> None:
+        if not any(own.is_waiting or own.serving or own.wish.unloaded or own.wish.held for own in self.models.values()):
             raise BundleError(" ".join(served.last_failure() for served in self.models.values()))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
@@ -91,7 +103,9 @@ class Repository:
         folders = [self._root] if self._is_one_model else models_in(self._root)
         with self._discovering:
             self.models = self.models | {
-                folder.name: ServedModel(folder, self._loader, self._max_side_versions)
+                folder.name: ServedModel(
+                    dataclasses.replace(folder, part=self._part), self._loader, self._max_side_versions
+                )
                 for folder in folders
                 if folder.name not in self.models
             }
@@ -106,7 +120,7 @@ class Repository:
                 self.discover()
             for name, served in self.models.items():
                 try:
-                    if poll:
+                    if poll or served.waiting_versions():
                         served.follow()
                     served.tidy()
                     if save:

@@ -13,7 +13,7 @@ from ..devices.engine import SparseEngine
 from ..errors import InvalidArgumentError, ResourceExhaustedError, listed, quoted, suggestion
 from ..inputs import LONE_DENSE_NAME, FeatureGroup, Inputs
 
-Call = Literal["predict", "lookup"]
+Call = Literal["predict", "lookup", "pool"]  # The last is a front's lookup on a shard server.
 OutOfRange = Literal["error", "zeros"]
 
 
@@ -33,6 +33,7 @@ class Request(NamedTuple):
     embeddings: tuple[str, ...]  # Those of the features that were sent.
     ids: int
     ids_out_of_range: int
+    sequence: int | None = None  # The update to read at, if not the last.
 
 
 class _Shape(NamedTuple):

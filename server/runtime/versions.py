@@ -14,7 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..bundle.folder import Bundle, ModelFolder
-from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
+from ..errors import (
+    BundleError,
+    ColdrowError,
+    InvalidArgumentError,
+    NotFoundError,
+    NotYetError,
+    UnavailableError,
+    quoted,
+)
 from .loader import Loader
 from .model import LoadedModel
 
@@ -22,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _SIDE_VERSION_IDLE_SECONDS = 300
 _RETRY_SECONDS = 300
+_WAIT_SECONDS = 1
 _REFRESH_PAUSE_SECONDS = 2
 
 
@@ -38,6 +47,11 @@ class _Failure(NamedTuple):
     reason: str
     files: object  # The version is tried again when these change, or after a while.
     at: float
+    kind: type[Exception]
+
+    @property
+    def is_wait(self) -> bool:
+        return issubclass(self.kind, NotYetError)
 
 
 class ServedModel:
@@ -74,6 +88,14 @@ class ServedModel:
     def failures(self) -> dict[int, str]:
         return {version: failure.reason for version, failure in list(self._failures.items())}
 
+    def waiting_versions(self) -> list[int]:
+        """Those of the failures that wait for other servers."""
+        return [version for version, failure in list(self._failures.items()) if failure.is_wait]
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.waiting_versions()) and self.serving is None
+
     def last_failure(self) -> str:
         """Of the newest version that failed."""
         return max(self.failures().items(), default=(0, ""))[1]
@@ -104,10 +126,16 @@ class ServedModel:
             elif wanted.pinned is None:
                 self._serve_first_of([] if wanted.held else on_disk[::-1], trust_last=starting)
             elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
+                if self._failures[wanted.pinned].is_wait:
+                    raise NotYetError(self._failures.pop(wanted.pinned).reason)
                 if wanted.pinned in on_disk:
                     raise BundleError(self._failures[wanted.pinned].reason)
                 raise NotFoundError(self._failures.pop(wanted.pinned).reason)
             self.wish = wanted
+            newer_than = self.serving.version if self.serving else 0
+            for version in self.waiting_versions():
+                if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
+                    del self._failures[version]
 
     def drop_stale_side_versions(self) -> None:
         """Those that have been deleted or replaced on disk."""
@@ -169,6 +197,8 @@ class ServedModel:
                 return True
             if self._try(version, insist, check=not (trust_last and version == versions[-1])):
                 return True
+            if self._failures[version].kind is NotYetError:  # An older version would only be passed through.
+                break
         return False
 
     def _is_replaced(self, model: LoadedModel) -> bool:
@@ -180,16 +210,20 @@ class ServedModel:
 
     def _try(self, version: int, insist: bool, check: bool) -> bool:
         files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
-        if failure and not insist and failure.files == files and time.monotonic() - failure.at < _RETRY_SECONDS:
+        pause = _WAIT_SECONDS if failure and failure.is_wait else _RETRY_SECONDS
+        if failure and not insist and failure.files == files and time.monotonic() - failure.at < pause:
             return False
         try:
             self._take_over(self.folder.open(version), check)
         except UnavailableError:
             raise
         except Exception as error:
-            self._failures[version] = _Failure(str(error), files, time.monotonic())
+            self._failures[version] = _Failure(str(error), files, time.monotonic(), type(error))
             fields = {"model": self.folder.name, "version": version, "error": str(error)}
-            log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
+            if not isinstance(error, NotYetError):
+                log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
+            elif not failure or failure.reason != str(error):
+                log.warning("version waits for other servers", extra=fields)
             return False
         self._failures.pop(version, None)
         return True
@@ -211,11 +245,14 @@ class ServedModel:
         """Requests under way keep the old version, which goes with the last of them."""
         with self._side_lock:
             old, self.serving, self._after_switch = self.serving, model, None
-            if old:
+            if old and model and old.version != model.version and old.is_shard and self._max_side_versions:
+                self._side[old.version] = (old, time.monotonic())  # Fronts use it until every shard has the new one.
+            elif old:
                 self._retire(old)
             if model and self._side.get(model.version, (None,))[0] is model:
                 del self._side[model.version]  # Its counters go on.
             self._drop_side_versions(lambda version, _: model is None or version == model.version)
+            self._keep_recent_side_versions()
 
     def _side_version(self, version: int) -> LoadedModel:
         with self._side_lock:
@@ -226,8 +263,8 @@ class ServedModel:
                 return self._side[version][0]
         if not self._max_side_versions:
             raise NotFoundError(f"Version {version} is not being served, and --max-side-versions is 0.")
-        if reason := self.failures().get(version):
-            raise BundleError(reason)
+        if (failure := self._failures.get(version)) and not failure.is_wait:
+            raise BundleError(failure.reason)
         with self._opening_side:
             if loaded := [model for model in self.loaded() if model.version == version]:
                 return loaded[0]
@@ -236,9 +273,12 @@ class ServedModel:
                 if self.serving is None or self.serving.version == version:  # A change came in between.
                     return self.serving or model
                 self._side[version] = (model, time.monotonic())
-                recent = sorted(self._side, key=lambda v: self._side[v][1])[-self._max_side_versions :]
-                self._drop_side_versions(lambda own, _: own not in recent)
+                self._keep_recent_side_versions()
             return model
+
+    def _keep_recent_side_versions(self) -> None:
+        recent = sorted(self._side, key=lambda v: self._side[v][1])[-self._max_side_versions :]
+        self._drop_side_versions(lambda own, _: own not in recent)
 
     def _drop_side_versions(self, unwanted: Callable[[int, float], bool]) -> None:
         for version, (model, used) in list(self._side.items()):

@@ -42,10 +42,10 @@ class Bases:
         return starts[-1] if starts else origin.manifest.update_sequence
 
     def make(
-        self, base: Bundle, name: str, evict: Collection[str], check: Callable[[], None]
+        self, base: Bundle, name: str, through: int, evict: Collection[str], check: Callable[[], None]
     ) -> tuple[Bundle, dict[str, int]]:
         """Folds the log's batches in, as many as memory allows. Returns the rows evicted too. `check` may raise."""
-        path, through = self.folder / name, self._log.state.sequence
+        path, through = self.folder / name, max(through, base.manifest.update_sequence)
         started, written_bytes = time.monotonic(), 0
 
         def batches() -> Iterator[Batch]:

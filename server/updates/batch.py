@@ -8,12 +8,14 @@ import numpy as np
 
 from ..bundle.encoding import RowType, UnencodableRowError, decode, encode, header_bytes, row_bytes
 from ..bundle.manifest import Manifest, TableSpec
+from ..bundle.parts import are_held
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..inputs import as_integers
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire import read_flat, read_tensor
 
 _HEAD_SIZE = struct.Struct("<I")
+_NOTES = ("publisher", "publisher_sequence", "discard_after", "follows")
 
 
 class TableChange(NamedTuple):
@@ -26,12 +28,13 @@ class TableChange(NamedTuple):
     rows: np.ndarray
 
     def fitted_to(self, table: TableSpec) -> Self | None:
-        """For another version than the one that took it. None if that one's rows have another width."""
+        """For another version than the one that took it, or for a shard server. None if the width differs."""
         if self.dim != table.dim:
             return None
         change = self
-        if not table.virtual:
-            kept, deleted = (_in_range(ids, table) for ids in (self.ids, self.deleted_ids))
+        if not (table.virtual and table.is_whole):
+            select = _in_range if table.is_whole else are_held
+            kept, deleted = (select(ids, table) for ids in (self.ids, self.deleted_ids))
             if not (kept.all() and deleted.all()):
                 change = self._replace(
                     ids=self.ids[kept],
@@ -47,10 +50,21 @@ class TableChange(NamedTuple):
         return change._replace(dtype=table.dtype, rows=encode(values, table.dtype))
 
 
+class Mark(NamedTuple):
+    """The end of a log. Each entry holds the mark before it, so logs with equal marks have one history."""
+
+    sequence: int
+    checksum: int
+
+
 class Batch(NamedTuple):
     sequence: int
     time: int
     changes: list[TableChange]
+    publisher: str = ""
+    publisher_sequence: int | None = None
+    discard_after: int | None = None  # Among replicas, a discard is an entry of the log too.
+    follows: Mark | None = None  # The log's end before this entry. The log fills it in.
 
     @property
     def size(self) -> int:
@@ -58,7 +72,8 @@ class Batch(NamedTuple):
 
     def to_bytes(self) -> bytes:
         tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
-        head = json.dumps({"time": self.time, "tables": tables}).encode()
+        notes = {name: getattr(self, name) for name in _NOTES if getattr(self, name) not in (None, "")}
+        head = json.dumps({"time": self.time, "tables": tables, **notes}).encode()
         return b"".join([_HEAD_SIZE.pack(len(head)), head, *(a.tobytes() for c in self.changes for a in c[3:])])
 
     @classmethod
@@ -73,7 +88,9 @@ class Batch(NamedTuple):
             changes.append(
                 TableChange(table, dtype, dim, arrays[0], arrays[1], arrays[2], arrays[3].reshape(rows, width))
             )
-        return cls(sequence, head["time"], changes)
+        notes = {name: head[name] for name in _NOTES if name in head}
+        notes["follows"] = Mark(*head["follows"]) if "follows" in head else None
+        return cls(sequence, head["time"], changes, **notes)
 
 
 def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[TableChange]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..bundle.encoding import decode
 from ..bundle.manifest import TableSpec
+from ..bundle.parts import held_share
 from ..bundle.virtual import TAIL, tails_of
 
 _SCORE_BIN = 0.2
@@ -31,7 +32,7 @@ class EvictionPass:
         for records in stretches:
             bins, sizes = np.unique(self._bins(records[~self._breaks_rule(records)]), return_counts=True)
             counts.update(dict(zip(bins.tolist(), sizes.tolist(), strict=True)))
-        room = self._policy.keep_rows
+        room = round(self._policy.keep_rows * held_share(self._table))
         for own, size in sorted(counts.items(), reverse=True):
             if size > room:
                 self._cut_bin, self._quota = own, room

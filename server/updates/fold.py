@@ -44,11 +44,12 @@ class Folding:
     def _table(self, merged: MergedTable, eviction: EvictionPass | None) -> TableSpec:
         table, shards, rows = merged.table, [], 0
         if eviction and eviction.needs_survey:
-            eviction.survey(records for shard in table.shards for records in self._paced(merged, shard))
+            held = [shard for shard in table.shards if shard.is_held]
+            eviction.survey(records for shard in held for records in self._paced(merged, shard))
         for shard in table.shards:
             changes, path = merged.changes_in(shard), self._target / shard.file
-            if changes.start >= changes.stop and not eviction:
-                for file in shard.files():
+            if not shard.is_held or (changes.start >= changes.stop and not eviction):
+                for file in shard.files() if shard.is_held else ():
                     merged.base.link(file, self._target / file, self._may_point)
                 shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
             elif table.virtual:

@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from . import feed as feeds
 from .bases import Bases
 from .batch import Batch, checked_changes
 from .feed import Feed
-from .log import UpdateLog
+from .log import BaseRecord, UpdateLog
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,7 @@ class _Work:
 class LiveModel:
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.folder, self._index_bytes = folder, settings.update_index_size
+        self._is_replicated = settings.replicates
         self._overlays = folder / "overlays"
         self._overlays.mkdir(parents=True, exist_ok=True)
         # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
@@ -68,6 +69,16 @@ class LiveModel:
 
     def current(self, digest: str) -> Feed | None:
         return next((f for f in list(self.feeds) if f.digest == digest and not f.changes.superseded), None)
+
+    @property
+    def has_orphans(self) -> bool:
+        return bool(self._orphans)
+
+    @property
+    def settled(self) -> int:
+        """The last update that may be folded in. While a server lacks the last entry, fronts read before it."""
+        state = self.log.state
+        return state.previous if self._is_replicated else state.sequence
 
     def open(self, origin: Bundle) -> Feed:
         """The version's overlay, with every update in it."""
@@ -109,42 +120,58 @@ class LiveModel:
         serving = next((feed for feed in list(self.feeds) if feed.digest == digest), None)
         if serving is None:
             raise UnavailableError("The server is reopening this model's updates. Try again.")
-        batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest))
+        batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest), publisher, sequence)
         self._check_size(batch, serving)
 
         with self._lock:
-            if not self._lock.wait_for(lambda: self._has_room(batch), _PATIENCE_SECONDS):
-                raise UnavailableError(
-                    "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
-                )
+            self._wait_for_room(batch)
             last = self.log.last_of(publisher) if publisher else None
             is_duplicate = last is not None and sequence is not None and sequence <= last
             if is_duplicate:
                 self.counts["duplicates"] += 1
             elif batch.changes or sequence is not None:
-                self._apply(batch._replace(sequence=self.log.state.sequence + 1), publisher, sequence)
+                self._apply(batch._replace(sequence=self.log.state.sequence + 1))
                 last = sequence
             return pb.UpdateResponse(
                 update_sequence=self.log.state.sequence, duplicate=is_duplicate, publisher_sequence=last
             )
 
+    def take(self, batch: Batch) -> None:
+        """Applies an entry that has its sequence already."""
+        with self._lock:
+            self._wait_for_room(batch)
+            self._apply(batch)
+
     def discard_after(self, origin: Bundle, sequence: int) -> None:
         with self._lock:
-            state = self.log.state
-            starts = [r.sequence for r in state.bases if r.origin == origin.manifest.digest()]
-            starts = [start for start in (*starts, origin.manifest.update_sequence) if start >= state.trimmed]
-            if sequence < min(starts):
+            if sequence < (oldest := self.oldest_discard(origin)):
                 raise InvalidArgumentError(
-                    f"The updates up to {min(starts)} are part of version {origin.version}'s rows, or have left the "
+                    f"The updates up to {oldest} are part of version {origin.version}'s rows, or have left the "
                     "log. Discard after that one or a later one, or serve an older version first."
                 )
-            if sequence >= state.sequence:
+            if sequence >= self.log.state.sequence:
                 return
-            self.log.discard_after(sequence)
-            for work in self._works:
-                work.is_void = True
-            for feed in self.feeds:
-                feed.changes.supersede()
+            if self._is_replicated:
+                self._apply(Batch(self.log.state.sequence + 1, int(time.time()), [], discard_after=sequence))
+            else:
+                self.log.discard_after(sequence)
+                self._void_overlays()
+
+    def oldest_discard(self, origin: Bundle) -> int:
+        state = self.log.state
+        starts = [r.sequence for r in state.bases if r.origin == origin.manifest.digest()]
+        return min((s for s in (*starts, origin.manifest.update_sequence) if s >= state.trimmed), default=state.trimmed)
+
+    def mark_joined(self, origin: Bundle, base: Bundle | None, publishers: Mapping[str, int]) -> None:
+        """`base` is what a peer has made of the version. Its folder moves among the bases."""
+        with self._lock:
+            records = []
+            if base:
+                folder = base.path.rename(self._bases.folder / secrets.token_hex(8))
+                sync_folder(folder.parent)
+                digest, sequence = origin.manifest.digest(), base.manifest.update_sequence
+                records = [BaseRecord(origin=digest, folder=folder.name, sequence=sequence)]
+            self.log.mark_joined(publishers, records)
 
     @contextlib.contextmanager
     def checkpointed(self, origin: Bundle, path: Path) -> Iterator[tuple[Bundle, int]]:
@@ -198,7 +225,7 @@ class LiveModel:
     def _needed_after(self) -> int:
         """After a discard, a version may start from an older base than its overlay has."""
         starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
-        return min([*starts, *(work.after for work in self._works)])
+        return min([self.settled, *starts, *(work.after for work in self._works)])
 
     def _handed_over(self, digest: str, origin: Bundle) -> Feed | None:
         if feed := self.current(digest):
@@ -217,9 +244,23 @@ class LiveModel:
     def _has_room(self, batch: Batch) -> bool:
         return not self._orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds)
 
-    def _apply(self, batch: Batch, publisher: str, sequence: int | None) -> None:
+    def _wait_for_room(self, batch: Batch) -> None:
+        if not self._lock.wait_for(lambda: self._has_room(batch), _PATIENCE_SECONDS):
+            raise UnavailableError(
+                "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
+            )
+
+    def _void_overlays(self) -> None:
+        for work in self._works:
+            work.is_void = True
+        for feed in self.feeds:
+            feed.changes.supersede()
+
+    def _apply(self, batch: Batch) -> None:
         written = [feed.write_rows([batch]) for feed in self.feeds]
-        self.log.append(batch, publisher, sequence)
+        self.log.append(batch)
+        if batch.discard_after is not None:
+            self._void_overlays()
         for feed, entries in zip(self.feeds, written, strict=True):
             feed.publish(entries, batch.sequence)
         upserts = sum(len(change.ids) for change in batch.changes)
@@ -241,7 +282,7 @@ class LiveModel:
         name = secrets.token_hex(8)
         with self._lock:
             work.folders = {base.path.name, name}
-        folded, evicted = self._bases.make(base, name, evict, work.check)
+        folded, evicted = self._bases.make(base, name, self.settled, evict, work.check)
         with self._lock:
             work.check()
             loaded = {feed.digest for feed in self.feeds} | {own.digest for own in self._works}

@@ -2,15 +2,15 @@
 
 import contextlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import rocksdict
 
-from ..bundle.documents import Document, FileName, Record
+from ..bundle.documents import Document, FileName, Record, crc32c
 from ..errors import StorageError, UnavailableError
-from .batch import Batch
+from .batch import Batch, Mark
 
 # The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
 _BATCH = struct.Struct(">cQ")
@@ -32,13 +32,22 @@ class BaseRecord(Record):
 class LogState(Document):
     """Its format version stands for the whole state folder of a model."""
 
+    FORMAT_VERSION = 2
+
     sequence: int = 0  # The last one given out. None is given twice.
+    entry_checksum: int = 0  # Of the last entry.
+    previous: int = 0  # The sequence before the last entry.
+    joined: bool | None = None  # Whether it has its replicas' history. None until it has replicas.
     trimmed: int = 0  # Batches up to this one have been dropped.
     size_bytes: int = 0
     bases: list[BaseRecord] = []  # Oldest first.
     evicted_at: float = 0.0
     evicted_rows: dict[str, int] = {}
     compactions: int = 0
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.sequence, self.entry_checksum)
 
 
 class UpdateLog:
@@ -70,31 +79,54 @@ class UpdateLog:
             stored = self._store.get(_PUBLISHER + publisher.encode())
         return None if stored is None else int(stored)
 
-    def append(self, batch: Batch, publisher: str, publishers_sequence: int | None) -> None:
-        writes, data = rocksdict.WriteBatch(raw_mode=True), batch.to_bytes()
+    def publishers(self) -> dict[str, int]:
+        with self._errors():
+            items = self._store.items(from_key=_PUBLISHER)
+            return {key[1:].decode(): int(value) for key, value in items if key.startswith(_PUBLISHER)}
+
+    def append(self, batch: Batch, sync: bool = True) -> None:
+        state = self.state
+        writes, data = (
+            rocksdict.WriteBatch(raw_mode=True),
+            batch._replace(follows=batch.follows or state.mark).to_bytes(),
+        )
+        if batch.discard_after is not None:
+            state = state.model_copy(update=self._discard(writes, batch.discard_after))
         writes.put(_key(batch.sequence), data)
-        if publishers_sequence is not None:
-            writes.put(_PUBLISHER + publisher.encode(), str(publishers_sequence).encode())
-        self.record(writes, sequence=batch.sequence, size_bytes=self.state.size_bytes + len(data))
+        if batch.publisher_sequence is not None:
+            _put_publisher(writes, batch.publisher, batch.publisher_sequence)
+        end = {"sequence": batch.sequence, "entry_checksum": crc32c(data), "previous": state.sequence}
+        self.record(writes, sync, bases=state.bases, size_bytes=state.size_bytes + len(data), **end)
+
+    def start_over(self, after: int) -> None:
+        """Empties the log, to take a copy of another whose entries come after that sequence."""
+        writes = rocksdict.WriteBatch(raw_mode=True)
+        writes.delete_range(_key(0), _STATE)
+        self.record(writes, True, **dict(LogState(sequence=after, trimmed=after, previous=after, joined=False)))
+
+    def mark_joined(self, publishers: Mapping[str, int], bases: list[BaseRecord]) -> None:
+        """`publishers` has those too whose batches have left the log that was copied."""
+        writes = rocksdict.WriteBatch(raw_mode=True)
+        for publisher, sequence in publishers.items():
+            last = self.last_of(publisher)
+            _put_publisher(writes, publisher, sequence if last is None else max(last, sequence))
+        self.record(writes, joined=True, bases=bases)
 
     def between(self, after: int, through: int) -> Iterator[Batch]:
-        return (Batch.from_bytes(*item) for item in self._items(after, through))
+        return (Batch.from_bytes(*item) for item in self.entries(after, through))
 
     def has_any(self, through: int) -> bool:
-        return next(self._items(self.state.trimmed, through), None) is not None
+        return next(self.entries(self.state.trimmed, through), None) is not None
 
     def discard_after(self, sequence: int) -> None:
         """With the bases that contain any of those batches."""
-        freed = sum(len(data) for _, data in self._items(sequence, self.state.sequence))
         writes = rocksdict.WriteBatch(raw_mode=True)
-        writes.delete_range(_key(sequence + 1), _AFTER_BATCHES)
-        bases = [base for base in self.state.bases if base.sequence <= sequence]
-        self.record(writes, bases=bases, size_bytes=self.state.size_bytes - freed)
+        self.record(writes, **self._discard(writes, sequence))
 
     def oldest(self, size_bytes: int, through: int) -> tuple[int, int]:
         """The last of the oldest batches that make up that size, none of them after `through`, and their size."""
         last, total = self.state.trimmed, 0
-        for sequence, data in self._items(last, through):
+        for sequence, data in self.entries(last, through):
             if total >= size_bytes:
                 break
             last, total = sequence, total + len(data)
@@ -109,7 +141,7 @@ class UpdateLog:
         with self._errors():
             self._store.compact_range(_key(0), _key(self.state.trimmed))
 
-    def record(self, writes: Any = None, **fields: object) -> None:
+    def record(self, writes: Any = None, sync: bool = True, /, **fields: object) -> None:
         """Changes fields of the state, together with `writes`."""
         if self.has_failed:
             raise UnavailableError("The update log is being reopened after a failed write. Try again.")
@@ -117,7 +149,7 @@ class UpdateLog:
         writes = rocksdict.WriteBatch(raw_mode=True) if writes is None else writes
         writes.put(_STATE, state.to_bytes())
         options = rocksdict.WriteOptions()
-        options.sync = True
+        options.sync = sync
         try:
             with self._errors():
                 self._store.write(writes, options)
@@ -134,7 +166,14 @@ class UpdateLog:
         with contextlib.suppress(Exception):  # A read-only store refuses the flush that closing begins with.
             self._store.close()
 
-    def _items(self, after: int, through: int) -> Iterator[tuple[int, bytes]]:
+    def _discard(self, writes: Any, after: int) -> dict[str, Any]:
+        """Returns the fields of the state that change."""
+        freed = sum(len(data) for _, data in self.entries(after, self.state.sequence))
+        writes.delete_range(_key(after + 1), _AFTER_BATCHES)
+        bases = [base for base in self.state.bases if base.sequence <= after]
+        return {"bases": bases, "size_bytes": self.state.size_bytes - freed}
+
+    def entries(self, after: int, through: int) -> Iterator[tuple[int, bytes]]:
         with self._errors():
             cursor = self._store.iter()
             cursor.seek(_key(after + 1))
@@ -149,6 +188,10 @@ class UpdateLog:
             yield
         except Exception as error:  # rocksdict raises no narrower type.
             raise StorageError(f"The update log {self.path} failed: {error}. Check the disk and its space.") from None
+
+
+def _put_publisher(writes: Any, publisher: str, sequence: int) -> None:
+    writes.put(_PUBLISHER + publisher.encode(), str(sequence).encode())
 
 
 def _key(sequence: int) -> bytes:

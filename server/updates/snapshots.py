@@ -4,6 +4,7 @@ A snapshot has a hold for each table, and its folder goes when the last one is l
 """
 
 import contextlib
+import os
 import re
 import secrets
 import shutil
@@ -13,7 +14,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..bundle.documents import Document, sync_folder, write_file
+from ..bundle.documents import Document, open_regular_file, sync_folder, write_file
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME, Manifest
 from ..errors import (
@@ -32,6 +33,7 @@ from .live import LiveModel
 from .log import UpdateLog
 
 _RECORD_NAME = "snapshot.json"
+_CHUNK_BYTES = 4 << 20
 _COPY_AGAIN = "Copy the snapshot again, with `cp -rL` or `rsync -rL`."
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
@@ -58,6 +60,7 @@ class Snapshot:
     @property
     def tables(self) -> Mapping[str, SnapshotTable]:
         """New handles of the tables that have not been cleared."""
+        self._require_all_shards()
         return {t.name: SnapshotTable(self, self._base, t) for t in self._base.manifest.tables if self._has(t.name)}
 
     def metadata(self) -> dict[str, Any]:
@@ -90,10 +93,18 @@ class Snapshot:
                 f"The table(s) {listed(cleared)} have been cleared from {self.path}. Take a new snapshot."
             )
 
+    def _require_all_shards(self) -> None:
+        if part := self._base.manifest.part:
+            raise BundleError(
+                f"{self.path} has the rows of shard {part.shard} of {part.count} only, so it cannot stand for the "
+                "model. Export a new version from the trainer instead."
+            )
+
     def _require_whole(self) -> None:
         """Finds what an interrupted copy leaves, without reading a row."""
         self._require(self._holds)
         manifest = self._base.manifest
+        self._require_all_shards()
         try:
             for spec in manifest.small_files():
                 self._base.read(spec)
@@ -162,6 +173,15 @@ def named(folder: Path, name: str) -> Snapshot:
         known = [snapshot.path.name for snapshot in all_in(folder)]
         raise NotFoundError(f"There is no snapshot {quoted(name)}. The server has {listed(known)}.")
     return Snapshot(folder / name)
+
+
+def read_chunk(folder: Path, name: str, file: str, offset: int) -> bytes:
+    """Of one of a snapshot's base files."""
+    base = _path_of(folder, name) / "base"
+    if offset < 0 or not base.is_dir() or file not in os.listdir(base):
+        raise NotFoundError(f"There is no snapshot {quoted(name)} with a file {quoted(file)}.")
+    with open(open_regular_file(base / file), "rb") as opened:
+        return os.pread(opened.fileno(), _CHUNK_BYTES, offset)
 
 
 def all_in(folder: Path) -> list[Snapshot]:

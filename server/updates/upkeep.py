@@ -4,6 +4,7 @@ import logging
 import time
 
 from ..bundle.manifest import TableSpec
+from ..bundle.parts import held_share
 from ..errors import ColdrowError
 from ..settings import Settings
 from .feed import Feed
@@ -41,20 +42,22 @@ class Upkeep:
     def _holds_the_log_back(self, feed: Feed) -> bool:
         updates, start = self._model.log, feed.base.manifest.update_sequence
         is_too_large = updates.state.size_bytes > self._settings.update_log_size
-        return is_too_large and feed.changes.sequence > start and not updates.has_any(through=start)
+        return is_too_large and self._model.settled > start and not updates.has_any(through=start)
 
     def _is_due(self, table: TableSpec, feed: Feed) -> bool:
-        if table.eviction is None:
+        if table.eviction is None or not (share := held_share(table)):
             return False
         settings = self._settings
         if 0 < settings.evict_seconds <= time.time() - (self._model.log.state.evicted_at or self._started):
             return True
-        written = feed.upserts[table.name]
+        if self._model.settled <= feed.base.manifest.update_sequence:  # A pass would judge the same rows again.
+            return False
+        written, rows = feed.upserts[table.name], sum(shard.rows for shard in table.shards if shard.is_held)
         by_size = settings.evict_size and max(1, settings.evict_size // table.row_bytes)
-        budgets = filter(None, (table.eviction.trigger_rows, settings.evict_rows, by_size))
+        budgets = [share * own for own in (table.eviction.trigger_rows, settings.evict_rows, by_size) if own]
         # Without a read, a new id cannot be told from a stored one, so every write counts as new.
         return any(
-            table.rows + written > budget
+            rows + written > budget
             and written >= min(_GROWTH_BETWEEN_PASSES * budget, COMPACTED_FROM * feed.changes.capacity / 2)
             for budget in budgets
         )

@@ -19,13 +19,16 @@ from .. import sockets
 from ..allocator import keep_freed_memory
 from ..bundle.documents import file_name_for
 from ..bundle.folder import Bundle
-from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, UnavailableError, quoted
+from ..bundle.manifest import MANIFEST_NAME
+from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, UnavailableError, quoted
+from ..links import Links
 from ..logs import configure_logging
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from . import snapshots
 from .feed import supersede
 from .live import LiveModel
+from .replica import Replica
 from .upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,8 @@ class Writer:
         assert settings.state_dir
         self._settings, self._state_dir = settings, settings.state_dir.absolute()
         self._models: dict[str, LiveModel] = {}
+        self._links = Links(settings) if settings.replicates else None
+        self._replicas: dict[str, Replica] = {}
         self._opening = threading.Lock()
         lock_state_dir(self._state_dir)
         snapshots.remove_leftovers(self._state_dir / "snapshots")
@@ -48,14 +53,15 @@ class Writer:
 
     def handlers(self) -> sockets.Handlers:
         methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
-        return {method.__name__: _explaining_disk_errors(method) for method in (*methods, self.figures)}
+        for_peers = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
+        return {method.__name__: _explaining_disk_errors(method) for method in (*methods, *for_peers, self.figures)}
 
     def open(self, origin: Bundle) -> tuple[Bundle, Path]:
-        feed = self._model(origin.name).open(origin)
+        feed = self._entrance(origin.name).open(origin)
         return feed.base, feed.folder
 
     def update(self, model: str, digest: str, request: bytes) -> bytes:
-        return self._model(model).commit(digest, pb.UpdateRequest.FromString(request)).SerializeToString()
+        return self._entrance(model).commit(digest, pb.UpdateRequest.FromString(request)).SerializeToString()
 
     def compact(self, origin: Bundle, evict: bool) -> dict[str, int]:
         tables = [table.name for table in origin.manifest.tables if evict and table.eviction]
@@ -67,7 +73,7 @@ class Writer:
         return self._model(origin.name).compact(origin, tables)
 
     def discard(self, origin: Bundle, after: int) -> None:
-        self._model(origin.name).discard_after(origin, after)
+        self._entrance(origin.name).discard_after(origin, after)
 
     def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
         return snapshots.take(self._model(origin.name), origin, self._state_dir / "snapshots", name).metadata()
@@ -77,6 +83,30 @@ class Writer:
 
     def clear(self, name: str, tables: list[str]) -> None:
         snapshots.named(self._state_dir / "snapshots", name).clear(tables or None)
+
+    def position(self, model: str) -> bytes:
+        return self._replica(model).position().SerializeToString()
+
+    def catch_up(self, model: str) -> bytes:
+        self._replica(model).catch_up()
+        return self.position(model)
+
+    def read_log(self, model: str, after: int, with_publishers: bool) -> bytes:
+        return self._replica(model).read_log(after, with_publishers).SerializeToString()
+
+    def advance(self, model: str, sequence: int) -> None:
+        self._replica(model).advance(sequence)
+
+    def lend(self, model: str, digest: str, name: str) -> bytes:
+        """Returns the manifest of the snapshot's base."""
+        if (feed := self._model(model).current(digest)) is None:
+            raise NotFoundError("This server has not loaded that version.")
+        with contextlib.suppress(NotFoundError):
+            self.clear(name, [])
+        return (Path(self.snapshot(feed.origin, name)["path"]) / "base" / MANIFEST_NAME).read_bytes()
+
+    def read_snapshot(self, name: str, file: str, offset: int) -> bytes:
+        return snapshots.read_chunk(self._state_dir / "snapshots", name, file, offset)
 
     def figures(self) -> dict[str, dict[str, Any]]:
         return {
@@ -94,11 +124,20 @@ class Writer:
             with contextlib.suppress(OSError):
                 model.tidy()
 
+    def _entrance(self, name: str) -> LiveModel | Replica:
+        return self._replica(name) if self._links else self._model(name)
+
+    def _replica(self, name: str) -> Replica:
+        self._model(name)
+        return self._replicas[name]
+
     def _model(self, name: str) -> LiveModel:
         with self._opening:
             if name not in self._models:
                 self._models[name] = model = LiveModel(folder_of(self._state_dir, name), self._settings)
                 threading.Thread(target=_keep_up, args=(Upkeep(model, self._settings),), daemon=True).start()
+                if self._links:
+                    self._replicas[name] = Replica(name, model, self._links)
             return self._models[name]
 
 

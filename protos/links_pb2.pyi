@@ -1,0 +1,147 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class PoolRequest(_message.Message):
+    __slots__ = ("model", "version", "digest", "shard", "shards", "ids", "lengths", "weights", "sequence")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: int
+    digest: str
+    shard: int
+    shards: int
+    ids: bytes
+    lengths: bytes
+    weights: bytes
+    sequence: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., ids: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class PoolResponse(_message.Message):
+    __slots__ = ("outputs", "sequence")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedScalarFieldContainer[bytes]
+    sequence: int
+    def __init__(self, outputs: _Optional[_Iterable[bytes]] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class Addressee(_message.Message):
+    __slots__ = ("model", "shard", "replica")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    shard: int
+    replica: int
+    def __init__(self, model: _Optional[str] = ..., shard: _Optional[int] = ..., replica: _Optional[int] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("joined", "sequence", "checksum", "trimmed", "oldest_discard")
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    TRIMMED_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_DISCARD_FIELD_NUMBER: _ClassVar[int]
+    joined: bool
+    sequence: int
+    checksum: int
+    trimmed: int
+    oldest_discard: int
+    def __init__(self, joined: _Optional[bool] = ..., sequence: _Optional[int] = ..., checksum: _Optional[int] = ..., trimmed: _Optional[int] = ..., oldest_discard: _Optional[int] = ...) -> None: ...
+
+class ReadLogRequest(_message.Message):
+    __slots__ = ("to", "after", "with_publishers")
+    TO_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    WITH_PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
+    to: Addressee
+    after: int
+    with_publishers: bool
+    def __init__(self, to: _Optional[_Union[Addressee, _Mapping]] = ..., after: _Optional[int] = ..., with_publishers: _Optional[bool] = ...) -> None: ...
+
+class ReadLogResponse(_message.Message):
+    __slots__ = ("entries", "sequence", "publishers")
+    class Entry(_message.Message):
+        __slots__ = ("sequence", "data")
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        sequence: int
+        data: bytes
+        def __init__(self, sequence: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    class PublishersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHERS_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[ReadLogResponse.Entry]
+    sequence: int
+    publishers: _containers.ScalarMap[str, int]
+    def __init__(self, entries: _Optional[_Iterable[_Union[ReadLogResponse.Entry, _Mapping]]] = ..., sequence: _Optional[int] = ..., publishers: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class OrderRequest(_message.Message):
+    __slots__ = ("to", "update", "discard_after", "advance_to")
+    TO_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_AFTER_FIELD_NUMBER: _ClassVar[int]
+    ADVANCE_TO_FIELD_NUMBER: _ClassVar[int]
+    to: Addressee
+    update: bytes
+    discard_after: int
+    advance_to: int
+    def __init__(self, to: _Optional[_Union[Addressee, _Mapping]] = ..., update: _Optional[bytes] = ..., discard_after: _Optional[int] = ..., advance_to: _Optional[int] = ...) -> None: ...
+
+class OrderResponse(_message.Message):
+    __slots__ = ("update",)
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    update: bytes
+    def __init__(self, update: _Optional[bytes] = ...) -> None: ...
+
+class LendSnapshotRequest(_message.Message):
+    __slots__ = ("to", "name", "digest")
+    TO_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    to: Addressee
+    name: str
+    digest: str
+    def __init__(self, to: _Optional[_Union[Addressee, _Mapping]] = ..., name: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+
+class LendSnapshotResponse(_message.Message):
+    __slots__ = ("manifest",)
+    MANIFEST_FIELD_NUMBER: _ClassVar[int]
+    manifest: bytes
+    def __init__(self, manifest: _Optional[bytes] = ...) -> None: ...
+
+class ReadSnapshotRequest(_message.Message):
+    __slots__ = ("to", "name", "file", "offset")
+    TO_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    to: Addressee
+    name: str
+    file: str
+    offset: int
+    def __init__(self, to: _Optional[_Union[Addressee, _Mapping]] = ..., name: _Optional[str] = ..., file: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class ReadSnapshotResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...

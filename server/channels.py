@@ -1,0 +1,100 @@
+"""gRPC channels and their errors, for clients and for the links between servers."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from . import errors
+
+File = str | os.PathLike[str]
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # Otherwise all channels of a process share one connection, and so reach one worker.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # Despite its name, the time allowed for connecting.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.enable_retries", 0),
+]
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. `ca` signs the server's certificate, and defaults to the public roots.
+    `cert` and `key` are the client's own, for mutual TLS.
+    """
+
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+    server_name: str | None = None  # The name in the server's certificate, if it is not the address.
+
+
+def credentials_of(tls: Tls) -> grpc.ChannelCredentials:
+    if (tls.cert is None) != (tls.key is None):
+        raise errors.InvalidArgumentError("A client certificate needs both its file and its key's.")
+    return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+
+
+def open_channel(
+    target: str, credentials: grpc.ChannelCredentials | None, options: Sequence[tuple[str, Any]] = (), api: Any = grpc
+) -> Any:
+    """`api` is grpc or grpc.aio."""
+    options = [*_CHANNEL_OPTIONS, *options]
+    return api.secure_channel(target, credentials, options) if credentials else api.insecure_channel(target, options)
+
+
+def typed_error(error: Any, target: str) -> errors.ColdrowError:
+    """A failed call as one of coldrow's errors. It is a `grpc.RpcError` too, with `code()` and `details()`."""
+    details = error.details() or error.code().name
+    if error.code() == grpc.StatusCode.UNAVAILABLE and not is_from_server(error):
+        details = f"{target} is unavailable: {details.rstrip('.')}. Check the address, the TLS settings and the server."
+    elif "message larger than max" in details:  # gRPC's own words.
+        details += ". Split the request, or raise the server's --max-request-bytes."
+    return error_type(error.code())(details)
+
+
+def is_from_server(error: Any) -> bool:
+    """The server writes sentences, and gRPC does not."""
+    details = error.details() or ""
+    return details[:1].isupper() and details.endswith(".")
+
+
+@functools.cache
+def error_type(own: grpc.StatusCode) -> type[errors.ColdrowError]:
+    known = [kind for kind in vars(errors).values() if getattr(kind, "status", None) == own.name]
+    base: Any = known[0] if known else errors.ColdrowError
+
+    class RemoteError(base, grpc.RpcError):
+        status = own.name
+
+        def code(self) -> grpc.StatusCode:
+            return own
+
+        def details(self) -> str:
+            return str(self)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return base, self.args
+
+    RemoteError.__name__ = RemoteError.__qualname__ = base.__name__
+    RemoteError.__module__ = base.__module__
+    return RemoteError
+
+
+def _read(path: File | None) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise errors.InvalidArgumentError(f"The TLS file {path} cannot be read: {error.strerror}.") from None
+    if b"-----BEGIN " not in data:  # gRPC would only say that the server is unavailable.
+        raise errors.InvalidArgumentError(f"The TLS file {path} is not PEM. Give one with a -----BEGIN line.")
+    return data

@@ -1,0 +1,159 @@
+"""A front's calls to its shard servers: one to each shard at once, failing over between its replicas."""
+
+import itertools
+import queue
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import (
+    BundleError,
+    ColdrowError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
+from ..links import Link, Links
+from ..protos import links_pb2 as pb
+
+_PATIENCE_SECONDS = 30
+_AVOIDED_SECONDS = 1
+_ATTEMPTS = 4
+
+
+class ShardOverloadedError(ResourceExhaustedError):
+    """Of a whole batch, not of a request in it."""
+
+
+class ShardLacksVersionError(UnavailableError):
+    """A replica has answered that it does not have it, and none has it."""
+
+
+class ShardServers:
+    def __init__(self, links: Links, hedge_seconds: float) -> None:
+        self._shards, self._hedge_seconds = links.shards, hedge_seconds
+        self._turns = [itertools.count() for _ in links.shards]
+        self._failed_at: dict[Link, float] = {}
+        self._counts: Counter[tuple[str, str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def start(self, requests: Mapping[int, pb.PoolRequest], deadlines: Sequence[float | None]) -> "Round":
+        """`deadlines` are those of the batch's requests, on the clock of time.monotonic."""
+        now = time.monotonic()
+        left = [_PATIENCE_SECONDS if own is None else min(own - now, _PATIENCE_SECONDS) for own in deadlines or [None]]
+        return Round(self, requests, now + max(left), max(0, min(self._hedge_seconds, min(left) / 2)))
+
+    def finish(self, started: "Round") -> dict[int, pb.PoolResponse]:
+        """The shards' replies, all after one and the same update."""
+        replies = started.wait()
+        for _ in range(_ATTEMPTS):
+            lowest = min(reply.sequence for reply in replies.values())
+            ahead = {}
+            for shard in (shard for shard, reply in replies.items() if reply.sequence > lowest):
+                ahead[shard] = pb.PoolRequest(sequence=lowest)
+                ahead[shard].MergeFrom(started.requests[shard])
+            try:
+                return replies | started.again(ahead).wait() if ahead else replies
+            except UnavailableError:  # One has folded the later update in, so the others have it by now.
+                replies = started.again(started.requests).wait()
+        behind = min(replies, key=lambda shard: replies[shard].sequence)
+        raise UnavailableError(f"Shard {behind} is behind the others in its updates. Its log lines tell why.")
+
+    def counts(self) -> dict[tuple[str, str, str], int]:
+        """Calls by shard, replica and outcome."""
+        with self._lock:
+            return dict(self._counts)
+
+    def in_turn(self, shard: int) -> list[Link]:
+        """Round-robin, except that a replica which has just failed comes last."""
+        replicas, recent = self._shards[shard], time.monotonic() - _AVOIDED_SECONDS
+        first = next(self._turns[shard]) % len(replicas)
+        return sorted(replicas[first:] + replicas[:first], key=lambda link: self._failed_at.get(link, recent) > recent)
+
+    def note(self, link: Link, outcome: str) -> None:
+        with self._lock:
+            self._counts[str(link.shard), str(link.replica), outcome] += 1
+            if outcome != "ok":
+                self._failed_at[link] = time.monotonic()
+
+
+class Round:
+    """A replica that fails is followed by the next. One that is slow is joined by it, and the first answer counts."""
+
+    def __init__(
+        self, servers: ShardServers, requests: Mapping[int, pb.PoolRequest], deadline: float, hedge_seconds: float
+    ) -> None:
+        self.requests, self._servers = requests, servers
+        self._deadline, self._hedge_seconds = deadline, hedge_seconds
+        self._untried = {shard: servers.in_turn(shard) for shard in requests}
+        self._errors: dict[int, list[ColdrowError]] = {shard: [] for shard in requests}
+        self._calls: dict[Link, Any] = {}  # Under way, oldest first.
+        self._hedge_at: dict[int, float] = {}
+        self._ended: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        for shard in requests:
+            self._call_next(shard)
+
+    def again(self, requests: Mapping[int, pb.PoolRequest]) -> "Round":
+        hedge_seconds = max(0, min(self._hedge_seconds, (self._deadline - time.monotonic()) / 2))
+        return Round(self._servers, requests, self._deadline, hedge_seconds)
+
+    def wait(self) -> dict[int, pb.PoolResponse]:
+        replies: dict[int, pb.PoolResponse] = {}
+        try:
+            while len(replies) < len(self.requests):
+                due = min(self._hedge_at, key=self._hedge_at.__getitem__, default=None)
+                try:
+                    link = self._ended.get(
+                        timeout=None if due is None else max(0, self._hedge_at[due] - time.monotonic())
+                    )
+                except queue.Empty:
+                    assert due is not None
+                    self._call_next(due)
+                    continue
+                if link in self._calls and (reply := self._reply_of(link)) is not None:
+                    replies[link.shard] = reply
+        finally:
+            for call in self._calls.values():
+                call.cancel()
+        return replies
+
+    def _call_next(self, shard: int) -> None:
+        link, now, ended = self._untried[shard].pop(0), time.monotonic(), self._ended
+        self._hedge_at.pop(shard, None)
+        if self._untried[shard]:
+            self._hedge_at[shard] = now + self._hedge_seconds
+        self._calls[link] = link.start("Pool", self.requests[shard], self._deadline - now)
+        self._calls[link].add_done_callback(lambda _: ended.put(link))
+
+    def _reply_of(self, link: Link) -> pb.PoolResponse | None:
+        shard, rivals = link.shard, [other for other in self._calls if other.shard == link.shard]
+        try:
+            reply = link.finish(self._calls.pop(link))
+        except ColdrowError as error:
+            self._servers.note(link, "failed")
+            self._errors[shard].append(error.with_traceback(None))
+        else:
+            self._servers.note(link, "ok")
+            self._hedge_at.pop(shard, None)
+            for index, other in enumerate(rivals):
+                if index < rivals.index(link):
+                    self._servers.note(other, "slow")
+                if other is not link:
+                    self._calls.pop(other).cancel()
+            return reply
+        if self._untried[shard]:
+            self._call_next(shard)
+        elif len(rivals) == 1:
+            raise _none_left(shard, self._errors[shard])
+        return None
+
+
+def _none_left(shard: int, errors: list[ColdrowError]) -> ColdrowError:
+    message = f"No replica of shard {shard} has answered. {' '.join(map(str, errors))}"
+    if all(isinstance(error, ResourceExhaustedError) for error in errors):
+        return ShardOverloadedError(message)
+    if any(isinstance(error, NotFoundError | BundleError) for error in errors):
+        return ShardLacksVersionError(message)
+    return UnavailableError(message)

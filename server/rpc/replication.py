@@ -1,0 +1,65 @@
+"""`coldrow.links.v1.Replication`. The writer process does the work."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import InvalidArgumentError
+from ..links import Link
+from ..protos import links_pb2 as pb
+from .calls import Call, Method
+from .updates import Updates
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Replication"]
+
+
+class Replication:
+    def __init__(self, own: Link, updates: Updates) -> None:
+        self._own, self._updates = own, updates
+
+    def methods(self) -> dict[str, Method]:
+        handlers: dict[str, Callable[[Any, Call], Any]] = {
+            "GetPosition": lambda _, call: pb.Position.FromString(self._ask("position", call.model_name)),
+            "CatchUp": lambda _, call: pb.Position.FromString(self._ask("catch_up", call.model_name)),
+            "ReadLog": self._read_log,
+            "Order": self._order,
+            "LendSnapshot": self._lend,
+            "ReadSnapshot": self._read_snapshot,
+        }
+        return {name: Method("change", functools.partial(self._checked, own)) for name, own in handlers.items()}
+
+    def _checked(self, handle: Callable[[Any, Call], Any], request: Any, call: Call) -> Any:
+        """Two addresses of one server would otherwise acknowledge for a replica that has nothing."""
+        to, own = getattr(request, "to", request), self._own
+        is_first = (own.shard, own.replica) == (0, 0)
+        if (to.shard, to.replica) != (own.shard, own.replica) or (handle == self._order and not is_first):
+            raise InvalidArgumentError(
+                f"This server is {own.name}, and was taken for another. "
+                "Give every server the same --shard-servers or --replicas, and its own number."
+            )
+        call.model_name = call.repository.find(to.model).folder.name
+        return handle(request, call)
+
+    def _read_log(self, request: pb.ReadLogRequest, call: Call) -> pb.ReadLogResponse:
+        reply = self._ask("read_log", call.model_name, request.after, request.with_publishers)
+        return pb.ReadLogResponse.FromString(reply)
+
+    def _order(self, request: pb.OrderRequest, call: Call) -> pb.OrderResponse:
+        if request.HasField("update"):
+            return pb.OrderResponse(update=self._updates.commit(call.model_name, request.update))
+        if request.HasField("discard_after"):
+            self._updates.discard(call.model_name, request.discard_after)
+        elif 0 < request.advance_to < 2**62:
+            self._ask("advance", call.model_name, request.advance_to)
+        else:
+            raise InvalidArgumentError("The request names no change.")
+        return pb.OrderResponse()
+
+    def _lend(self, request: pb.LendSnapshotRequest, call: Call) -> pb.LendSnapshotResponse:
+        return pb.LendSnapshotResponse(manifest=self._ask("lend", call.model_name, request.digest, request.name))
+
+    def _read_snapshot(self, request: pb.ReadSnapshotRequest, _: Call) -> pb.ReadSnapshotResponse:
+        return pb.ReadSnapshotResponse(data=self._ask("read_snapshot", request.name, request.file, request.offset))
+
+    def _ask(self, question: str, *arguments: Any) -> Any:
+        return self._updates.writer().ask(question, *arguments)

@@ -1,0 +1,56 @@
+"""`coldrow.links.v1.Shards`, by which a shard server answers its fronts."""
+
+from typing import NoReturn
+
+import numpy as np
+
+from ..errors import BundleError, InvalidArgumentError, UnavailableError
+from ..inputs import FeatureGroup, Inputs
+from ..protos import links_pb2 as pb
+from ..result import Result
+from .calls import Call, Method, Work
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Shards"]
+
+
+def _pool(request: pb.PoolRequest, call: Call) -> Work | pb.PoolResponse:
+    model = call.model(request.model, request.version)
+    part, sequence = model.manifest.part, request.sequence if request.HasField("sequence") else None
+    assert part
+    if (request.shard, request.shards) != (part.shard, part.count):
+        raise InvalidArgumentError(
+            f"This server is shard {part.shard} of {part.count}, not shard {request.shard} of {request.shards}. "
+            "Give every server the same --shard-servers."
+        )
+    if request.digest != part.whole:
+        raise BundleError(f"This server's version {model.version} is another export than the front's. Copy it again.")
+    if sequence is not None and not model.manifest.update_sequence <= sequence <= model.engine.sequence():
+        raise UnavailableError(f"This server does not have the rows as they were after update {sequence}.")
+    if not request.lengths:
+        return pb.PoolResponse(sequence=model.engine.sequence())
+
+    try:
+        ids, lengths = np.frombuffer(request.ids, np.int64), np.frombuffer(request.lengths, np.int32)
+        weights = np.frombuffer(request.weights, np.float32) if request.HasField("weights") else None
+    except ValueError:
+        raise InvalidArgumentError("The ids, lengths or weights are no whole number of items.") from None
+    pieces = FeatureGroup(tuple(model.engine.streams.features), ids, lengths, weights, None)
+
+    def reply(answer: Result) -> pb.PoolResponse:
+        pooled, *unpooled = answer.values()
+        outputs = [model.engine.filled_bags.take(pooled, lengths.reshape(len(pieces.names), -1)), *unpooled]
+        return pb.PoolResponse(outputs=[rows.tobytes() for rows in outputs], sequence=answer.update_sequence)
+
+    return Work(model, "pool", Inputs({}, [pieces], frozenset()), reply, sequence)
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise BundleError("This is a shard server, which has only some of the rows. Send the request to a front.")
+
+
+def without_answers(methods: dict[str, Method]) -> dict[str, Method]:
+    """Another protocol's methods, as a shard server has them: its answers would be partial sums."""
+    return {name: Method("read", _refuse) if own.level == "compute" else own for name, own in methods.items()}
+
+
+METHODS = {"Pool": Method("compute", _pool)}

@@ -1,0 +1,141 @@
+"""How a server with an empty disk gets the updates that the others have."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from ..bundle.documents import file_name_for, sync_file, sync_folder, write_file
+from ..bundle.folder import Bundle
+from ..bundle.manifest import MANIFEST_NAME, Manifest
+from ..errors import BundleError, ColdrowError, NotYetError, UnavailableError, VersionNotYetError
+from ..links import Link, Links, ask_all
+from ..protos import coldrow_v1_pb2 as pb
+from ..protos import links_pb2
+from .batch import Batch
+from .live import LiveModel
+
+log = logging.getLogger(__name__)
+
+_ASK_SECONDS = 2
+_READ_SECONDS = 20
+_SNAPSHOT_SECONDS = 300
+
+
+class Joining:
+    """It copies in a thread of its own, so that the server can listen, and stop, during the hours that it may take."""
+
+    def __init__(self, name: str, model: LiveModel, links: Links) -> None:
+        assert links.own
+        self._name, self._model, self._links, self._own = name, model, links, links.own
+        self._thread = ThreadPoolExecutor(1, "coldrow-joining")
+        self._attempt: Future[None] | None = None
+
+    def run(self, origin: Bundle) -> None:
+        """Returns once the log has joined."""
+        attempt = self._attempt = self._attempt or self._thread.submit(self._join, origin)
+        if not wait([attempt], _ASK_SECONDS + 1).done:
+            raise NotYetError("This server has an empty disk, and is copying another's updates.")
+        self._attempt = None
+        attempt.result()
+
+    def _join(self, origin: Bundle) -> None:
+        if self._model.log.state.joined:
+            return
+        answers = ask_all(self._links.others, "GetPosition", self._name, _ASK_SECONDS)
+        faults = [str(answer) for answer in answers.values() if isinstance(answer, ColdrowError)]
+        joined = {link: a for link, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}
+        if not (faults or joined):
+            self._model.log.start_over(0)
+            self._model.mark_joined(origin, None, {})
+            log.info("started a new update log", extra={"model": self._name})
+            return
+        sources = sorted(joined, key=lambda link: -joined[link].sequence)
+        ways = [(link, True) for link in sources if link.shard == self._own.shard]
+        ways += [(link, False) for link in sources if joined[link].trimmed <= origin.manifest.update_sequence]
+        for link, with_snapshot in ways:
+            try:
+                self._copy(link, joined[link], origin, with_snapshot)
+            except ColdrowError as error:
+                faults.append(str(error))
+            else:
+                log.info("joined", extra={"model": self._name, "source": link.name, "snapshot": with_snapshot})
+                return
+        if joined:
+            raise VersionNotYetError(
+                f"This server has an empty disk. No replica has lent it a snapshot of version {origin.version}, and no "
+                f"log reaches back to that version. Start a replica that has its state, or export a version with "
+                f"update_sequence={max(position.sequence for position in joined.values())}. {' '.join(faults)}".strip()
+            )
+        raise NotYetError(f"This server has an empty disk, and waits to hear whether another has updates. {faults[0]}")
+
+    def _copy(self, source: Link, position: links_pb2.Position, origin: Bundle, with_snapshot: bool) -> None:
+        """The log comes entry by entry, so a snapshot has only to keep the base's files in place."""
+        draft = self._model.folder / "joining"
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            base = self._copy_base(source, origin, draft) if with_snapshot else None
+            request = links_pb2.ReadLogRequest(to=source.addressee(self._name), after=2**62, with_publishers=True)
+            publishers = source.call("ReadLog", request, _READ_SECONDS).publishers
+            self._model.log.start_over(position.trimmed)
+            for batch in entries_of(source, self._name, position.trimmed):
+                self._model.log.append(batch, sync=False)
+            # Before it had replicas, a log could move on without an entry.
+            if self._model.log.state.sequence <= position.sequence:
+                self._model.log.record(sequence=position.sequence, entry_checksum=position.checksum)
+            self._model.mark_joined(origin, base, publishers)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _copy_base(self, source: Link, origin: Bundle, folder: Path) -> Bundle | None:
+        """None if the peer has folded nothing in."""
+        to, name = source.addressee(self._name), f"for-replica-{self._own.replica}-{file_name_for(self._name)[:8]}"
+        try:
+            request = links_pb2.LendSnapshotRequest(to=to, name=name, digest=origin.manifest.digest())
+            data = source.call("LendSnapshot", request, _SNAPSHOT_SECONDS).manifest
+            manifest = Manifest.from_bytes(data, folder / MANIFEST_NAME)
+            if manifest == origin.manifest:
+                return None
+            folder.mkdir()
+            own = _contents(origin.manifest)
+            for file, contents in _contents(manifest).items():
+                if own.get(file) == contents:
+                    origin.link(file, folder / file, may_point=True)
+                else:
+                    _download(source, links_pb2.ReadSnapshotRequest(to=to, name=name, file=file), folder / file)
+            write_file(folder / MANIFEST_NAME, data)
+            sync_folder(folder)
+            return Bundle(origin.name, folder, origin.version, manifest)
+        finally:
+            with contextlib.suppress(ColdrowError):
+                source.call("ClearSnapshot", pb.ClearSnapshotRequest(name=name), _READ_SECONDS)
+
+
+def entries_of(source: Link, model: str, after: int) -> Iterator[Batch]:
+    """Up to the end of its log. A BundleError says that the log no longer has them."""
+    while True:
+        try:
+            request = links_pb2.ReadLogRequest(to=source.addressee(model), after=after)
+            response = source.call("ReadLog", request, _READ_SECONDS)
+        except ColdrowError as error:
+            is_lasting = isinstance(error, BundleError)
+            raise (BundleError if is_lasting else UnavailableError)(str(error)) from None
+        for entry in response.entries:
+            yield Batch.from_bytes(after := entry.sequence, entry.data)
+        if after >= response.sequence or not response.entries:
+            return
+
+
+def _contents(manifest: Manifest) -> dict[str, object]:
+    """For each file, something that is equal only if the bytes are."""
+    rows = {shard.file: shard.file_id for table in manifest.tables for shard in table.row_files()}
+    return {**rows, **{spec.file: spec for spec in manifest.small_files()}}
+
+
+def _download(source: Link, request: links_pb2.ReadSnapshotRequest, path: Path) -> None:
+    with path.open("xb") as file:
+        while data := source.call("ReadSnapshot", request, _READ_SECONDS).data:
+            request.offset += file.write(data)
+        sync_file(file)

@@ -1,0 +1,189 @@
+"""Keeps a model's log equal to those of the other servers.
+
+The first server gives each entry its sequence, and writes the next only when all have the last. So no log is more
+than one entry from another, and there is nothing to vote on. Entries are only ever pulled.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+
+from ..bundle.folder import Bundle
+from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotYetError, UnavailableError, VersionNotYetError
+from ..links import Link, Links, ask_all
+from ..protos import coldrow_v1_pb2 as pb
+from ..protos import links_pb2
+from .batch import Batch, Mark
+from .feed import Feed
+from .joining import Joining, entries_of
+from .live import LiveModel
+
+log = logging.getLogger(__name__)
+
+_PULL_EVERY_SECONDS = 1
+_PATIENCE_SECONDS = 25  # Longer than an entry waits for a compaction.
+_BYTES_AT_ONCE = 4 << 20
+_START_AGAIN = "empty its state folder, and start it again."
+
+
+class Replica:
+    def __init__(self, name: str, model: LiveModel, links: Links) -> None:
+        assert links.own
+        self._name, self._model, self._links, self._own = name, model, links, links.own
+        self._is_first = links.own is links.first
+        self._joining = Joining(name, model, links)
+        self._turn = threading.Lock()  # To add to the log.
+        self._is_level = self._has_opened = False
+        if model.log.state.joined is None:  # A log from before there were replicas is history too.
+            model.log.record(joined=model.log.state.sequence > 0)
+        threading.Thread(target=self._keep_level, name="coldrow-replica", daemon=True).start()
+
+    def open(self, origin: Bundle) -> Feed:
+        if not self._model.log.state.joined:
+            self._joining.run(origin)
+        if not (self._has_opened or self._is_first):
+            self._model.tidy()
+            if not self._model.has_orphans:  # Their readers are serving, and entries wait until they have moved on.
+                with contextlib.suppress(UnavailableError):
+                    self.catch_up()
+        self._has_opened = True
+        if (sequence := origin.manifest.update_sequence) > self._model.log.state.sequence:
+            try:
+                self.advance(sequence)
+            except ColdrowError as error:
+                raise VersionNotYetError(f"The updates must first move on to sequence {sequence}. {error}") from None
+        return self._model.open(origin)
+
+    def commit(self, digest: str, request: pb.UpdateRequest) -> pb.UpdateResponse:
+        with self._ordering():
+            return self._model.commit(digest, request)
+
+    def discard_after(self, origin: Bundle, sequence: int) -> None:
+        with self._ordering():
+            for link, position in self._level("Nothing was changed.").items():
+                if sequence < position.oldest_discard:
+                    raise InvalidArgumentError(
+                        f"On {link.name}, the updates up to {position.oldest_discard} are part of the rows, or have "
+                        "left the log. Discard after that one or a later one, or serve an older version first."
+                    )
+            self._model.discard_after(origin, sequence)
+
+    def advance(self, sequence: int) -> None:
+        """An empty entry takes the logs to the sequence that a version was exported with."""
+        if not self._is_first:
+            request = links_pb2.OrderRequest(to=self._links.first.addressee(self._name), advance_to=sequence)
+            self._links.first.call("Order", request, _PATIENCE_SECONDS)
+            self.catch_up()
+            return
+        with self._ordering():
+            if sequence > self._model.log.state.sequence:
+                self._model.take(Batch(sequence, int(time.time()), []))
+
+    def position(self) -> links_pb2.Position:
+        state = self._model.log.state
+        if not state.joined:
+            return links_pb2.Position()
+        oldest = min((self._model.oldest_discard(feed.origin) for feed in list(self._model.feeds)), default=0)
+        return links_pb2.Position(joined=True, **state.mark._asdict(), trimmed=state.trimmed, oldest_discard=oldest)
+
+    def read_log(self, after: int, with_publishers: bool) -> links_pb2.ReadLogResponse:
+        self._require_joined()
+        updates, size_bytes = self._model.log, 0
+        publishers = updates.publishers() if with_publishers else {}
+        response = links_pb2.ReadLogResponse(publishers=publishers, sequence=updates.state.sequence)
+        for sequence, data in updates.entries(max(0, after), response.sequence) if after < response.sequence else ():
+            response.entries.add(sequence=sequence, data=data)
+            if (size_bytes := size_bytes + len(data)) >= _BYTES_AT_ONCE:
+                break
+        if after < updates.state.trimmed:
+            raise BundleError(
+                f"The caller lacks the updates after {after}, and those up to {updates.state.trimmed} have left this "
+                f"log. Stop the caller, {_START_AGAIN}"
+            )
+        return response
+
+    def catch_up(self) -> None:
+        with self._own_turn():
+            self._pull(self._links.first)
+
+    def _pull(self, source: Link) -> None:
+        for batch in entries_of(source, self._name, self._model.log.state.sequence):
+            mark = self._model.log.state.mark
+            # What a discard follows may have gone with it.
+            if batch.follows not in (mark, None) and batch.discard_after is None:
+                raise BundleError(_diverged(self._own, source, mark))
+            self._model.take(batch)
+
+    @contextlib.contextmanager
+    def _ordering(self) -> Iterator[None]:
+        """What is changed inside starts from equal logs, and has reached every server afterwards."""
+        with self._own_turn():
+            if not self._is_level:
+                self._level("Nothing was changed.")
+            before = self._model.log.state.mark
+            yield
+            if self._model.log.state.mark != before:
+                self._level("Other servers have this change, and it will reach that one when it is back.")
+
+    def _level(self, consequence: str) -> dict[Link, links_pb2.Position]:
+        self._is_level = False
+        try:
+            positions = self._catch_up_all()
+            ahead = max(positions, key=lambda link: positions[link].sequence)
+            if positions[ahead].sequence > self._model.log.state.sequence:  # This server has had a new disk.
+                self._pull(ahead)
+                positions = self._catch_up_all()
+        except UnavailableError as error:
+            raise UnavailableError(f"Updates wait until every server answers. {error} {consequence}") from None
+        for link, position in positions.items():
+            if (mark := Mark(position.sequence, position.checksum)) != self._model.log.state.mark:
+                raise BundleError(_diverged(link, self._own, mark))
+        self._is_level = True
+        return positions
+
+    def _catch_up_all(self) -> dict[Link, links_pb2.Position]:
+        answers = ask_all(self._links.others, "CatchUp", self._name, _PATIENCE_SECONDS)
+        for answer in answers.values():
+            if isinstance(answer, ColdrowError):
+                raise answer if isinstance(answer, BundleError) else UnavailableError(str(answer))
+        return answers
+
+    @contextlib.contextmanager
+    def _own_turn(self) -> Iterator[None]:
+        self._require_joined()
+        if not self._turn.acquire(timeout=_PATIENCE_SECONDS):
+            raise UnavailableError("Updates wait for a server that does not answer. Try again.")
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    def _require_joined(self) -> None:
+        if not self._model.log.state.joined:
+            raise NotYetError("This server has an empty disk, and has yet to get its replicas' updates.")
+
+    def _keep_level(self) -> None:
+        """Mends what a failure has left, without waiting for the next update."""
+        fault = ""
+        while True:
+            time.sleep(_PULL_EVERY_SECONDS)
+            try:
+                if self._has_opened and not self._is_first:
+                    self.catch_up()
+                elif self._has_opened:
+                    with self._ordering():
+                        pass
+                fault = ""
+            except (ColdrowError, OSError) as error:
+                if str(error) != fault:
+                    log.warning("replicas are out of touch", extra={"model": self._name, "error": str(error)})
+                fault = str(error)
+
+
+def _diverged(link: Link, other: Link, mark: Mark) -> str:
+    return (
+        f"The updates of {link.name}, up to {mark.sequence}, are not those of {other.name}: one of them has the state "
+        f"folder of another deployment. Stop that one, {_START_AGAIN}"
+    )

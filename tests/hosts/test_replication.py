@@ -1,0 +1,150 @@
+"""Real logs and overlays in one process, for histories that would take many server starts."""
+
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.clients.updates import update_request
+from coldrow.errors import NotYetError
+from coldrow.protos import links_pb2
+from coldrow.settings import Settings
+from coldrow.updates.live import LiveModel
+from coldrow.updates.replica import Replica
+from tests.updates.support import DIM, export_items
+
+
+class Direct:
+    """A link that calls its replica without gRPC. Each is a shard of its own, so none lends a snapshot."""
+
+    def __init__(self, shard):
+        self.name, self.shard, self.replica, self.to = f"server {shard}", shard, 0, None
+
+    def addressee(self, model):
+        return links_pb2.Addressee(model=model)
+
+    def call(self, method, request, timeout):
+        if self.to is None:
+            raise coldrow.UnavailableError(f"{self.name} is down.")
+        if method == "ReadLog":
+            return self.to.read_log(request.after, request.with_publishers)
+        if method == "CatchUp":
+            self.to.catch_up()
+        return self.to.position()
+
+    def start(self, *arguments):
+        call = Future()
+        try:
+            call.set_result(self.call(*arguments))
+        except coldrow.ColdrowError as error:
+            call.set_exception(error)
+        return call
+
+    def finish(self, call):
+        return call.result()
+
+
+class Group:
+    def __init__(self, folder):
+        self.origin = ModelFolder.at(export_items(folder, np.ones((10, DIM), np.float32))).open()
+        self.links, self._folder, self._disks = [Direct(n) for n in range(3)], folder, 0
+
+    def new_disk(self, **settings):
+        self._disks += 1
+        state = self._folder / str(self._disks)
+        return LiveModel(state, Settings(path="m", state_dir=state, update_index_size="64KiB", **settings))
+
+    def start(self, number):
+        model, own = self.new_disk(replicas="a:1,b:1", replica=0), self.links[number]
+        return self.start_on(own, model)
+
+    def start_on(self, own, model):
+        others = [link for link in self.links if link is not own]
+        own.to = Replica("items", model, SimpleNamespace(own=own, first=self.links[0], others=others))
+        return own.to
+
+    def open(self, replica):
+        while True:
+            try:
+                return replica.open(self.origin)
+            except NotYetError as error:
+                if "is copying" not in str(error):
+                    raise
+
+    def commit(self, writer, sequence):
+        request = update_request("", {"item": ([1], np.full((1, DIM), sequence))}, None, "trainer", sequence)
+        return writer.commit(self.origin.manifest.digest(), request)
+
+    def marks(self):
+        return {(link.to.position().sequence, link.to.position().checksum) for link in self.links}
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setattr(Replica, "_keep_level", lambda _: None)  # So that only the test's own calls mend anything.
+    return Group(tmp_path)
+
+
+@pytest.fixture
+def running(group):
+    for replica in [group.start(number) for number in range(3)]:
+        group.open(replica)
+    return group
+
+
+def test_no_history_starts_while_a_server_that_may_have_one_is_down(group):
+    first = group.start(0)
+    group.start(1)
+    with pytest.raises(NotYetError, match="server 2 is down"):
+        group.open(first)
+
+
+def test_a_first_server_that_lost_a_batch_with_its_disk_gets_it_back(running):
+    first, second, third = running.links
+    running.commit(first.to, 1)
+    away, second.to = second.to, None
+    with pytest.raises(coldrow.UnavailableError, match="server 1 is down"):
+        running.commit(first.to, 2)
+    second.to, away, third.to = away, third.to, None
+    running.open(running.start(0))
+    assert first.to.position().sequence == 1
+    third.to = away
+    assert running.commit(first.to, 2).duplicate
+    assert [sequence for sequence, _ in running.marks()] == [2]
+
+
+def test_a_log_of_another_deployment_stops_updates_and_is_named(running):
+    running.commit(running.links[0].to, 1)
+    stranger = running.new_disk()
+    stranger.open(running.origin)
+    running.commit(stranger, 7)
+    replica = running.start_on(running.links[2], stranger)
+    with pytest.raises(coldrow.BundleError, match=r"server 2, up to 1, are not those of server 0.*empty its state"):
+        running.commit(running.links[0].to, 2)
+    with pytest.raises(coldrow.BundleError, match="another deployment"):
+        replica.open(running.origin)
+
+
+def test_a_lone_server_with_a_history_can_be_given_replicas(group):
+    alone = group.new_disk()
+    alone.open(group.origin)
+    for sequence in (1, 2, 3):
+        group.commit(alone, sequence)
+    alone.discard_after(group.origin, 1)
+    for replica in [group.start_on(group.links[0], alone), group.start(1), group.start(2)]:
+        group.open(replica)
+    assert group.commit(group.links[0].to, 4).update_sequence == 4
+    assert len(group.marks()) == 1
+
+
+def test_compaction_leaves_the_last_entry_to_be_read_around(group):
+    model = group.new_disk(replicas="a:1,b:1", replica=0)
+    model.open(group.origin)
+    for sequence in (1, 2, 3):
+        group.commit(model, sequence)
+    model.compact(group.origin)
+    feed = model.open(group.origin)
+    assert (feed.base.manifest.update_sequence, feed.changes.sequence) == (2, 3)
