@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _BUSY_SHARE = 0.15
 # Until the switch, the old version needs its hottest rows too.
 _CACHE_SHARE_BEFORE_SWITCH = 0.4
+_HURRY_FROM = 0.75
 
 
 class Loader:
@@ -83,13 +84,16 @@ class Loader:
 
         hot = HotSet.of(old, store) if _file_ids(model) - kept else HotSet({})
         first, later = hot.split(model, int(store.cache_bytes * _CACHE_SHARE_BEFORE_SWITCH))
-        first.read_into(model, store, kept, self._pacer())
+        pace = self._pacer()
+        first.read_into(model, store, kept, lambda: pace() and not _holds_updates_up(old))
+        later = hot if _holds_updates_up(old) else later
         replaced = [opened for _, shard, opened in old.engine.placement.on_ssd() if shard.file_id not in kept]
 
         def finish() -> None:
             store.demote(replaced)
             with contextlib.suppress(StorageError):
-                later.read_into(model, store, kept, self._pacer())
+                pace = self._pacer()
+                later.read_into(model, store, kept, lambda: pace() and not _holds_updates_up(model))
 
         return finish
 
@@ -113,6 +117,12 @@ class Loader:
             return not self.stopping.is_set()
 
         return pace
+
+
+def _holds_updates_up(model: LoadedModel) -> bool:
+    """Its overlay has been replaced and is nearly full. Updates would wait for a warm-up, which may take minutes."""
+    changes = model.overlay.changes if model.overlay else None
+    return changes is not None and changes.superseded and changes.used > _HURRY_FROM * changes.capacity
 
 
 def _on_ssd(model: LoadedModel) -> list[tuple[TableSpec, ShardSpec]]:
