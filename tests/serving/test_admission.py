@@ -20,7 +20,7 @@ class HeldModel:
     def can_merge(self, request):
         return False
 
-    def run(self, requests, dense_gate):
+    def run(self, requests, dense_gate, deadlines):
         self.batches.append(requests)
         self.may_finish.wait()
         return [{}] * len(requests), None
@@ -31,7 +31,7 @@ def test_a_wait_that_would_miss_the_deadline_is_refused():
     model, answers = HeldModel(), []
 
     def submit(ids, seconds=None):
-        request = SimpleNamespace(call="lookup", ids=ids, sparse=SimpleNamespace(samples=1))
+        request = SimpleNamespace(call="lookup", sequence=None, ids=ids, sparse=SimpleNamespace(samples=1))
         deadline = seconds and time.monotonic() + seconds
         batcher.submit(Job(model, request, deadline, lambda: True, lambda _, answer: answers.append(answer)))
 
