@@ -24,7 +24,7 @@ from .updates import at_a_steady_rate
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows, workload_named
 
 _MIB = 1 << 20
-_FILL_STEPS = 20
+_FILL_STEPS = 100
 _TRACE_BATCH = 256
 
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from .bundle.documents import check_format_version
 from .bundle.encoding import RowType
-from .bundle.manifest import Storage
+from .bundle.manifest import Storage, Storages
 from .errors import InvalidArgumentError, quoted
 from .settings import Folded, Size, read_text
 
@@ -21,7 +21,7 @@ _Storage = Annotated[Storage, Folded]
 class TableChoice(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    storage: _Storage | list[_Storage]  # One for the table, or one for each shard.
+    storage: _Storage | list[_Storage] | None = None  # One for the table, or one for each shard.
     # For export only. Without them, it goes by its own arguments.
     shards: Annotated[int, Field(gt=0)] | None = None
     dtype: Annotated[RowType, Folded] | None = None
@@ -45,6 +45,10 @@ class Choices(BaseModel):
     memory: Size | None = None
     cache_size: Size | None = None
     tables: dict[str, Annotated[TableChoice, BeforeValidator(_spelled_out)]] = {}
+
+    @property
+    def storages(self) -> Storages:
+        return {name: choice.storage for name, choice in self.tables.items() if choice.storage is not None}
 
 
 def choices_of(plan: Any) -> Choices:

@@ -28,10 +28,6 @@ def _server(description: str) -> Any:
     return typer.Option(help=description, rich_help_panel="Server")
 
 
-def _unexported(description: str) -> Any:
-    return typer.Option(help=description, rich_help_panel="Before an export")
-
-
 def plan(
     source: Annotated[str, typer.Argument(help="A model's folder, or FILE.py:FUNCTION as for `coldrow export`.")],
     memory: Annotated[str | None, typer.Option(help="The server's DRAM. Default: this container's or host's.")] = None,
@@ -49,8 +45,10 @@ def plan(
     cache_size: Annotated[str | None, _server("Keep the cache at this size.")] = None,
     cores: Annotated[int | None, _server("Its cores. Default: this container's or host's.")] = None,
     config: Annotated[Path | None, _server("Its config file, for the other settings.")] = None,
-    dtype: Annotated[list[str] | None, _unexported("As for `coldrow export`.")] = None,
-    rows: Annotated[list[str] | None, _unexported("TABLE=N: the rows that a virtual table stores.")] = None,
+    dtype: Annotated[list[str] | None, typer.Option(help="Before an export: as for `coldrow export`.")] = None,
+    rows: Annotated[
+        list[str] | None, typer.Option(help="TABLE=N: the rows that a virtual table stores, or will.")
+    ] = None,
     batch: Batch = 64,
     zipf: Zipf = 1.05,
     bag_length: BagLength = "",
@@ -93,6 +91,7 @@ def plan(
 def layout(
     path: Annotated[Path, typer.Argument(help="A model's folder, which gets a new version.")],
     trace: Annotated[Path, typer.Option(help="A CSV, TSV, Parquet or raw integer file, with a sample a row.")],
+    plan: Annotated[Path | None, typer.Option(help="The server's plan, for the storage and the cache's size.")] = None,
     cache_size: Annotated[str | None, typer.Option(help="The server's. Default: 5% of the SSD tables.")] = None,
     batch: Batch = 64,
     trace_format: TraceFormat = "auto",
@@ -102,7 +101,13 @@ def layout(
     from ..planner.layout import lay_out
 
     made = lay_out(
-        path, trace, cache_size=cache_size, batch=batch, trace_format=trace_format, trace_columns=trace_columns
+        path,
+        trace,
+        plan=plan,
+        cache_size=cache_size,
+        batch=batch,
+        trace_format=trace_format,
+        trace_columns=trace_columns,
     )
     show("Reads a request, on the last fifth of the trace, which the layout has not seen:")
     show_table(

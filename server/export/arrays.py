@@ -103,7 +103,7 @@ def export_tables(
     Without `dense`, the model answers `lookup` only. With it, `predict` returns
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
     maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last four are as in `export`,
-    except that a plan's storage goes before a table's.
+    except that a plan's storage and dtype go before a table's.
     """
     if not isinstance(dense, torch.nn.Module | None):
         raise ExportError(f"dense= must be a torch.nn.Module, not a {type(dense).__name__}. Wrap it in one.")
@@ -148,8 +148,11 @@ def export_tables(
 
 
 def _planned(table: Table, choice: TableChoice | None) -> TablePlan:
-    sharding = choice.sharding if choice and table.sharding is None else table.sharding
-    return plan_table(table.name, _source(table), table.dtype, sharding, choice.storage if choice else table.storage)
+    choice = choice or TableChoice()
+    sharding = choice.sharding if table.sharding is None else table.sharding
+    return plan_table(
+        table.name, _source(table), choice.dtype or table.dtype, sharding, choice.storage or table.storage
+    )
 
 
 def _source(table: Table) -> RowSource:

@@ -41,10 +41,11 @@ def inherited(staging: Staging, tables: list[TableSpec]) -> tuple[list[TableSpec
 
 
 def _orders(previous: Bundle, table: TableSpec) -> dict[str, np.ndarray]:
-    olds = {(s.first_row, s.rows): s.layout for t in previous.manifest.tables if t.name == table.name for s in t.shards}
+    shards = [shard for own in previous.manifest.tables if own.name == table.name for shard in own.shards]
+    olds = {(own.first_row, own.rows, own.first_column): own.layout for own in shards}
     orders = {}
     for shard in () if table.virtual else table.shards:
-        if shard.storage == "ssd" and not shard.layout and (layout := olds.get((shard.first_row, shard.rows))):
+        if not shard.layout and (layout := olds.get((shard.first_row, shard.rows, shard.first_column))):
             with contextlib.suppress(BundleError):
                 orders[shard.file_id] = order_of(previous.read(layout.index), shard.rows)
     return orders

@@ -3,6 +3,7 @@
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from ..bundle.encoding import MAX_DIM, ROW_TYPES, RowType, codes_per_byte, row_bytes
@@ -25,11 +26,14 @@ from ..export.layout import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, cho
 # Compaction rewrites whole shards, and a version is copied a shard at a time.
 _MOST_SHARD_BYTES = 8 << 30
 _SPREAD_FROM_BYTES = 64 << 20
+_SLOT_BYTES = 16
+_PRUNING_BYTES = 4
 
 
 def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], places: int) -> Manifest:
     """`source` is a module or a list of TorchRec's configs. Large tables are cut evenly over `places` disks."""
-    configs, dense_bytes = _of_module(source) if hasattr(source, "named_modules") else (_of_list(source), 0)
+    is_module = hasattr(source, "named_modules")
+    configs, dense_bytes, remap_bytes = _of_module(source) if is_module else (_of_list(source), 0, 0)
     for option, names in (("dtype", dtype), ("rows", stored_rows)):
         check_table_names(option, names if isinstance(names, Mapping) else (), configs)
     tables: list[TableSpec] = []
@@ -45,7 +49,23 @@ def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], plac
     weights = FileSpec(file="dense", size_bytes=dense_bytes, crc32c=0)
     graph = FileSpec(file="graph", size_bytes=0, crc32c=0)
     dense = DenseSpec(graph=graph, weights=weights, inputs=[], outputs=[], batchable=True) if dense_bytes else None
-    return Manifest(created="", tables=tables, features=features, embeddings=embeddings, dense=dense)
+    pruned = [config for config in configs.values() if getattr(config, "num_embeddings_post_pruning", None)]
+    remap_bytes += sum(_PRUNING_BYTES * config.num_embeddings for config in pruned)
+    tensors = FileSpec(file="tensors", size_bytes=remap_bytes, crc32c=0) if remap_bytes else None
+    return Manifest(created="", tables=tables, features=features, embeddings=embeddings, dense=dense, tensors=tensors)
+
+
+def with_stored_rows(manifest: Manifest, stored_rows: Mapping[str, int]) -> Manifest:
+    """A bundle's manifest once its virtual tables have grown to that many rows."""
+    check_table_names("rows", stored_rows, [table.name for table in manifest.tables])
+    tables = list(manifest.tables)
+    for number, table in enumerate(manifest.tables):
+        if table.name in stored_rows:
+            config = SimpleNamespace(embedding_dim=table.dim, use_virtual_table=table.virtual)
+            grown = _table(number, table.name, config, table.dtype, stored_rows[table.name], 1)
+            storage = table.storage if isinstance(table.storage, str) else "ssd"
+            tables[number] = grown.with_storage(storage).model_copy(update={"fixed": table.fixed})
+    return manifest.model_copy(update={"tables": tables})
 
 
 def _of_list(source: Any) -> dict[str, Any]:
@@ -60,14 +80,17 @@ def _of_list(source: Any) -> dict[str, Any]:
     return {config.name: config for config in configs}
 
 
-def _of_module(model: Any) -> tuple[dict[str, Any], int]:
+def _of_module(model: Any) -> tuple[dict[str, Any], int, int]:
+    """The configs, the bytes of the dense part, and those of the managed-collision maps when every slot is taken."""
     from ..export.collection import find_collections, table_names, unwrapped
 
     model = unwrapped(model)
     found = find_collections(model)
     configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
-    sparse = {id(parameter) for collection in found for parameter in collection.module.parameters()}
-    return configs, sum(own.numel() * own.element_size() for own in model.parameters() if id(own) not in sparse)
+    sparse = {id(own) for c in found for own in (*c.module.parameters(), *c.module.buffers())}
+    dense = sum(own.nbytes for own in (*model.parameters(), *model.buffers()) if id(own) not in sparse)
+    slots = sum(config.num_embeddings for c in found if c.collisions is not None for config in c.configs.values())
+    return configs, dense, _SLOT_BYTES * slots
 
 
 def _own_type(config: Any) -> str:
@@ -78,6 +101,10 @@ def _own_type(config: Any) -> str:
 
 def _table(number: int, name: str, config: Any, dtype: RowType, stored: Any, places: int) -> TableSpec:
     dim, virtual = config.embedding_dim, getattr(config, "use_virtual_table", False)
+    if stored is not None and not virtual:
+        raise InvalidArgumentError(
+            f"Table {quoted(name)} is not virtual, so its rows are known. Leave it out of `rows`."
+        )
     if virtual and stored is None:
         raise InvalidArgumentError(
             f"Table {quoted(name)} is virtual, so its num_embeddings is only a range of ids. Say how many rows it "

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bundle.folder import Bundle, ModelFolder, geometry_of
+from ..bundle.folder import Bundle, ModelFolder, geometry_of, versions_in
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.packing import index_of
+from ..choices import choices_of
 from ..errors import InvalidArgumentError, quoted
 from ..export.layouts import add_layout
 from ..export.staging import staged
@@ -51,24 +52,30 @@ def lay_out(
     path: str | os.PathLike[str],
     trace: str | os.PathLike[str],
     *,
+    plan: Any = None,
     cache_size: int | str | None = None,
     batch: int = DEFAULT_BATCH,
     trace_format: str = "auto",
     trace_columns: str = "",
 ) -> Layout:
-    """Adds a version to the model's folder `path`, with the same answers as the newest, or as the version at `path`.
+    """Adds a version to the model's folder `path`, with the rows of the newest. A `plan` may say what is on SSD.
 
     The layout learns from the first 80% of the trace and is judged on the rest, with a cache of `cache_size`, by
     default 5% of the SSD tables. A shard keeps its layout only if that saves reads, its memory taken from the cache.
     """
     bundle = ModelFolder.at(path).open()
+    choices = choices_of(plan)
     if not bundle.path.name.isdecimal():
         raise InvalidArgumentError(f"{bundle.path} is a bundle on its own. Move it to MODEL/1, and give MODEL.")
     tables = [t.model_copy(update={"shards": [_plain(shard) for shard in t.shards]}) for t in bundle.manifest.tables]
-    manifest = bundle.manifest.model_copy(update={"tables": tables, "hot_set": None})
+    plain = bundle.manifest.model_copy(update={"tables": tables, "hot_set": None})
+    _require_newest(bundle)
+    plain.check_storage(choices.storages)
+    manifest = plain.with_storage(choices.storages)
+    cache_size = choices.cache_size if cache_size is None else cache_size
     if not manifest.stored_bytes("ssd"):
         raise InvalidArgumentError(
-            f"Model {quoted(bundle.name)} was exported with no table on SSD, so none needs a layout."
+            f"Model {quoted(bundle.name)} has no table on SSD. Give the --plan that puts some there."
         )
     cache_bytes = int(_CACHE_SHARE * manifest.stored_bytes("ssd")) if cache_size is None else parse_size(cache_size)
     traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
@@ -80,8 +87,16 @@ def lay_out(
         )
     orders, figures = _judged({bundle.name: manifest}, sample, cache_bytes)
     hot = _hottest(manifest, bundle.name, sample)
-    version = _write(dataclasses.replace(bundle, manifest=manifest), orders, hot)
+    version = _write(dataclasses.replace(bundle, manifest=plain), orders, hot)
     return Layout(version, figures, sum(len(ids) for ids, _ in hot.tables.values()), sample.notes)
+
+
+def _require_newest(bundle: Bundle) -> None:
+    if (newest := max(versions_in(bundle.path.parent))) != bundle.version:
+        raise InvalidArgumentError(
+            f"Version {newest} is newer than {bundle.path}, whose layout would bring old rows back as the newest "
+            f"version. Run it again on {bundle.path.parent}."
+        )
 
 
 def _plain(shard: ShardSpec) -> ShardSpec:
@@ -174,4 +189,5 @@ def _write(bundle: Bundle, orders: Orders, hot: HotSet) -> Path:
         tables = [add_layout(staging, table, orders) for table in bundle.manifest.tables]
         fields = dict(bundle.manifest) | {"tables": tables, "hot_set": staging.add("hot.safetensors", hot.to_bytes())}
         del fields["created"]
+        _require_newest(bundle)
         return staging.publish(staging.draft(**fields).manifest)

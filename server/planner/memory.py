@@ -8,7 +8,7 @@ from ..bundle.folder import geometry_of
 from ..bundle.manifest import Manifest
 from ..clients.load.traffic import Traffic
 from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes
-from ..runtime.footprint import BOOKKEEPING_BYTES, LISTING_BYTES, holdings
+from ..runtime.footprint import BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, holdings
 from ..settings import Settings
 from ..updates.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
@@ -22,6 +22,7 @@ _SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worke
 _TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
 _SORTING_SHARE = 1.6  # Of the overlay's index, when half of it is folded in.
 _FOLDING_BYTES = 16 * _MIB
+_REPACKING_BYTES = 40  # For each row that a layout copies.
 _DENSE_RUNTIME_BYTES = 40 * _MIB  # PyTorch's operators, where there is no dense part to try.
 _MARGIN_SHARE = 0.03
 _QUEUED_COPIES = 3  # gRPC's, the message, and its arrays.
@@ -51,18 +52,19 @@ class Costs:
         row_bytes = mean_row_bytes(manifests.values())
         listing = cache_bytes // (row_bytes + BOOKKEEPING_BYTES) * LISTING_BYTES if row_bytes else 0
         index_bytes = cache_bytes * 16 // (row_bytes + BOOKKEEPING_BYTES + 8) if row_bytes else 0
+        filled = min(cache_bytes, index_bytes + self.useful_cache_bytes(manifests))
         lanes = workers * settings.lanes(probe.has_gpu)
         unprobed = [own.dense for name, own in manifests.items() if own.dense and name not in probe.dense_bytes]
         dense = sum(probe.dense_bytes.values()) + sum(2 * own.weights.size_bytes for own in unprobed)
         helpers = self.updates + (workers > 1)
         serving = {
             "Tables in DRAM": held["rows"] + (0 if probe.has_gpu else held["cuda"]),
-            "Row cache": cache_bytes - index_bytes,
+            "Row cache": filled - index_bytes,
             "Row cache's index": index_bytes,
             "Virtual tables' indexes and filters": held["virtual"],
             "Deltas' indexes": held["deltas"],
             "Layouts' indexes": held["layouts"],
-            "Id remappings": held["remaps"],
+            "Id remappings": held["remaps"] // REMAP_COPIES,
             "Dense part": workers * dense + (_DENSE_RUNTIME_BYTES if unprobed else 0),
             "Batches in flight": lanes * (probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes)),
             "I/O buffers": workers * READS_IN_FLIGHT * _largest_block(manifests),
@@ -78,6 +80,8 @@ class Costs:
         reserved = {
             "A second version, during a swap": self.swap_bytes(manifests),
             "The list of cached rows, for a swap": listing,
+            "Growth of virtual tables": self.growth_bytes(manifests),
+            "More row cache, for later tables": cache_bytes - filled,
             "Full queues": workers * _QUEUED_COPIES * settings.max_queue * self.request_bytes,
             "Margin": self.margin_bytes,
         }
@@ -94,6 +98,13 @@ class Costs:
     def swap_bytes(self, manifests: Mapping[str, Manifest]) -> int:
         """Models swap one at a time."""
         return max(self.held_bytes(manifest) for manifest in manifests.values())
+
+    def growth_bytes(self, manifests: Mapping[str, Manifest]) -> int:
+        """Enough for their indexes to grow by half, and by two overlays of new ids, a swap included."""
+        if not (self.updates and any(table.virtual for own in manifests.values() for table in own.tables)):
+            return 0
+        indexes = sum(own.size_bytes for m in manifests.values() for own in holdings(m) if own.kind == "virtual")
+        return indexes + self.overlay_bytes // 4
 
     def held_bytes(self, manifest: Manifest) -> int:
         return sum(own.size_bytes for own in holdings(manifest, self.settings.workers, self.overlay_bytes))
@@ -136,9 +147,9 @@ class Costs:
         if not self.updates:
             return 0
         renewed = sum(own.size_bytes for own in holdings(manifest) if own.kind not in ("dense", "remaps"))
-        return _FOLDING_BYTES + max(
-            int(_SORTING_SHARE * self.overlay_bytes), renewed + listing + self.overlay_bytes // 3
-        )
+        copies = max((s.layout.rows for table in manifest.tables for s in table.held_shards() if s.layout), default=0)
+        sorting = int(_SORTING_SHARE * self.overlay_bytes) + _REPACKING_BYTES * copies
+        return _FOLDING_BYTES + max(sorting, renewed + listing + self.overlay_bytes // 3)
 
 
 def costs_of(

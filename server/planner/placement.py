@@ -13,7 +13,7 @@ from .replay import Replay
 from .sample import Sample, TableKey
 
 LEAST_CACHE_BYTES = 8 << 20
-_ROOMY_CACHE_BYTES = 64 << 20
+_ROOMY_CACHE_BYTES = 1 << 30  # Where there is room, for the tables that later versions and models may bring.
 # Of the room that is left with every table on SSD. Each is tried as the part that whole tables take.
 _RESIDENT_SHARES = (0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 2 / 3, 1)
 _READS_TOLERANCE = 1.02  # A table in DRAM is looked up faster than a cached one, so it wins a tie.
@@ -53,8 +53,10 @@ def place(
         room = spare(placed)
 
     def cache_of(own: Manifests) -> int:
-        wanted = max(_ROOMY_CACHE_BYTES, useful) if (useful := costs.useful_cache_bytes(own)) else LEAST_CACHE_BYTES
-        return max(0, min(wanted, costs.room_for_cache(own))) if cache_bytes is None else cache_bytes
+        if cache_bytes is not None:
+            return cache_bytes
+        most = max(0, costs.room_for_cache(own))
+        return min(most, max(costs.useful_cache_bytes(own), min(_ROOMY_CACHE_BYTES, most // 2)))
 
     everything = _moved(placed, hottest, "cpu")
     if spare(everything) >= 0 and not any(own.stored_bytes("ssd") for own in everything.values()):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..limits import host_memory, memory_limit, usable_cores
 from ..settings import Settings, gather_settings
 from ..sizes import format_size, parse_size
 from . import speed
-from .configs import draft_manifest
+from .configs import draft_manifest, with_stored_rows
 from .memory import Costs, costs_of
 from .placement import hbm_needed, place
 from .probe import Task, run_probe
@@ -60,7 +61,10 @@ def plan(
     settings of `coldrow serve`, such as `workers`. docs/planner.md has the rest.
     """
     own = _settings(settings, hbm_bytes := parse_size(hbm), cores)
-    disk_bytes = [parse_size(size) for size in ([disks] if isinstance(disks, int | float | str) else disks)]
+    disk_bytes = [parse_size(size) for size in ([disks] if isinstance(disks, int | float | str) else disks or ())]
+    for option, value in (("storage", storage), ("rows", rows)):
+        if not isinstance(value, Mapping | None):
+            raise InvalidArgumentError(f"{option}= must be a dict by table name, not {quoted(value)}.")
     traffic = traffic_of(batch, bag_length, zipf, trace, trace_format, trace_columns)
     try:
         bundle, manifest = _source(source, dtype, rows, max(1, len(disk_bytes)))
@@ -68,7 +72,9 @@ def plan(
     except ExportError as error:
         raise InvalidArgumentError(str(error)) from None
     name, updates = bundle.name if bundle else "", updates or own.state_dir is not None
-    sample = traced(name, manifest, bundle, traffic, updates) if trace else drawn({name: manifest}, traffic)
+    sample = (
+        traced(name, manifest, bundle, traffic, updates or bool(rows)) if trace else drawn({name: manifest}, traffic)
+    )
     traffic = dataclasses.replace(traffic, bag_lengths={**traffic.bag_lengths, **sample.bag_lengths})
     probe = run_probe(Task([bundle] if bundle else [], own, traffic, times=True))
     budget = (memory_limit() or host_memory()) if memory in (None, "auto") else parse_size(memory or 0)
@@ -107,6 +113,8 @@ def traffic_of(batch: Any, bag_length: Any, zipf: float, trace: Any, trace_forma
     if not trace and (trace_columns or trace_format != "auto"):
         raise InvalidArgumentError("--trace-columns and --trace-format describe a trace. Give --trace too.")
     lengths = bag_length if isinstance(bag_length, Mapping) else {} if bag_length is None else {"": bag_length}
+    if not all(isinstance(own, numbers.Real) for own in (zipf, *lengths.values())):
+        raise InvalidArgumentError("`zipf` is a number, and `bag_length` a number or {feature: number}.")
     return Traffic(batch, zipf, lengths, (), Path(trace) if trace else None, trace_format, trace_columns, 0)
 
 
@@ -129,10 +137,10 @@ def _settings(given: Mapping[str, Any], hbm_bytes: int, cores: int | None) -> Se
 def _source(source: Any, dtype: Any, rows: Any, disks: int) -> tuple[Bundle | None, Manifest]:
     if not isinstance(source, str | os.PathLike):
         return None, draft_manifest(source, dtype, rows or {}, disks)
-    if dtype or rows:
-        raise InvalidArgumentError("A bundle has its row types and rows. Leave dtype and rows out, or plan the model.")
+    if dtype:
+        raise InvalidArgumentError("A bundle has its row types. Leave dtype out, or plan the model before its export.")
     bundle = ModelFolder.at(source).open()
-    return bundle, bundle.manifest
+    return bundle, with_stored_rows(bundle.manifest, rows or {})
 
 
 def _with_fixed_storage(manifest: Manifest, fused_params: Any, storage: Mapping[str, str]) -> tuple[Manifest, set[str]]:

@@ -11,7 +11,7 @@ from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.virtual import hashes_of
 from ..kernels.memory import PrivateMemory
 from ..kernels.store import cached_row_bytes, mean_row_bytes
-from .sample import Sample, TableKey, Uses
+from .sample import Sample, TableKey, Uses, share_of_hottest
 
 # A sample whose rows take more runs on a share of its pages, with that share of the cache.
 _MOST_CACHE_BYTES = 256 << 20
@@ -20,6 +20,8 @@ _KEYS_A_FILE = 1 << 40
 _LEAST_LOOKUPS = 2000
 _FIRST_TIME_SHARE = 0.02
 _TURNOVERS = 1.5
+_LEAST_MINIATURE_ROWS = 300
+_WELL_KEPT_SHARE = 0.6  # The cache hits about as often as if this share of it held the very hottest rows.
 
 Orders = Mapping[str, np.ndarray]  # By a shard's file id: the rows that its layout copies, in their order.
 
@@ -45,6 +47,8 @@ class Replay:
         self._first = (sample.samples // 2 if counted_from is None else counted_from) // sample.batch
         self._requests = max(1, sample.samples / sample.batch - self._first)
         self._file_ids = [shard.file_id for *_, shard in ssd_shards(manifests)]
+        tables = {key: table for key, table, _ in ssd_shards(manifests)}
+        self._tables = [(table.rows, sample.ids_a_sample[key]) for key, table in tables.items()]
         parts, self._lookups = [(np.empty(0, np.int64),) * 4], 0.0
         for number, (table, shard, own, rate) in enumerate(_files(manifests, sample)):
             rows, requests = own.rows - shard.first_row, own.samples // sample.batch
@@ -65,6 +69,10 @@ class Replay:
     def run(self, cache_bytes: int) -> Outcome:
         if not self._lookups:
             return Outcome(None, 0, True)
+        rows = cache_bytes / (self._row_bytes + _ENTRY_BYTES * 2 / 3)
+        if self._sample.zipf is not None and self._share < 1 and rows * self._share < _LEAST_MINIATURE_ROWS:
+            share = share_of_hottest(self._tables, self._sample.zipf, _WELL_KEPT_SHARE * rows)
+            return Outcome(share, (1 - share) * self._lookups / self._requests, True)
         (_, pages, sizes, requests, is_new), misses, share = self._misses(cache_bytes)
         counted = requests >= self._first
         missed = misses & counted

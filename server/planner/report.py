@@ -71,7 +71,7 @@ def _html_table(table: _Table) -> str:
 def _tables(plan: Plan) -> list[_Table]:
     estimate, tables = plan.estimate, []
     for name, own in estimate.tables.items():
-        storage = plan.tables[name].storage
+        storage = plan.storages[name]
         where = (storage if isinstance(storage, str) else ", ".join(storage)) + (" (fixed)" if own.fixed else "")
         tables.append(
             (name, own.rows, own.dim, own.dtype, format_size(own.bytes), round(own.ids_a_request), where, own.shards)

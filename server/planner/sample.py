@@ -39,10 +39,14 @@ class Sample:
     batch: int
     # A drawn sample has only this share of each table's rows, so it goes with that share of a cache.
     share: float = 1.0
-    is_drawn: bool = False
+    zipf: float | None = None  # Of a drawn one.
     notes: list[str] = field(default_factory=list)
     bag_lengths: Mapping[str, float] = field(default_factory=dict)  # Of a trace's features.
     ids: Mapping[TableKey, np.ndarray] = field(default_factory=dict)  # Of virtual tables, whose rows are not their ids.
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.zipf is not None
 
     def before(self, end: int) -> "Sample":
         uses = {key: Uses(*(a[: own.samples.searchsorted(end)] for a in own)) for key, own in self.uses.items()}
@@ -77,7 +81,22 @@ def drawn(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
         spread = ((picks + 0.5) / max(1, len(own)) * rows[key]).astype(np.int64)
         uses[key] = Uses(spread, np.sort(random.integers(max(1, samples), size=len(picks))))
     law = f"Zipf {traffic.zipf:g}" if traffic.zipf else "uniform"
-    return Sample(uses, rates, samples, traffic.batch, share, True, [f"There is no trace, so ids are taken as {law}."])
+    return Sample(
+        uses, rates, samples, traffic.batch, share, traffic.zipf, [f"There is no trace, so ids are taken as {law}."]
+    )
+
+
+def share_of_hottest(tables: list[tuple[int, float]], exponent: float, count: float) -> float:
+    """Of the lookups in tables with these rows and rates, the share that goes to the hottest `count` rows."""
+    rows, rates = np.array([own for own in tables if own[0] and own[1]], float).reshape(-1, 2).T
+    totals = np.array([_zipf_total(int(own), exponent) for own in rows])
+    low, high, kept = -1e3, 1e3, 0 * rows
+    for _ in range(60):  # For the log of the chance of the last row that is kept.
+        middle = (low + high) / 2
+        kept = np.minimum(rows, np.exp(np.minimum(50, (np.log(rates / totals) - middle) / max(exponent, 1e-3))))
+        low, high = (middle, high) if kept.sum() > count else (low, middle)
+    masses = np.array([_zipf_total(int(own), exponent) if own >= 1 else 0 for own in kept])
+    return float((rates * masses / totals).sum() / (rates.sum() or 1))
 
 
 def _zipf_total(rows: int, exponent: float) -> float:

@@ -6,13 +6,14 @@ import functools
 import logging
 
 from ..bundle.folder import Bundle, model_folders
-from ..bundle.manifest import Storages
+from ..bundle.manifest import MANIFEST_NAME, Manifest, Storages
 from ..choices import Choices, choices_of
 from ..clients.load.traffic import Traffic
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
 from ..limits import host_memory, memory_limit
 from ..runtime.footprint import Provision
 from ..settings import Settings
+from ..updates.writer import folder_of
 from .memory import costs_of
 from .placement import place
 from .probe import Task, run_probe
@@ -25,8 +26,10 @@ _BATCH = 64
 def provide(settings: Settings) -> tuple[Settings, Provision]:
     """The settings with the cache's size, and where the tables go."""
     choices, is_sized = choices_of(settings.plan), "cache_size" in settings.model_fields_set
-    asked = settings.memory or choices.memory
-    budget = (memory_limit() or host_memory()) if asked == "auto" else asked
+    asked, most = settings.memory or choices.memory, memory_limit() or host_memory()
+    budget = most if asked == "auto" else asked and min(asked, most)
+    if asked not in ("auto", budget):
+        log.warning("this host has less memory than was asked for", extra={"asked": asked, "memory": budget})
     if budget is None and not (is_sized or choices.cache_size is not None):
         budget = memory_limit()
     if not (budget or settings.plan):
@@ -38,17 +41,18 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
         sized = settings if cache_bytes is None else settings.model_copy(update={"cache_size": cache_bytes})
         return sized, Provision(storages)
 
-    manifests = {bundle.name: bundle.manifest.with_storage(storages.get(bundle.name, {})) for bundle in bundles}
+    manifests = {
+        bundle.name: _as_compacted(bundle, settings).with_storage(storages.get(bundle.name, {})) for bundle in bundles
+    }
     traffic = Traffic(batch=min(_BATCH, settings.max_batch, settings.max_samples), seed=0)
     probe = run_probe(Task(bundles, settings, traffic, times=False))
     costs = costs_of(manifests, settings, probe, settings.state_dir is not None, traffic, budget)
+    provision = Provision(storages, keeps_ssd=not asked)  # Unasked, a server moves tables only to make them fit.
     free = [
         (name, table.name)
         for name, manifest in manifests.items()
         for table in manifest.tables
-        if not (table.fixed or table.name in storages.get(name, {}) or (table.storage == "cuda" and probe.has_gpu))
-        and isinstance(table.storage, str)
-        and (asked or table.storage != "ssd")  # Unasked, a server moves tables only to make them fit.
+        if provision.may_move(name, table) and not (table.storage == "cuda" and probe.has_gpu)
     ]
     sample = functools.cache(lambda: drawn(manifests, traffic))
     choose = functools.partial(place, manifests, free, costs, rates_of(manifests, traffic), sample, 0)
@@ -59,13 +63,15 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
             raise
         placed, cache_bytes = choose(None)  # The plan was made on another host, or for other settings.
 
-    storages = {name: {table.name: table.storage for table in own.tables} for name, own in placed.items()}
+    chosen = {name: {table.name: table.storage for table in own.tables} for name, own in placed.items()}
     spare = budget - costs.total(placed, cache_bytes) + costs.margin_bytes // 2
-    allowance = sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + spare
+    allowance = (
+        sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + costs.growth_bytes(placed) + spare
+    )
     peak = sum(item.bytes for item in costs.items(placed, cache_bytes) if not item.reserved)
-    on_ssd = {name: [table for table, own in tables.items() if own == "ssd"] for name, tables in storages.items()}
+    on_ssd = {name: [table for table, own in tables.items() if own == "ssd"] for name, tables in chosen.items()}
     log.info("planned", extra={"memory": budget, "expected_peak": peak, "cache_size": cache_bytes, "on_ssd": on_ssd})
-    provision = Provision(storages, allowance, settings.workers, costs.overlay_bytes)
+    provision = Provision(storages, chosen, provision.keeps_ssd, allowance, settings.workers, costs.overlay_bytes)
     return settings.model_copy(update={"cache_size": cache_bytes}), provision
 
 
@@ -81,6 +87,23 @@ def _newest_versions(settings: Settings) -> list[Bundle]:
     return bundles
 
 
+def _as_compacted(bundle: Bundle, settings: Settings) -> Manifest:
+    """Virtual tables have the rows of their last compaction, not those of the export."""
+    manifests = [bundle.manifest]
+    for path in (
+        folder_of(settings.state_dir, bundle.name).glob(f"bases/*/{MANIFEST_NAME}") if settings.state_dir else ()
+    ):
+        with contextlib.suppress(ColdrowError):
+            manifests.append(Manifest.read(path))
+
+    def origin(manifest: Manifest) -> object:
+        return manifest.created, [(table.name, len(table.shards)) for table in manifest.tables]
+
+    return max(
+        (own for own in manifests if origin(own) == origin(bundle.manifest)), key=lambda own: own.update_sequence
+    )
+
+
 def _storages(choices: Choices, bundles: list[Bundle], settings: Settings) -> dict[str, Storages]:
     if not (choices.tables and bundles):
         return {}
@@ -90,6 +113,5 @@ def _storages(choices: Choices, bundles: list[Bundle], settings: Settings) -> di
             f"The plan {settings.plan} is for the model {quoted(choices.model)}, and the server has "
             f"{listed(bundle.name for bundle in bundles)}. Set its `model` to one of them."
         )
-    storages = {name: choice.storage for name, choice in choices.tables.items()}
-    named[0].manifest.check_storage(storages)
-    return {named[0].name: storages}
+    named[0].manifest.check_storage(choices.storages)
+    return {named[0].name: choices.storages}

@@ -21,6 +21,7 @@ BOOKKEEPING_BYTES = 28  # Of a cached row.
 LISTING_BYTES = 18  # Of a cached row, while the hot set is listed or saved.
 # While it loads: the file's bytes, the tensors, and two more layouts of them.
 _DENSE_COPIES = 4
+REMAP_COPIES = 2
 _RETIRING_SECONDS = 3
 
 
@@ -35,7 +36,7 @@ def holdings(manifest: Manifest, workers: int = 1, overlay_bytes: int = 0) -> li
     found = [holding for table in manifest.tables for holding in _of_table(table)]
     digest = manifest.digest()
     if manifest.tensors:
-        found.append(Holding("remaps", f"{digest}-remaps", workers * manifest.tensors.size_bytes))
+        found.append(Holding("remaps", f"{digest}-remaps", workers * REMAP_COPIES * manifest.tensors.size_bytes))
     if manifest.dense:
         weights = manifest.dense.weights  # After a compaction, the version keeps its dense part.
         found.append(
@@ -62,10 +63,17 @@ def _of_table(table: TableSpec) -> Iterable[Holding]:
 class Provision:
     """What a plan has settled for a server."""
 
-    storages: Mapping[str, Storages] = field(default_factory=dict)  # By model.
+    # By model: what a plan's file says, and the server's own choices, which give way to a later export's.
+    storages: Mapping[str, Storages] = field(default_factory=dict)
+    chosen: Mapping[str, Storages] = field(default_factory=dict)
+    keeps_ssd: bool = False
     allowance_bytes: int | None = None  # For all loaded versions' holdings together.
     workers: int = 1
     overlay_bytes: int = 0
+
+    def may_move(self, model: str, table: TableSpec) -> bool:
+        is_settled = table.fixed or table.name in self.storages.get(model, {}) or not isinstance(table.storage, str)
+        return not (is_settled or (self.keeps_ssd and table.storage == "ssd"))
 
 
 class Budget:
@@ -75,7 +83,11 @@ class Budget:
         self._lock = threading.Lock()
 
     def planned(self, bundle: Bundle) -> Manifest:
-        return bundle.manifest.with_storage(self._provision.storages.get(bundle.name, {}))
+        provision, chosen = self._provision, self._provision.chosen.get(bundle.name, {})
+        free = [t.name for t in bundle.manifest.tables if t.name in chosen and provision.may_move(bundle.name, t)]
+        return bundle.manifest.with_storage(
+            {**{name: chosen[name] for name in free}, **provision.storages.get(bundle.name, {})}
+        )
 
     def place(self, holder: object, bundle: Bundle) -> Manifest:
         """The version with its tables where the plan has them. It counts for as long as `holder` lives.

@@ -9,6 +9,7 @@ import coldrow
 from benchmarks.layout import BAG_IDS, clustered
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.packing import index_of, order_of
+from coldrow.planner import layout
 from coldrow.planner.partition import page_order
 from tests.core.support import flip_bit, weights
 from tests.serving.support import command, metrics, singles
@@ -62,6 +63,14 @@ def test_independent_ids_get_none(path, tmp_path):
     assert not any(path.glob("3/*.packed")) and ModelFolder.at(path).open(3).verify() == []
     with pytest.raises(coldrow.InvalidArgumentError, match="has 50 samples"):
         coldrow.lay_out(path, write_trace(trace, BAGS[:50]))
+
+
+def test_it_never_brings_old_rows_back(path, monkeypatch, tmp_path):
+    trace = write_trace(tmp_path / "trace.csv", BAGS[:400])
+    monkeypatch.setattr(layout, "page_order", lambda rows, *_: export(path, weights(ROWS, DIM, 1)) and np.unique(rows))
+    for source in (path / "1", path):
+        with pytest.raises(coldrow.InvalidArgumentError, match="is newer than"):
+            coldrow.lay_out(source, trace)
 
 
 def test_later_exports_keep_it(path):

@@ -20,6 +20,7 @@ from coldrow.planner import replay
 from coldrow.planner.probe import Task, run_probe
 from coldrow.settings import Settings
 from tests import reference
+from tests.export.models import Trained
 from tests.serving.support import command, singles
 
 GIB = 1 << 30
@@ -79,7 +80,17 @@ def test_a_virtual_table_costs_what_it_stores(tmp_path):
     (index,) = version.glob("*.index")
     for plan in (coldrow.plan([config], "1GiB", rows={"t": len(ids)}), coldrow.plan(version, "1GiB")):
         assert item(plan, "Virtual") == pytest.approx(index.stat().st_size, rel=0.02)
-    assert item(coldrow.plan(version, "2GiB", updates=True), "RocksDB")
+    grown = coldrow.plan(version, "2GiB", updates=True, rows={"t": 10**8})
+    assert item(grown, "RocksDB") and 2.2e8 < item(grown, "Virtual") < 2.6e8
+
+
+def test_a_managed_collision_map_counts_before_the_export():
+    assert item(coldrow.plan(Trained(), "1GiB"), "Id remappings") > 0
+
+
+@pytest.mark.parametrize(("cache_size", "low", "high"), [(0, 0, 0), ("8MiB", 0.6, 0.75)])
+def test_a_tiny_cache_on_a_huge_table(cache_size, low, high):
+    assert low <= coldrow.plan(CONFIGS[:1], "1GiB", cache_size=cache_size).estimate.expected.hit_rate <= high
 
 
 def test_a_refusal_names_a_budget_that_fits():
@@ -99,6 +110,9 @@ def test_a_refusal_names_a_budget_that_fits():
         ({"storage": {"hugee": "ssd"}}, "Did you mean 'huge'"),
         ({"storage": {"huge": "tape"}}, "must be one of"),
         ({"worker": 2}, "Did you mean 'workers'"),
+        ({"rows": {"huge": 5}}, "is not virtual"),
+        ({"storage": "ssd"}, "must be a dict"),
+        ({"bag_length": "20"}, "a number"),
         ({"batch": 0}, "samples in a request"),
         ({"bag_length": {"hug": 3}}, "Did you mean 'huge'"),
         ({"memory": "lots"}, "not a size"),

@@ -7,12 +7,15 @@ import pytest
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.clients.updates import update_request
 from coldrow.kernels.store import RowStore
 from coldrow.planner import serving
 from coldrow.process import ServerProcess
 from coldrow.runtime.footprint import Budget, Provision
 from coldrow.runtime.model import Host, LoadedModel
 from coldrow.settings import Settings
+from coldrow.updates.live import LiveModel
+from coldrow.updates.writer import folder_of
 from tests.serving.support import DIM, ROWS, events, export_rows, metrics, rows_of, singles
 
 from .test_plan import bare_probe
@@ -47,8 +50,8 @@ def test_with_no_size_the_containers_limit_is_the_budget(provide, monkeypatch):
     assert provide()[0].cache_size == 1 << 30
     monkeypatch.setattr(serving, "memory_limit", lambda: 2 << 30)
     settings, provision = provide()
-    assert settings.cache_size < 1 << 30 and provision.storages == {"m": {"item": "ssd"}}
-    assert provide(memory="auto")[1].storages == {"m": {"item": "cpu"}}
+    assert settings.cache_size < 1 << 30 and provision.chosen == {"m": {"item": "ssd"}}
+    assert provide(memory="auto")[1].chosen == {"m": {"item": "cpu"}}
     assert provide(cache_size=5)[1] == Provision()
     monkeypatch.setattr(serving, "memory_limit", lambda: 100 << 20)
     with pytest.raises(coldrow.ResourceExhaustedError, match=r"needs .* and has 100\.0 MiB.*give --memory"):
@@ -63,6 +66,32 @@ def test_a_plans_cache_gives_way_and_a_flags_does_not(provide, tmp_path):
     plan.write_text('{"tables": {"iten": "cpu"}}')
     with pytest.raises(coldrow.InvalidArgumentError, match="Did you mean 'item'"):
         provide(plan=plan)
+
+
+def test_a_plan_for_a_larger_host_is_cut_to_this_one(provide, monkeypatch, tmp_path):
+    monkeypatch.setattr(serving, "memory_limit", lambda: 2 << 30)
+    (plan := tmp_path / "plan.json").write_text('{"memory": "1TiB", "cache_size": "500GiB"}')
+    assert provide(plan=plan)[0].cache_size < 2 << 30
+
+
+def test_a_later_export_may_fix_what_the_server_had_chosen(provide, tmp_path):
+    budget, bundle = Budget(provide(memory="2GiB")[1]), ModelFolder.at(tmp_path / "m").open()
+    later = bundle.manifest.model_copy(
+        update={"tables": [bundle.manifest.tables[0].model_copy(update={"fixed": True})]}
+    )
+    assert budget.planned(bundle).tables[0].storage == "cpu"
+    assert budget.planned(dataclasses.replace(bundle, manifest=later)).tables[0].storage == "ssd"
+
+
+def test_a_restart_plans_for_the_rows_that_updates_have_brought(tmp_path):
+    coldrow.export_tables(tmp_path / "m", [coldrow.Table("t", rows_of(0)[:0], ids=[])])
+    settings, bundle = Settings(path=tmp_path, state_dir=tmp_path / "state"), ModelFolder.at(tmp_path / "m").open()
+    live = LiveModel(folder_of(settings.state_dir, "m"), settings)
+    live.open(bundle)
+    live.commit(bundle.manifest.digest(), update_request("", {"t": (range(ROWS), rows_of(0))}, None, None, None))
+    live.compact(bundle)
+    live.log.close()
+    assert serving._as_compacted(bundle, settings).tables[0].rows == ROWS
 
 
 def test_versions_that_outgrow_the_plan_go_to_ssd_or_are_refused(tmp_path):
