@@ -73,7 +73,8 @@ class Repository:
 
     def require_any(self) -> None:
         if not any(own.is_waiting or own.serving or own.wish.unloaded or own.wish.held for own in self.models.values()):
-            raise BundleError(" ".join(served.last_failure() for served in self.models.values()))
+            reasons = [own.last_failure() or f"{own.folder.path} has no version left." for own in self.models.values()]
+            raise BundleError(" ".join(reasons))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
         arguments = (poll_seconds, save_hot_sets)
@@ -120,7 +121,7 @@ class Repository:
                 self.discover()
             for name, served in self.models.items():
                 try:
-                    if poll or served.waiting_versions():
+                    if poll or served.is_waiting or served.waiting_versions():
                         served.follow()
                     served.tidy()
                     if save:

@@ -59,6 +59,7 @@ class ServedModel:
         self.folder = folder
         self.wish = Wish()
         self.serving: LoadedModel | None = None
+        self.is_waiting = False  # For other servers, with no version serving. It holds during another attempt.
         self._loader = loader
         self._max_side_versions = max_side_versions
         # Versions that requests have asked for by number, with the time of the last one.
@@ -91,10 +92,6 @@ class ServedModel:
     def waiting_versions(self) -> list[int]:
         """Those of the failures that wait for other servers."""
         return [version for version, failure in list(self._failures.items()) if failure.is_wait]
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self.waiting_versions()) and self.serving is None
 
     def last_failure(self) -> str:
         """Of the newest version that failed."""
@@ -136,6 +133,7 @@ class ServedModel:
             for version in self.waiting_versions():
                 if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
                     del self._failures[version]
+            self.is_waiting = self.serving is None and bool(self.waiting_versions())
 
     def drop_stale_side_versions(self) -> None:
         """Those that have been deleted or replaced on disk."""

@@ -66,6 +66,8 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
         empty = start(1, workers=2, health_port=0).wait("listening")
         probe_port = events(empty, "answering probes")[0]["health_port"]
         assert (health(probe_port), health(probe_port, "grpc.health.v1.Health")) == ("NOT_SERVING", "SERVING")
+        with pytest.raises(coldrow.BundleError, match="has an empty disk"):
+            connect(1).load("")
         start(0).wait()
         assert events(empty.wait(), "joined")[0]["snapshot"]
         assert health(probe_port) == "SERVING"

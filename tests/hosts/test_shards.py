@@ -77,7 +77,7 @@ def export_level(path, level, **keywords):
 def deployment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     versions = [export_mixed(folder / "mixed"), export_positions(folder / "positions")]
-    versions += [export_level(folder / name, 1) for name in ("live", "rolling")]
+    versions += [export_level(folder / "live", 1), export_level(folder / "rolling", 1, update_sequence=50)]
     with reserved_ports(4) as ports:
         running = Sharded(folder, ports)
         for version in versions:
