@@ -152,7 +152,7 @@ class Bundle:
         spec = self.manifest.tensors
         try:
             return safetensors.numpy.load(self.read(spec)) if spec else {}
-        except safetensors.SafetensorError as error:
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:  # The last two are types and shapes.
             raise BundleError(f"The tensors file of {self.path} is not valid: {error}. {RESTORE}") from None
 
     def verify(self, advance: Callable[[int], object] = lambda _: None) -> list[str]:

@@ -227,6 +227,8 @@ class TableSpec(Record):
             spans = [(s.first_column, s.columns) for s in delta.shards if s.rows == delta.rows and not s.index]
             if spans != self.band_spans() or delta.ids.size_bytes % 8 or delta.ids.size_bytes < 8 * delta.rows:
                 raise ValueError(f"a delta of table {self.name!r} does not fit it")
+        if sum(delta.ids.size_bytes // 8 for delta in self.deltas) >= 2**32 - 2:
+            raise ValueError(f"the deltas of table {self.name!r} have more ids than their index holds")
         return self
 
     @model_validator(mode="after")
@@ -262,7 +264,7 @@ class RemapSpec(Record):
 
     kind: Literal["direct", "sorted", "hashed"]
     key: Name
-    default_row: int = -1
+    default_row: Annotated[int, Field(ge=-1, lt=2**48)] = -1
     bucket_ids: Annotated[int, Field(ge=0, lt=2**63)] = 0
     divides: bool = False
 
@@ -298,7 +300,7 @@ class DenseSpec(Record):
 
 
 class Manifest(Document, _Viewed):
-    created: str
+    created: Annotated[str, Field(max_length=100)]  # With a constraint, it must be valid Unicode too.
     tables: list[TableSpec]
     features: list[FeatureSpec]  # In the order of the example batch.
     embeddings: list[EmbeddingSpec]  # The pooled ones lie side by side, in this order.
@@ -350,11 +352,13 @@ class Manifest(Document, _Viewed):
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         tables = {table.name for table in self.tables}
-        features = {feature.name for feature in self.features}
+        features = {feature.name: feature for feature in self.features}
         distinct = len(tables), len(features), len({embedding.name for embedding in self.embeddings})
         if distinct != (len(self.tables), len(self.features), len(self.embeddings)):
             raise ValueError("two tables, features or embeddings have the same name")
         for embedding in self.embeddings:
             if embedding.table not in tables or embedding.feature not in features:
                 raise ValueError(f"embedding {embedding.name!r} names a missing table or feature")
+            if embedding.weighted and not features[embedding.feature].weighted:
+                raise ValueError(f"embedding {embedding.name!r} is weighted, and its feature is not")
         return self

@@ -4,7 +4,9 @@ from typing import Protocol
 
 import numpy as np
 
+from ..bundle.documents import RESTORE
 from ..bundle.manifest import RemapSpec
+from ..errors import BundleError, quoted
 
 
 class Remap(Protocol):
@@ -78,11 +80,21 @@ def _murmur3(words: np.ndarray) -> np.ndarray:
     return (low + high) ^ (low + 2 * high)
 
 
+def flat_array(tensors: dict[str, np.ndarray], key: str, kind: str) -> np.ndarray:
+    array = tensors.get(key)
+    if array is None or array.ndim != 1 or array.dtype.kind != kind or not len(array):
+        raise BundleError(f"The bundle's tensors file lacks {quoted(key)}, or has it in another form. {RESTORE}")
+    return array
+
+
 def make_remap(spec: RemapSpec, tensors: dict[str, np.ndarray]) -> Remap:
-    def part(name: str) -> np.ndarray:
-        return tensors[f"{spec.key}.{name}"]
+    def part(name: str, like: str | None = None, least: int | None = None) -> np.ndarray:
+        array = flat_array(tensors, f"{spec.key}.{name}", "i")
+        if (like and len(array) != len(part(like))) or (least and array.min() < least):
+            raise BundleError(f"The arrays of the remapping {quoted(spec.key)} do not fit together. {RESTORE}")
+        return array
 
     if spec.kind == "direct":
         return DirectRemap(part("rows"))
-    known = SortedRemap(part("ids"), part("rows"), spec.default_row)
-    return known if spec.kind == "sorted" else HashedRemap(spec, known, part("starts"), part("sizes"))
+    known = SortedRemap(part("ids"), part("rows", "ids"), spec.default_row)
+    return known if spec.kind == "sorted" else HashedRemap(spec, known, part("starts"), part("sizes", "starts", 1))

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import _native
-from ..bundle.documents import RESTORE
 from ..bundle.manifest import EmbeddingSpec, Manifest
-from ..errors import BundleError, InvalidArgumentError, quoted
-from .remap import Remap, make_remap
+from ..errors import InvalidArgumentError, quoted
+from .remap import Remap, flat_array, make_remap
 
 _ANY_ID = -1
 
@@ -34,10 +33,7 @@ class Streams:
 
         rows = {table.name: None if table.virtual else table.rows for table in manifest.tables}
         for embedding in manifest.embeddings:
-            try:
-                self._add(embedding, rows[embedding.table], tensors)
-            except KeyError as error:
-                raise BundleError(f"The bundle's tensors file lacks {error}. {RESTORE}") from None
+            self._add(embedding, rows[embedding.table], tensors)
         self.count = len(self.features) + len(self._derived)
         self._limits = np.array([self._bounds.get(i, (_ANY_ID,))[0] for i in range(self.count)], np.int64)
 
@@ -87,7 +83,7 @@ class Streams:
             self._bounds[source] = min(bound, self._bounds.get(source, bound))
         if remap or embedding.position_weights:
             stream = len(self.features) + len(self._derived)
-            by_position = tensors[embedding.position_weights] if embedding.position_weights else None
+            by_position = flat_array(tensors, embedding.position_weights, "f") if embedding.position_weights else None
             self._derived.append(_Derived(np.array([stream]), source, remap, by_position))
         self.of_embedding[embedding.name] = stream
 
@@ -98,4 +94,4 @@ class Streams:
                 f"weights for {len(weights)} positions. Cut the bag to that length."
             )
         ends = lengths.cumsum()
-        return weights[np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)]
+        return weights[np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)].astype(np.float32, copy=False)

@@ -66,7 +66,6 @@ class LoadedModel:
         self.manifest = bundle.manifest
         self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay, host.shard_servers)
         self._gpu = host.gpu
-        self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range)
         self._totals: Counter[str] = Counter()
         self._totals_lock = threading.Lock()
         self._dense: DenseProgram | None = None
@@ -74,6 +73,10 @@ class LoadedModel:
             lent = like._dense if like and like.digest == self.digest else None
             self._dense = lent or DenseProgram.load(bundle, host.gpu.device if host.gpu else torch.device("cpu"))
             self._dense_index = {spec.name: index for index, spec in enumerate(self.manifest.dense.inputs)}
+        by_id = (
+            {item.source for item in self._dense.inputs if item.kind in ("values", "weights")} if self._dense else set()
+        )
+        self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range, by_id)
 
     @property
     def is_superseded(self) -> bool:

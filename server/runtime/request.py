@@ -45,7 +45,11 @@ class _Shape(NamedTuple):
 
 
 class RequestChecker:
-    def __init__(self, manifest: Manifest, engine: SparseEngine, limits: Limits, out_of_range: OutOfRange):
+    def __init__(
+        self, manifest: Manifest, engine: SparseEngine, limits: Limits, out_of_range: OutOfRange, by_id: set[str]
+    ):
+        """`by_id` has the features whose ids or weights the dense part reads."""
+        self._by_id = by_id
         self._manifest = manifest
         self._engine = engine
         self._limits = limits
@@ -73,6 +77,8 @@ class RequestChecker:
 
         sparse = SparseRequest(bags, samples, shared)
         reply_bytes = self._engine.output_bytes(sparse) + sum([array.nbytes for array in arrays])
+        for name in shared & self._by_id if call == "predict" else ():  # Each sample gets a copy.
+            reply_bytes += 8 * samples * bags.id_count(streams.index[name])
         self._check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
         return Request(call, sparse, arrays, shape.embeddings, ids, ids_out_of_range)
 
