@@ -1,0 +1,164 @@
+"""A bundle's files, changed and mostly given right checksums again: opened, asked and verified."""
+
+import contextlib
+import copy
+import json
+import shutil
+
+import numpy as np
+
+import coldrow
+from coldrow import _native
+from coldrow.bundle.documents import crc32c
+from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.table_file import PAGE_BYTES
+from coldrow.kernels.store import RowStore
+from coldrow.runtime.loader import Loader
+from coldrow.runtime.model import Host
+from tests.formats.stored import RELEASES, answers, ask
+
+from . import mutate
+from .requests import LIMITS
+
+# A graph is a program, and may ask for gigabytes. These are small, or more than any host will give.
+SIZES_IN_A_GRAPH = [0, 1, -1, -2, 2, 3, 7, 8, 64, 2**62, 2**63 - 1, -(2**63), 2**64]
+OPERATORS = ["python.pow", "python.truediv", "python.sym_int", "python.getitem", "python.mod", "aten.sort.default"]
+OPERATORS += ["aten.item.default", "aten.unbind.int", "aten.to_sparse.default", "aten._to_copy.default"]
+
+
+def sealed(content):
+    """With the checksum that docs/format.md describes."""
+    rest = {key: value for key, value in content.items() if key not in ("format_version", "checksum")}
+    checksum = crc32c(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode())
+    return json.dumps(content | {"checksum": checksum}).encode()
+
+
+def words_in(content):
+    return sorted({own[key] for own, key in mutate.places_in(content) if type(own[key]) is str})
+
+
+class Copy:
+    """Of one stored version, whose files can be replaced for a moment."""
+
+    def __init__(self, scratch, name, case):
+        self.case, self.path = case, scratch / name
+        shutil.copytree(RELEASES[-1] / "models" / case["model"] / str(case["version"]), self.path)
+        self.files = {path.name: path.read_bytes() for path in sorted(self.path.iterdir())}
+        self.manifest = json.loads(self.files["manifest.json"])
+        self.words = words_in(self.manifest)
+        self.right = self.serve()
+
+    def serve(self, verify=False):
+        """As a server does. A new cache each time, as it would answer for a file from what that held before."""
+        folder = ModelFolder.at(self.path)
+        host = Host(RowStore(1 << 16, "pread"), limits=LIMITS)
+        if verify:
+            bundle, loader = folder.open(), Loader(host, 0, None, lambda: False, None)
+            bundle.verify()
+            loader.warm(bundle.name, loader.open(bundle), None)
+        with coldrow.Model(folder, None, host) as model:
+            return ask(model, self.case)
+
+    def vouched(self, name, data):
+        """The file, and a manifest that has its new size and checksum."""
+        manifest = json.loads(self.files["manifest.json"])
+        for own, key in mutate.places_in(manifest):
+            if key == "crc32c" and own["file"] == name:
+                own.update(size_bytes=len(data), crc32c=crc32c(data))
+        return {name: data, "manifest.json": sealed(manifest)}
+
+    @contextlib.contextmanager
+    def holding(self, files):
+        self._write(files)
+        try:
+            yield
+        finally:
+            self._write({name: self.files[name] for name in files})
+
+    def _write(self, files):
+        for name, data in files.items():
+            with (self.path / name).open("r+b") as file:  # Emptying it first would make ext4 flush it.
+                file.write(data)
+                file.truncate()
+
+
+class Bundles:
+    def __init__(self, scratch):
+        cases = answers(RELEASES[-1])
+        self.copies = [Copy(scratch, name, case) for name, case in cases.items() if "update_sequence" not in case]
+
+
+class Manifests(Bundles):
+    def __call__(self, pick):
+        own = pick.choice(self.copies)
+        content = json.loads(own.files["manifest.json"])
+        for _ in mutate.times(pick):
+            mutate.document(pick, content, own.words)
+        data = sealed(content)
+        with own.holding({"manifest.json": mutate.raw(pick, data) if pick.random() < 0.05 else data}):
+            own.serve(verify=pick.random() < 0.2)
+
+
+class Graphs(Bundles):
+    def __init__(self, scratch):
+        super().__init__(scratch)
+        self.graphs = [(own, json.loads(own.files["dense.json"])) for own in self.copies if "dense.json" in own.files]
+        self.words = sorted({*OPERATORS, "bfloat16", *(word for _, graph in self.graphs for word in words_in(graph))})
+
+    def __call__(self, pick):
+        own, graph = pick.choice(self.graphs)
+        graph = copy.deepcopy(graph)
+        for _ in mutate.times(pick):
+            mutate.document(pick, graph, self.words, SIZES_IN_A_GRAPH)
+        with own.holding(own.vouched("dense.json", sealed(graph))):
+            own.serve(verify=pick.random() < 0.1)
+
+
+class Files(Bundles):
+    """Tables, indexes, layouts, deltas' ids and tensors. With a wrong checksum, an answer must still be right."""
+
+    def __call__(self, pick):
+        own = pick.choice(self.copies)
+        name = pick.choice([name for name in own.files if not name.endswith(".json")])
+        data, is_sealed = own.files[name], pick.random() < 0.6
+        if not is_sealed:
+            files = {name: mutate.raw(pick, data)}
+        elif data.startswith(b"coldrow\0"):
+            files = {name: _with_changed_page(pick, bytearray(data))}
+        elif name.endswith(".safetensors") and b"dtype" in data and pick.random() < 0.7:
+            files = own.vouched(name, _with_changed_tensors(pick, data))
+        else:
+            files = own.vouched(name, mutate.raw(pick, data))
+        with own.holding(files):
+            got = own.serve(verify=pick.random() < 0.2)
+        for call in () if is_sealed else got:
+            assert all(np.array_equal(got[call][name], right) for name, right in own.right[call].items())
+
+
+def _with_changed_page(pick, data):
+    number, salt = pick.randrange(len(data) // PAGE_BYTES), int.from_bytes(data[16:20], "little")
+    start = number * PAGE_BYTES
+    for _ in mutate.times(pick):
+        mutate.in_place(pick, data, start, start + (pick.choice([512, PAGE_BYTES]) if number else 56))
+    page = np.frombuffer(data, np.uint8, PAGE_BYTES, start).reshape(1, -1)
+    _native.seal_blocks(page, salt + number - 1 if number else 0)
+    return data
+
+
+def _with_changed_tensors(pick, data):
+    """Another type or shape for the same bytes, an empty array, or any change of the header."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    header, body = json.loads(data[8:end]), data[end:]
+    spec = header[pick.choice(sorted(set(header) - {"__metadata__"}))]
+    first, last = spec["data_offsets"]
+    if (way := pick.random()) < 0.5:
+        spec["dtype"], width = pick.choice([("I64", 8), ("U64", 8), ("F64", 8), ("I32", 4), ("BF16", 2), ("BOOL", 1)])
+        spec["shape"] = [*pick.choice([[], [1]]), (last - first) // width]
+    elif way < 0.7:
+        spec["shape"], body = [0], body[:first] + body[last:]
+        for other in (own for name, own in header.items() if name != "__metadata__"):
+            other["data_offsets"] = [at - (last - first) * (at >= last) for at in other["data_offsets"]]
+    else:
+        mutate.document(pick, header, words_in(header))
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + body

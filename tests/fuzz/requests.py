@@ -1,0 +1,169 @@
+"""Requests in the three protocols, and updates: from their bytes, through the server's handlers, to a reply."""
+
+import random
+import time
+from types import SimpleNamespace
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from coldrow import InvalidArgumentError
+from coldrow.bundle.encoding import decode, encode
+from coldrow.clients.updates import update_request
+from coldrow.inputs import gather_inputs
+from coldrow.kernels.store import RowStore
+from coldrow.protos import coldrow_v1_pb2, kserve_pb2, predictor_pb2
+from coldrow.rpc import inference, kserve, predictor
+from coldrow.rpc.calls import Call, Work
+from coldrow.runtime.loader import Loader
+from coldrow.runtime.model import Host
+from coldrow.runtime.repository import Repository
+from coldrow.runtime.request import Limits
+from coldrow.updates.batch import Batch, checked_changes
+from coldrow.wire import write_inputs
+from tests.formats.stored import RELEASES
+
+from . import mutate
+
+# Low, so that a request which gets round one stands out.
+LIMITS = Limits(max_samples=4096, max_ids=50_000, max_reply_bytes=8 << 20)
+SEEDS = 120
+
+
+class Requests:
+    """A protocol gives `seed`, which makes a valid message, its handler and the model's name."""
+
+    def __init__(self, scratch):
+        loader = Loader(Host(RowStore(1 << 16), limits=LIMITS), 0, None, lambda: False, None)
+        self.repository = Repository(RELEASES[-1] / "models", loader, {}, 3, None)
+        self.repository.start()
+        models = [served.get(0) for _, served in sorted(self.repository.models.items())]
+        features = sorted({feature.name for model in models for feature in model.manifest.features})
+        self.words = [*features, *(model.name for model in models), "dense", "default", "pooled", "shared"]
+        pick = random.Random(0)
+        self.seeds = [self.seed(pick, pick.choice(models), None) for _ in range(SEEDS)]
+        self.large_seeds = [self.seed(pick, m, f.name) for m in models for f in m.manifest.features for _ in range(2)]
+
+    def __call__(self, pick):
+        seed, handle, name = pick.choice(self.large_seeds if pick.random() < 0.005 else self.seeds)
+        message = type(seed)()
+        message.CopyFrom(seed)
+        for _ in mutate.times(pick) if pick.random() < 0.99 else ():
+            mutate.message(pick, message, self.words)
+        data = message.SerializeToString(deterministic=True)
+        try:
+            message = type(seed).FromString(mutate.raw(pick, data) if pick.random() < 0.1 else data)
+        except DecodeError:
+            raise InvalidArgumentError("protobuf refuses it") from None
+        context = SimpleNamespace(invocation_metadata=lambda: [(predictor.MODEL_HEADER, name)])
+        work = handle(message, Call(None, context, None, self.repository, time.monotonic()))
+        if isinstance(work, Work):
+            request = work.model.check(work.kind, work.inputs)
+            _assert_well_formed(work.inputs, request.sparse.samples)
+            (answer,), _ = work.model.run([request])
+            work.reply(answer).SerializeToString()
+
+
+def _assert_well_formed(inputs, samples):
+    assert samples <= LIMITS.max_samples
+    for names, values, lengths, weights, _ in inputs.groups:
+        assert values.dtype.kind == lengths.dtype.kind == "i" and lengths.min(initial=0) >= 0
+        assert sum(lengths.tolist()) == len(values) and (weights is None or len(weights) == len(values))
+        assert len(lengths) == sum(1 if name in inputs.shared else samples for name in names)
+
+
+def _valid_inputs(pick, model, large, may_share=True):
+    """`large` names a feature that is shared, and so stands for far more ids than it has."""
+    random, features = np.random.default_rng(pick.getrandbits(32)), model.manifest.features
+    samples = 4000 if large else pick.choice([0, 1, 1, 2, 3, 5])
+    shared = [large] if large else [f.name for f in features if may_share and pick.random() < 0.1]
+    sparse = {}
+    for feature in features:
+        lengths = random.integers(0, 1 if large else 4, samples)
+        if feature.name in shared:
+            lengths = np.array([15_000 if large else 2])
+        ids = random.integers(-1, model.engine.streams.id_limit(feature.name) or 2**31, lengths.sum())
+        weights = [random.random(len(ids), np.float32)] if feature.weighted else []
+        sparse[feature.name] = (ids.astype(pick.choice(["i4", "i8"])), lengths.astype("i4"), *weights)
+    specs = model.manifest.dense.inputs if model.manifest.dense else []
+    return {s.name: random.random((samples, *s.shape[1:]), np.float32) for s in specs}, sparse, shared
+
+
+class Coldrow(Requests):
+    def seed(self, pick, model, large):
+        name = pick.choice(["Predict", "Lookup"]) if model.manifest.dense else "Lookup"
+        if pick.random() < 0.02:
+            return coldrow_v1_pb2.GetModelRequest(model=model.name), inference.METHODS["GetModel"].handle, model.name
+        message = getattr(coldrow_v1_pb2, f"{name}Request")(model=model.name)
+        dense, sparse, shared = _valid_inputs(pick, model, large)
+        write_inputs(message, gather_inputs(dense if name == "Predict" else None, sparse, shared))
+        return message, inference.METHODS[name].handle, model.name
+
+
+class KServe(Requests):
+    FIELDS = {"INT32": "int_contents", "INT64": "int64_contents", "FP32": "fp32_contents"}
+
+    def __init__(self, scratch):
+        super().__init__(scratch)
+        self.words += ["user.values", "item.lengths", "item.weights", "user,item", "BYTES", "BOOL", "INT8", "UINT32"]
+        self.words += ["UINT64", "FP16", "FP64", *self.FIELDS]
+
+    def seed(self, pick, model, large):
+        methods = kserve.methods(self.repository, lambda: True)
+        if pick.random() < 0.04:
+            name = pick.choice(["ModelReady", "ModelMetadata"])
+            return getattr(kserve_pb2, f"{name}Request")(name=model.name), methods[name].handle, model.name
+        message, is_raw = kserve_pb2.ModelInferRequest(model_name=model.name), large or pick.random() < 0.5
+        arrays, sparse, shared = _valid_inputs(pick, model, large)
+        for feature, parts in sparse.items():
+            arrays |= {f"{feature}.{p}": a for p, a in zip(("values", "lengths", "weights"), parts, strict=False)}
+        for name, array in arrays.items():
+            datatype = array.dtype.name.upper().replace("FLOAT", "FP")
+            tensor = message.inputs.add(name=name, datatype=datatype, shape=array.shape)
+            if is_raw:
+                message.raw_input_contents.append(array.tobytes())
+            else:
+                getattr(tensor.contents, self.FIELDS[datatype]).extend(array.ravel().tolist())
+        message.parameters["shared"].string_param = ",".join(shared)
+        return message, methods["ModelInfer"].handle, model.name
+
+
+class Predictor(Requests):
+    def seed(self, pick, model, large):
+        dense, sparse, _ = _valid_inputs(pick, model, None, may_share=False)
+        message = predictor_pb2.PredictionRequest()
+        message.float_features.values = b"".join(array.tobytes() for array in dense.values())
+        for field, parts in ((message.id_list_features, 2), (message.id_score_list_features, 3)):
+            own, width = [bags for bags in sparse.values() if len(bags) == parts], pick.choice(["i4", "i8"])
+            field.num_features = len(own)
+            field.values = b"".join(bags[0].astype(width).tobytes() for bags in own)
+            field.lengths, field.weights = (b"".join(a.tobytes() for b in own for a in b[n : n + 1]) for n in (1, 2))
+        return message, predictor.METHODS["Predict"].handle, model.name
+
+
+class Updates(Requests):
+    """As far as the log's record, which must read back as it was written."""
+
+    def seed(self, pick, model, large):
+        random, rows, deletes = np.random.default_rng(pick.getrandbits(32)), {}, {}
+        for table in pick.choices(model.manifest.tables, k=2):
+            ids = random.permutation(table.rows)[: pick.randrange(6)]
+            values = random.normal(size=(len(ids[1:]), table.dim))
+            values = encode(values, table.dtype) if len(values) and pick.random() < 0.4 else values
+            rows[table.name], deletes[table.name] = (
+                (ids[1:], values, np.ones(len(values)))[: pick.choice([2, 3])],
+                ids[:1],
+            )
+
+        def handle(request, call):
+            manifest = call.model(request.model).manifest
+            batch, tables = Batch(1, 0, checked_changes(request, manifest)), {t.name: t for t in manifest.tables}
+            data = batch.to_bytes()
+            assert Batch.from_bytes(1, data).to_bytes() == data
+            for change in batch.changes:
+                table, ids = tables[change.table], [*change.ids.tolist(), *change.deleted_ids.tolist()]
+                assert table.virtual or all(0 <= own < table.rows for own in ids)
+                values = decode(change.rows, change.dtype)
+                assert values.shape == (len(change.ids), table.dim) and np.isfinite(values).all()
+
+        return update_request(model.name, rows, deletes, None, None), handle, model.name

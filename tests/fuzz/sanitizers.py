@@ -1,0 +1,81 @@
+"""The C++ core under the sanitizers: stress.cpp with each, and then the parsers' fuzzing through the bindings."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pybind11
+
+HERE = Path(__file__).parent
+NATIVE = HERE.parents[1] / "server/kernels/native"
+COMPILER = os.environ.get("CXX", "g++")
+FLAGS = ["-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-sanitize-recover=all", "-w"]
+FLAGS += ["-D_GLIBCXX_ASSERTIONS", *(f"-I{path}" for path in (NATIVE, pybind11.get_include()))]
+FLAGS += [f"-I{sysconfig.get_path('include')}"]
+SECONDS_A_ROUND = 4
+# These reach the core with indexes, pages and lengths that nobody has vouched for.
+FUZZED = {"files": 0.25, "manifests": 0.05, "coldrow.v1": 0.03}
+WITH_OTHER_CORE = """
+import importlib.util, runpy, sys
+import coldrow
+spec = importlib.util.spec_from_file_location("coldrow._native", sys.argv.pop(1))
+coldrow._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+runpy.run_module("tests.fuzz", run_name="__main__")
+"""
+
+
+def build(folder, kinds, source, target, *options):
+    """Objects are kept in `folder` for the next target."""
+    command = [COMPILER, *FLAGS, f"-fsanitize={kinds}"]
+
+    def compiled(path):
+        if not (made := folder / f"{kinds}.{path.stem}.o").exists():
+            subprocess.run([*command, "-c", path, "-o", made], check=True)
+        return made
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compiled, [source, *(p for p in NATIVE.glob("*.cpp") if p.stem != "bindings")]))
+    subprocess.run([*command, *options, *objects, "-o", folder / target], check=True)
+    return folder / target
+
+
+def passes(title, command, **environment):
+    print(f"{title}: ", end="", flush=True)
+    started = time.monotonic()
+    status = subprocess.run(command, env=os.environ | environment, cwd=HERE.parents[1], timeout=3600).returncode
+    print(f"  {'FAILED' if status else 'clean'}, in {time.monotonic() - started:.0f} s", flush=True)
+    return not status
+
+
+def run(seed, scale):
+    """Returns whether all was clean."""
+    with tempfile.TemporaryDirectory(prefix="coldrow-sanitizers-") as scratch:
+        folder, results = Path(scratch), []
+        for kinds in ("thread", "address,undefined"):
+            program = build(folder, kinds, HERE / "stress.cpp", "stress")
+            results.append(passes(kinds, [program, folder, str(seed), str(SECONDS_A_ROUND * scale)]))
+
+        module = build(folder, "address,undefined", NATIVE / "bindings.cpp", "_native.so", "-shared")
+        libraries = [
+            subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
+            for name in ("libasan.so", "libstdc++.so")
+        ]
+        # Python and PyTorch never free some of their memory. stress.cpp is checked for leaks.
+        options = "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16"
+        for name, share in FUZZED.items():
+            command = [
+                sys.executable,
+                "-c",
+                WITH_OTHER_CORE,
+                module,
+                name,
+                f"--seed={seed}",
+                f"--scale={share * scale}",
+            ]
+            results.append(passes("address,undefined", command, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS=options))
+    return all(results)

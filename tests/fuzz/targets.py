@@ -1,0 +1,14 @@
+"""Each target, with its number of inputs in the long form and under pytest."""
+
+from . import bundles, requests, traces
+
+TARGETS = {
+    "coldrow.v1": (requests.Coldrow, 330_000, 800),
+    "kserve": (requests.KServe, 110_000, 400),
+    "predictor": (requests.Predictor, 100_000, 400),
+    "updates": (requests.Updates, 320_000, 800),
+    "manifests": (bundles.Manifests, 12_000, 80),
+    "graphs": (bundles.Graphs, 4_000, 40),
+    "files": (bundles.Files, 4_000, 50),
+    "traces": (traces.Traces, 120_000, 600),
+}

@@ -1,0 +1,82 @@
+"""The first inputs of each target, and faults that only the long form would come across."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.kernels.store import RowStore
+from coldrow.runtime.model import Host
+from tests.formats.stored import RELEASES, answers
+
+from . import engine
+from .bundles import Copy, sealed
+from .requests import LIMITS
+from .targets import TARGETS
+
+CASES = answers(RELEASES[-1])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_input_is_answered_or_refused(name, tmp_path):
+    make, _, count = TARGETS[name]
+    tally = engine.run(make(tmp_path), 0, range(count))
+    assert not tally.findings, "\n".join(tally.findings.values())
+    assert count / 50 < tally.outcomes["accepted"] < count * 0.9
+
+
+@pytest.mark.parametrize(
+    ("target", "report"),
+    [
+        (lambda _: {}["key"], "KeyError"),
+        (lambda _: any(number < 0 for number in itertools.count()), "no answer"),
+        (lambda _: np.ones(300 << 20, np.uint8), "memory grew"),
+    ],
+)
+def test_the_engine_notices(target, report, monkeypatch):
+    if report == "no answer":
+        monkeypatch.setattr(engine, "MOST_CPU_SECONDS", 0.05)
+    (finding,) = engine.run(target, 0, [7]).findings.values()
+    assert finding.startswith("input 7") and report in finding
+
+
+def test_a_layout_that_has_one_place_for_all_rows_stays_in_its_buffer(tmp_path):
+    own = Copy(tmp_path, "model", CASES["layout"])
+    layout = own.manifest["tables"][0]["shards"][0]["layout"]
+    name, places_bytes = layout["index"]["file"], 4 * layout["rows"]
+    index = own.files[name][:-places_bytes] + bytes(places_bytes)
+    with own.holding(own.vouched(name, index)), coldrow.load(own.path, 0) as model:
+        rows = model.lookup({"user": (np.arange(1200), np.ones(1200, int))})["user"]
+    assert len(np.unique(rows, axis=0)) == 1200 - layout["rows"] + 1
+
+
+def test_shared_ids_that_the_dense_part_reads_count_for_each_sample():
+    model = coldrow.Model(ModelFolder.at(RELEASES[-1] / "models/remapped"), None, Host(RowStore(0), limits=LIMITS))
+    sparse = dict.fromkeys(CASES["remapped"]["sparse"], ([], [0] * 1000)) | {"rare": ([1] * 2000, [2000])}
+    assert model.lookup(sparse, shared=["rare"])["rare"].shape == (1000, 8)
+    with pytest.raises(coldrow.ResourceExhaustedError, match="--max-reply-bytes"):
+        model.predict(None, sparse, shared=["rare"])
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda manifest: manifest.update(created="\ud800"), "not valid at created"),
+        (lambda manifest: manifest["embeddings"][0].update(weighted=True), "weighted, and its feature is not"),
+        (lambda manifest: manifest["tables"][1]["deltas"][0]["ids"].update(size_bytes=2**36), "more ids than"),
+        (lambda manifest: manifest["dense"]["inputs"][0].update(shape=[-1, -1]), "its first size alone"),
+        (lambda manifest: manifest["dense"]["inputs"][0].update(name="other"), "which the manifest lacks"),
+        (lambda manifest: manifest["dense"]["outputs"].clear(), "1 outputs, and the manifest has 0"),
+        (lambda manifest: manifest["dense"]["outputs"][0].update(shape=[-1, 2]), "is not float32 of the shape"),
+    ],
+)
+def test_a_manifest_that_does_not_fit_its_bundle(tmp_path, change, fault):
+    own = Copy(tmp_path, "model", CASES["delta"])
+    manifest = json.loads(own.files["manifest.json"])
+    change(manifest)
+    with own.holding({"manifest.json": sealed(manifest)}), pytest.raises(coldrow.BundleError, match=fault):
+        own.serve()
