@@ -1,0 +1,37 @@
+"""Files that earlier releases wrote, and the answers that TorchRec gives for them."""
+
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/answers.json"))
+
+
+@functools.cache
+def answers(release):
+    """By case: its `model` and `version`, a `dense` and a `sparse` input, and the right `lookup` and `predict`."""
+    cases = json.loads((release / "answers.json").read_text())
+    for case in cases.values():
+        case["dense"] = case["dense"] and np.array(case["dense"], np.float32)
+        case["sparse"] = {name: tuple(map(np.array, parts)) for name, parts in case["sparse"].items()}
+    return cases
+
+
+def ask(model, case, **keywords):
+    """The case's calls to a loaded model or a client."""
+    got = {}
+    if "lookup" in case:
+        got["lookup"] = model.lookup(case["sparse"], **keywords)
+    if "predict" in case:
+        got["predict"] = model.predict(case["dense"], case["sparse"], **keywords)
+    return got
+
+
+def assert_answers(model, case, **keywords):
+    for call, got in ask(model, case, **keywords).items():
+        assert set(got) == set(case[call])
+        for name, expected in case[call].items():
+            np.testing.assert_allclose(got[name], expected, rtol=1e-4, atol=1e-4, err_msg=f"{call} of {name}")

@@ -1,0 +1,128 @@
+"""Every release opens what earlier ones wrote, and refuses what a later one has."""
+
+import contextlib
+import json
+import shutil
+import struct
+
+import numpy as np
+import pytest
+import rocksdict
+import safetensors.numpy
+
+import coldrow
+from coldrow.bundle.documents import crc32c
+from coldrow.bundle.folder import ModelFolder
+from coldrow.choices import choices_of
+from coldrow.clients.admin import AdminClient
+from coldrow.process import ServerProcess
+from coldrow.runtime.hot_set import HotSet
+from coldrow.updates.log import UpdateLog
+from tests.formats.stored import RELEASES, answers, assert_answers
+from tests.fuzz.bundles import Copy
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+NEWER = 1000
+
+
+@pytest.fixture
+def copied(release, tmp_path):
+    return shutil.copytree(release, tmp_path / "copy")
+
+
+def only(folder, pattern):
+    (path,) = folder.glob(pattern)
+    return path
+
+
+@each_release
+@pytest.mark.parametrize("name", ["whole", "delta", "layout", "remapped", "tables"])
+def test_a_bundle(release, name):
+    case = answers(release)[name]
+    path = release / "models" / case["model"]
+    assert not ModelFolder.at(path).open(case["version"]).verify()
+    with coldrow.load(path, "1MiB", version=case["version"]) as model:
+        assert_answers(model, case)
+
+
+@each_release
+def test_a_server_starts_from_the_state_folder_and_the_plan(release, copied):
+    case, state = answers(release)["state"], copied / "state"
+    # A compacted base is found by the digest of its version's manifest, so even a new field must not change that.
+    with contextlib.closing(UpdateLog(shutil.copytree(only(state, "updates/*/log"), copied / "log"))) as log:
+        assert [base.origin for base in log.state.bases] == [
+            ModelFolder.at(copied / "models/shop").open().manifest.digest()
+        ]
+    assert HotSet.load(only(state, "hot/*")).tables["user"][0].size
+
+    settings = {"state_dir": state, "plan": copied / "plan.json", "update_index_size": "1MiB"}
+    with ServerProcess(copied / "models/shop", **settings) as server, AdminClient(server.target) as client:
+        assert client.metrics().total("cache_rows") > 0
+        assert client.metrics().total("cache_size_bytes") == json.loads(settings["plan"].read_text())["cache_size"]
+        assert_answers(client, case)
+        assert client.lookup(case["sparse"]).update_sequence == case["update_sequence"]
+        assert [snapshot.name for snapshot in client.snapshots()] == ["kept"]
+        assert client.update(deletes={"user": case["sparse"]["user"][0]}, publisher="trainer", sequence=3).duplicate
+        client.compact("shop")
+        assert_answers(client, case)
+
+
+@each_release
+def test_a_snapshot(release, copied):
+    case, snapshot = answers(release)["snapshot"], coldrow.open_snapshot(copied / "state/snapshots/kept")
+    assert snapshot.update_sequence == case["update_sequence"]
+    for name in ("user", "item"):
+        table, (ids, lengths) = snapshot.tables[name], case["sparse"][name]
+        stored = range(table.shape[0]) if table.ids is None else np.asarray(table.ids).tolist()
+        rows = dict(zip(stored, table.narrow(0, 0, table.shape[0]).numpy(), strict=True))
+        terms = np.array([rows.get(own, np.zeros(table.shape[1])) for own in ids.tolist()])
+        sums = [bag.sum(axis=0) for bag in np.split(terms, lengths.cumsum()[:-1])]
+        np.testing.assert_allclose(sums, case["lookup"][name], atol=1e-4)
+
+
+def newer(document):
+    """With a key that this release does not know, which must not be what the error is about."""
+    return json.dumps(json.loads(document) | {"format_version": NEWER, "later": 1}).encode()
+
+
+def is_refused():
+    return pytest.raises(coldrow.BundleError, match=f"has format version {NEWER}.*Upgrade coldrow")
+
+
+@pytest.mark.parametrize("pattern", ["manifest.json", "dense.json", "user.*.rows", "*.packed", "item.delta*.rows"])
+def test_a_newer_file_in_a_bundle(pattern, tmp_path):
+    own = Copy(tmp_path, "model", answers(RELEASES[-1])["layout"])
+    name = only(own.path, pattern).name
+    data = own.files[name]
+    if name.endswith(".json"):
+        files = own.vouched(name, newer(data)) | {name: newer(data)}
+    else:
+        header = data[:8] + struct.pack("<I", NEWER) + data[12:4092]
+        files = {name: header + struct.pack("<I", crc32c(header)) + data[4096:]}
+    with own.holding(files), is_refused() as caught:
+        coldrow.load(own.path)
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("release", RELEASES[-1:])
+def test_newer_files_outside_a_bundle(copied, caplog):
+    snapshot = copied / "state/snapshots/kept"
+    for log in (only(copied, "state/updates/*/log"), snapshot / "log"):
+        with rocksdict.Rdict(str(log), rocksdict.Options(raw_mode=True)) as store:
+            store[b"s"] = newer(store[b"s"])
+    with is_refused():
+        UpdateLog(only(copied, "state/updates/*/log"))
+    with is_refused():
+        coldrow.open_snapshot(snapshot).tables["user"].narrow(0, 0, 1)
+
+    for path in (snapshot / "snapshot.json", copied / "plan.json"):
+        path.write_bytes(newer(path.read_bytes()))
+    with is_refused():
+        coldrow.open_snapshot(snapshot)
+    with is_refused():
+        choices_of(copied / "plan.json")
+
+    hot_set = only(copied, "state/hot/*")
+    safetensors.numpy.save_file({}, hot_set, {"format_version": str(NEWER)})
+    assert not HotSet.load(hot_set).tables  # It only guides, so the server starts cold.
+    assert "newer coldrow" in caplog.records[-1].error
