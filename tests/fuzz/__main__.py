@@ -47,8 +47,12 @@ def watched(name, seed, count):
     child.start()
     writing.close()
     try:
-        while reading.poll(STALL_SECONDS):
-            total.add(reading.recv())
+        while True:
+            before = current.value
+            if reading.poll(STALL_SECONDS):
+                total.add(reading.recv())
+            elif current.value == before:
+                break
     except EOFError:
         child.join(STALL_SECONDS)
     finally:
