@@ -117,3 +117,12 @@ def sync_folder(folder: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents, and so that it outlasts a power cut, even if a process that was killed has made them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    device = folder.stat().st_dev
+    for parent in folder.resolve().parents:
+        if parent.stat().st_dev == device and os.access(parent, os.R_OK | os.W_OK):
+            sync_folder(parent)

@@ -6,11 +6,12 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ..bundle.documents import sync_file, sync_folder
+from ..bundle.documents import make_folder, sync_file, sync_folder
 from ..bundle.folder import ModelFolder
 from ..errors import ExportError, quoted
 from ..updates.fold import Folding
 from ..updates.log import UpdateLog
+from ..updates.safeguards import Witness
 from ..updates.snapshots import Snapshot
 from ..updates.writer import folder_of, lock_state_dir
 from .staging import staged
@@ -21,7 +22,7 @@ def publish(snapshot: Snapshot, path: Path) -> Path:
     """A version that contains the snapshot's updates, and says so."""
     snapshot._require_whole()
     with staged(path, (), Team()) as staging:
-        folding = Folding(staging.path, lambda _: None, may_point=False)
+        folding = Folding(staging.path, lambda _: None)
         manifest, _ = folding.run(snapshot._base, snapshot._changes(staging.path), snapshot.update_sequence)
         return staging.publish(manifest.model_copy(update={"created": snapshot.created}))
 
@@ -33,7 +34,7 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
     folder = folder_of(state_dir, model.name)
     with contextlib.ExitStack() as stack:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
             stack.callback(os.close, lock_state_dir(state_dir))
             if (folder / "log").exists():
                 raise ExportError(
@@ -49,12 +50,13 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
                     sync_file(copy)
             with contextlib.closing(UpdateLog(draft)) as log:
                 log.record(bases=[])
+            sync_folder(draft)
             with staged(path, (), Team()) as staging:
                 snapshot._base.link_files(staging.path, may_point=False)
                 version = staging.publish(snapshot._base.manifest)
+            Witness(folder).path.unlink(missing_ok=True)
             draft.rename(folder / "log")
-            for own in (folder, folder.parent, state_dir):
-                sync_folder(own)
+            sync_folder(folder)
         except OSError as error:
             raise ExportError(f"The snapshot cannot be restored: {error}. Mend that and run it again.") from None
     return version

@@ -12,10 +12,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..bundle.documents import crc32c, sync_folder, write_file
+from ..bundle.documents import crc32c, make_folder, sync_folder, write_file
 from ..bundle.folder import Bundle, ModelFolder, versions_in
 from ..bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
-from ..errors import ColdrowError, ExportError
+from ..errors import ColdrowError, ExportError, StorageError
 from .team import Team
 
 _PREFIX = ".export-"
@@ -38,6 +38,7 @@ class Staging:
             return self.path / file
         target = disk / f"{self.path.name.removeprefix(_PREFIX)}-{file}"
         (self.path / file).symlink_to(target)
+        sync_folder(self.path)
         return target
 
     def add(self, file: str, data: bytes) -> FileSpec:
@@ -55,7 +56,8 @@ class Staging:
 
     def publish(self, manifest: Manifest) -> Path:
         write_file(self.path / MANIFEST_NAME, manifest.to_bytes())
-        sync_folder(self.path)
+        for folder in (*self.disks, self.path):
+            sync_folder(folder)
         model = self.path.parent
         version = max(versions_in(model), default=0)
         while True:
@@ -66,8 +68,12 @@ class Staging:
             except OSError as error:  # Another export may have taken the number.
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                     raise
-        sync_folder(model)
-        sync_folder(model.parent)
+        try:
+            sync_folder(model)
+        except OSError as error:  # A server may have loaded it already, so it stays.
+            raise StorageError(
+                f"{model / str(version)} is complete, but may not outlast a power cut: {error}. Check the disk."
+            ) from None
         return model / str(version)
 
 
@@ -85,7 +91,7 @@ def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[
         with contextlib.ExitStack() as stack:
             if team.leads:
                 for needed in (model, *disks):
-                    needed.mkdir(parents=True, exist_ok=True)
+                    make_folder(needed)
                 with _locked(model, wait=True):
                     _discard_abandoned(model)
                     folder.mkdir()
@@ -130,8 +136,9 @@ def _discard_abandoned(model: Path) -> None:
 
 
 def _discard(folder: Path) -> None:
+    """If a file on another disk cannot be removed, the links stay, for the next export to find it."""
     with contextlib.suppress(OSError):
-        for entry in folder.iterdir():
-            if entry.is_symlink() and entry.readlink().name.startswith(folder.name.removeprefix(_PREFIX)):
-                entry.readlink().unlink(missing_ok=True)
-    shutil.rmtree(folder, ignore_errors=True)
+        for disk in {entry.readlink().parent for entry in folder.iterdir() if entry.is_symlink()}:
+            for file in disk.glob(f"{folder.name.removeprefix(_PREFIX)}-*"):
+                file.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)

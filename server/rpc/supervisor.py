@@ -4,15 +4,15 @@ import logging
 import multiprocessing
 import signal
 import sys
-import tempfile
 import threading
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
 from ..logs import configure_logging
+from ..restarts import Restarts
 from ..runtime.footprint import Provision
+from ..scratch import scratch_folder
 from ..settings import Settings
 from ..updates.link import WriterLink
 from .listen import Registry, announce, reserve_port, serve_metrics
@@ -31,8 +31,8 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
 
-    with reserve_port(settings) as reserved, tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
-        port, peers = reserved.getsockname()[1], Peers(Path(folder), settings.workers)
+    with reserve_port(settings) as reserved, scratch_folder() as folder:
+        port, peers = reserved.getsockname()[1], Peers(folder, settings.workers)
         metrics_port = serve_metrics(settings, Registry(peers.metrics))
         own = settings.model_copy(update={"port": port})
         workers = [_spawn(own, writer, provision, peers, index) for index in range(settings.workers)]
@@ -45,11 +45,16 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
             if not stop.is_set():
                 report_ready(True)
                 announce(settings, port, metrics_port, reports[0])
+            restarts, starting = [Restarts() for _ in workers], set[int]()
             while not stop.wait(_CHECK_SECONDS):
                 if settings.health_port is not None:
                     report_ready(peers.is_any_ready())
-                for index, (process, _) in enumerate(workers):
-                    if not process.is_alive():
+                for index, (process, report) in enumerate(workers):
+                    is_alive = process.is_alive()
+                    if index in starting and _start_is_over(index, report, restarts[index], stop):
+                        starting.remove(index)
+                    if not is_alive and restarts[index].is_due:
+                        starting.add(index)
                         log.error("worker ended, starting another", extra={"worker": index, "status": process.exitcode})
                         workers[index] = _spawn(own, writer, provision, peers, index)
         finally:
@@ -86,6 +91,18 @@ def _next_report(report: Connection, stop: threading.Event) -> list[str] | None:
     if isinstance(outcome, ColdrowError):
         raise outcome
     return outcome
+
+
+def _start_is_over(index: int, report: Connection, restarts: Restarts, stop: threading.Event) -> bool:
+    try:
+        while report.poll():
+            if _next_report(report, stop) is not None:
+                restarts.succeeded()
+                return True
+    except ColdrowError:
+        log.error("worker did not start", extra={"worker": index, "pause_seconds": restarts.failed()})
+        return True
+    return False
 
 
 def _work(

@@ -1,5 +1,7 @@
 """The bases that compaction has made of a model's versions, in the state folder."""
 
+import contextlib
+import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -20,7 +22,6 @@ class Bases:
     def __init__(self, folder: Path, log: UpdateLog, bytes_a_second: int, most_changes: int) -> None:
         self.folder, self._log = folder, log
         self._bytes_a_second, self._most_changes = bytes_a_second, most_changes
-        folder.mkdir(exist_ok=True)
 
     def newest_of(self, origin: Bundle) -> Bundle:
         """The version itself, if it has none."""
@@ -34,6 +35,7 @@ class Bases:
                 f"{state.trimmed} have left the log (--update-log-size). Export it with update_sequence= set to the "
                 "last update that it stands for, or publish a snapshot."
             )
+        _require_files(base, origin)
         return base
 
     def start_of(self, digest: str, origin: Bundle) -> int:
@@ -67,8 +69,12 @@ class Bases:
             time.sleep(max(0, early))
 
         path.mkdir()
-        changes = net_changes(base, batches(), path)
-        manifest, evicted = Folding(path, pace, may_point=True).run(base, changes, through, evict)
+        try:
+            changes = net_changes(base, batches(), path)
+            manifest, evicted = Folding(path, pace, bases=self.folder).run(base, changes, through, evict)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)  # At once, as the disk may be full.
+            raise
         write_file(path / MANIFEST_NAME, manifest.to_bytes())
         sync_folder(path)
         sync_folder(self.folder)
@@ -91,3 +97,21 @@ class Bases:
     def leftovers(self, in_use: Collection[str]) -> list[Path]:
         kept = {*in_use, *(record.folder for record in self._log.state.bases)}
         return [path for path in self.folder.iterdir() if path.name not in kept]
+
+
+def _require_files(base: Bundle, origin: Bundle) -> None:
+    """A base on another disk points to the version's unchanged files, and follows a version that has moved."""
+    for file in base.manifest.files():
+        path = base.path / file
+        if path.exists() or not (base is origin or path.is_symlink()):
+            continue
+        if not origin.path.exists():
+            raise BundleError(
+                f"{origin.path} has gone, and updates need its rows. Put it back, or export a new version."
+            )
+        if base is not origin:
+            draft = base.path / ".link"
+            draft.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # Whoever reads the file will name it.
+                origin.link(file, draft, may_point=True)
+                draft.replace(path)

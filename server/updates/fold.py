@@ -23,11 +23,17 @@ class Folded(NamedTuple):
     evicted: dict[str, int]
 
 
-class Folding:
-    """`pace` is told the bytes of each stretch, and may sleep or raise. With `may_point`, no shard is ever copied."""
+def share_file(base: Bundle, file: str, folder: Path, bases: Path | None) -> None:
+    """Where no hard link can be made, a file is copied. Given the folder of `bases`, one outside it is pointed to."""
+    is_lasting = bases is not None and not (base.path / file).resolve().is_relative_to(bases.resolve())
+    base.link(file, folder / file, may_point=is_lasting)
 
-    def __init__(self, target: Path, pace: Callable[[int], object], may_point: bool) -> None:
-        self._target, self._pace, self._may_point = target, pace, may_point
+
+class Folding:
+    """`pace` is told the bytes of each stretch, and may sleep or raise. `bases` is as in `share_file`."""
+
+    def __init__(self, target: Path, pace: Callable[[int], object], bases: Path | None = None) -> None:
+        self._target, self._pace, self._bases = target, pace, bases
 
     def run(self, base: Bundle, changes: Mapping[str, NetChange], sequence: int, evict: Collection[str] = ()) -> Folded:
         tables = []
@@ -50,7 +56,7 @@ class Folding:
             changes, path = merged.changes_in(shard), self._target / shard.file
             if not shard.is_held or (changes.start >= changes.stop and not eviction):
                 for file in shard.files() if shard.is_held else ():
-                    merged.base.link(file, self._target / file, self._may_point)
+                    share_file(merged.base, file, self._target, self._bases)
                 shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
             elif table.virtual:
                 with VirtualWriter(path, table.dtype, table.dim, direct=True) as virtual:

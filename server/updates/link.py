@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import multiprocessing
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -17,6 +16,8 @@ from .. import sockets
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
 from ..errors import ColdrowError, UnavailableError
+from ..restarts import Restarts
+from ..scratch import scratch_folder
 from ..settings import Settings
 
 log = logging.getLogger(__name__)
@@ -52,17 +53,22 @@ def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
     if settings.state_dir is None:
         yield None
         return
-    with tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
-        link, stop = WriterLink(Path(folder) / "writer.sock"), threading.Event()
+    with scratch_folder() as folder:
+        link, stop = WriterLink(folder / "writer.sock"), threading.Event()
         process = _start(settings, link)
 
         def keep_alive() -> None:
             nonlocal process
+            restarts = Restarts()
             while not stop.wait(_CHECK_SECONDS):
-                if not process.is_alive():
+                if not process.is_alive() and restarts.is_due:
                     log.error("writer ended, starting another", extra={"status": process.exitcode})
-                    with contextlib.suppress(ColdrowError, OSError):
+                    try:
                         process = _start(settings, link)
+                        restarts.succeeded()
+                    except (ColdrowError, OSError) as error:
+                        fields = {"error": str(error), "pause_seconds": restarts.failed()}
+                        log.error("writer cannot start", extra=fields)
 
         keeper = threading.Thread(target=keep_alive, name="coldrow-writer", daemon=True)
         keeper.start()

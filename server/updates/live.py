@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..bundle.documents import sync_folder
+from ..bundle.documents import make_folder, sync_folder
 from ..bundle.folder import Bundle
 from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
@@ -21,6 +21,7 @@ from .bases import Bases
 from .batch import Batch, checked_changes
 from .feed import Feed
 from .log import BaseRecord, UpdateLog
+from .safeguards import Witness
 
 log = logging.getLogger(__name__)
 
@@ -52,20 +53,22 @@ class LiveModel:
         self.folder, self._index_bytes = folder, settings.update_index_size
         self._is_replicated = settings.replicates
         self._overlays = folder / "overlays"
-        self._overlays.mkdir(parents=True, exist_ok=True)
+        for own in (self._overlays, folder / "bases", folder / "log"):
+            make_folder(own)
         # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
         self._orphans = list(self._overlays.iterdir())
         for orphan in self._orphans:
             feeds.supersede(orphan)
-        self.log = UpdateLog(folder / "log")
+        self.log = UpdateLog(folder / "log", witness=Witness(folder))
         self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, self._index_bytes // 32)
-        for own in (folder, folder.parent, folder.parent.parent):
-            sync_folder(own)
         self._lock = threading.Condition()  # For the log's changes, and all that follows.
         self.feeds: list[Feed] = []
         self.counts: Counter[str] = Counter()
         self._works: list[_Work] = []
         self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # By version.
+        self.upkeep_error = ""
+        with contextlib.suppress(OSError):
+            self.tidy()  # The first overlay may need the space.
 
     def current(self, digest: str) -> Feed | None:
         return next((f for f in list(self.feeds) if f.digest == digest and not f.changes.superseded), None)
@@ -217,6 +220,9 @@ class LiveModel:
                 if (feed.digest in waited_for and not feed.changes.superseded) or not feed.remove_if_unheld()
             ]
             self._lock.notify_all()
+            if not self._works:  # A removal that has failed leaves a folder that nothing knows.
+                for folder in {*self._overlays.iterdir()} - {*self._orphans, *(feed.folder for feed in self.feeds)}:
+                    feeds.remove_if_unheld(folder)
             in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in self._works))
             leftovers = self._bases.leftovers(in_use)
         for path in leftovers:
@@ -246,6 +252,10 @@ class LiveModel:
 
     def _wait_for_room(self, batch: Batch) -> None:
         if not self._lock.wait_for(lambda: self._has_room(batch), _PATIENCE_SECONDS):
+            if self._orphans:
+                raise UnavailableError("Updates wait for the server to reopen them. If this lasts, its log tells why.")
+            if self.upkeep_error:
+                raise UnavailableError(f"Updates wait for a compaction, which fails: {self.upkeep_error.rstrip('.')}.")
             raise UnavailableError(
                 "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
             )
@@ -290,14 +300,15 @@ class LiveModel:
         return folded, evicted
 
     def _make_feed(self, origin: Bundle, base: Bundle, work: _Work) -> Feed:
-        """If the log has more than an overlay should start with, it is folded in first."""
+        """If the log has more than an overlay should start with, it is folded in first, if the disk has room."""
+        most = 1 - _MOST_A_BATCH
         while True:
             feed = Feed(self._overlays, origin, base, self._index_bytes)
             try:
-                if self._catch_up(feed):  # Most of it, while updates go on.
+                if self._catch_up(feed, most):  # Most of it, while updates go on.
                     with self._lock:
                         work.check()
-                        if self._catch_up(feed):
+                        if self._catch_up(feed, most):
                             if old := self.current(feed.digest):
                                 old.changes.supersede()
                             feed.hand_over()
@@ -307,16 +318,21 @@ class LiveModel:
                 feed.remove()
                 raise
             feed.remove()
-            base, _ = self._fold(origin, base, work, ())
+            try:
+                base, _ = self._fold(origin, base, work, ())
+            except OSError:
+                if most == 1:
+                    raise
+                most = 1
 
-    def _catch_up(self, feed: Feed) -> bool:
+    def _catch_up(self, feed: Feed, most: float) -> bool:
         """Small batches are written together, as each write costs more than its rows do."""
         through, share = self.log.state.sequence, 0.0
         batches: list[Batch] = []
         for batch in self.log.between(feed.changes.sequence, through):
             batches.append(batch)
             share += feed.share_of(batch)
-            if feed.fullness() + share > 1 - _MOST_A_BATCH:
+            if feed.fullness() + share > most:
                 return False
             if len(batches) >= _BATCHES_AT_ONCE or share >= _SHARE_AT_ONCE:
                 feed.publish(feed.write_rows(batches), batch.sequence)

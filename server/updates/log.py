@@ -11,6 +11,7 @@ import rocksdict
 from ..bundle.documents import Document, FileName, Record, crc32c
 from ..errors import StorageError, UnavailableError
 from .batch import Batch, Mark
+from .safeguards import Witness
 
 # The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
 _BATCH = struct.Struct(">cQ")
@@ -53,8 +54,8 @@ class LogState(Document):
 class UpdateLog:
     """Each change is atomic, and durable when it returns. Callers take turns to make them."""
 
-    def __init__(self, path: Path, read_only: bool = False) -> None:
-        self.path, self.has_failed = path, False
+    def __init__(self, path: Path, read_only: bool = False, witness: Witness | None = None) -> None:
+        self.path, self.has_failed, self._witness = path, False, witness
         options = rocksdict.Options(raw_mode=True)
         options.create_if_missing(not read_only)
         options.set_compression_type(rocksdict.DBCompressionType.none())
@@ -69,10 +70,16 @@ class UpdateLog:
         # The default would drop all that follows a damaged record, without a word.
         options.set_wal_recovery_mode(rocksdict.DBRecoveryMode.tolerate_corrupted_tail_records())
         access = rocksdict.AccessType.read_only(False) if read_only else rocksdict.AccessType.read_write()
-        with self._errors():
-            self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)
-            stored = self._store.get(_STATE)
-        self.state = LogState.from_bytes(stored, path) if stored else LogState()
+        try:
+            with self._errors():
+                self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)
+                stored = self._store.get(_STATE)
+            self.state = LogState.from_bytes(stored, path) if stored else LogState()
+            if witness and self.state.joined is not False:  # One that is being copied may start over.
+                witness.check(self.state.sequence)
+        except BaseException:
+            self.close()  # Or its lock would be the next attempt's error.
+            raise
 
     def last_of(self, publisher: str) -> int | None:
         with self._errors():
@@ -157,6 +164,8 @@ class UpdateLog:
             self.has_failed = True  # Only opening it again tells whether the write is there.
             raise
         self.state = state
+        if sync and self._witness:
+            self._witness.note(state.sequence)
 
     def checkpoint(self, path: Path) -> None:
         with self._errors():

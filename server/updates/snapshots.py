@@ -8,13 +8,12 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..bundle.documents import Document, open_regular_file, sync_folder, write_file
+from ..bundle.documents import Document, make_folder, open_regular_file, sync_folder, write_file
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME, Manifest
 from ..errors import (
@@ -27,7 +26,9 @@ from ..errors import (
     quoted,
     suggestion,
 )
+from ..scratch import scratch_folder
 from .changes import NetChange, net_changes
+from .fold import share_file
 from .handles import SnapshotTable
 from .live import LiveModel
 from .log import UpdateLog
@@ -125,11 +126,11 @@ class Snapshot:
     @contextlib.contextmanager
     def _log(self) -> Iterator[UpdateLog]:
         """Through a folder of links, as rocksdict writes a file of its own even when it only reads."""
-        with tempfile.TemporaryDirectory(prefix="coldrow-") as folder:
+        with scratch_folder() as folder:
             for file in (self.path / "log").glob("*"):
-                (Path(folder) / file.name).symlink_to(file.absolute())
+                (folder / file.name).symlink_to(file.absolute())
             try:
-                log = UpdateLog(Path(folder), read_only=True)
+                log = UpdateLog(folder, read_only=True)
             except StorageError:
                 raise StorageError(f"{self.path / 'log'} is missing, incomplete or damaged. {_COPY_AGAIN}") from None
             with contextlib.closing(log):
@@ -148,10 +149,12 @@ def take(model: LiveModel, origin: Bundle, folder: Path, name: str) -> Snapshot:
     if path.exists():
         raise InvalidArgumentError(f"There is a snapshot {quoted(path.name)} already. Clear it, or use another name.")
     try:
+        make_folder(folder)
         (draft / "holds").mkdir(parents=True)
         with model.checkpointed(origin, draft / "log") as (base, sequence):
             (draft / "base").mkdir()
-            base.link_files(draft / "base", may_point=True)
+            for file in base.manifest.files():
+                share_file(base, file, draft / "base", model.folder / "bases")
         write_file(draft / "base" / MANIFEST_NAME, base.manifest.to_bytes())
         for number in range(len(base.manifest.tables)):
             (draft / "holds" / str(number)).touch()
@@ -164,7 +167,6 @@ def take(model: LiveModel, origin: Bundle, folder: Path, name: str) -> Snapshot:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     sync_folder(folder)
-    sync_folder(folder.parent)
     return Snapshot(path)
 
 
@@ -194,10 +196,15 @@ def all_in(folder: Path) -> list[Snapshot]:
 
 def remove_leftovers(folder: Path) -> None:
     """Those that were being made or being cleared when a process died."""
-    for path in folder.glob(".*"):
-        shutil.rmtree(path, ignore_errors=True)
+    remove_drafts(folder)
     for snapshot in all_in(folder):
         snapshot.clear([])
+
+
+def remove_drafts(folder: Path) -> None:
+    """No snapshot may be under way."""
+    for path in folder.glob(".*"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _path_of(folder: Path, name: str) -> Path:
@@ -211,4 +218,6 @@ def _path_of(folder: Path, name: str) -> Path:
 
 def _remove(path: Path) -> None:
     with contextlib.suppress(FileNotFoundError):  # Another process has let go of its table at the same moment.
-        shutil.rmtree(path.rename(path.with_name(f".{secrets.token_hex(8)}")), ignore_errors=True)
+        hidden = path.rename(path.with_name(f".{secrets.token_hex(8)}"))
+        sync_folder(path.parent)
+        shutil.rmtree(hidden, ignore_errors=True)

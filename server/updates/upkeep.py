@@ -34,7 +34,9 @@ class Upkeep:
                 evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
                 if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed):
                     self._model.compact(feed.origin, evict)
+            self._model.upkeep_error = ""
         except Exception as error:
+            self._model.upkeep_error = str(error)
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
             expected = isinstance(error, ColdrowError | OSError)
             log.error("compaction failed", extra={"error": str(error)}, exc_info=not expected)

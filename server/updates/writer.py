@@ -26,9 +26,10 @@ from ..logs import configure_logging
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from . import snapshots
-from .feed import supersede
+from .feed import remove_if_unheld, supersede
 from .live import LiveModel
 from .replica import Replica
+from .safeguards import Reserve
 from .upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -45,11 +46,17 @@ class Writer:
         self._models: dict[str, LiveModel] = {}
         self._links = Links(settings) if settings.replicates else None
         self._replicas: dict[str, Replica] = {}
-        self._opening = threading.Lock()
+        self._opening, self._snapshotting = threading.Lock(), threading.Lock()
         lock_state_dir(self._state_dir)
         snapshots.remove_leftovers(self._state_dir / "snapshots")
-        for orphan in self._state_dir.glob("updates/*/overlays/*"):  # Its readers then open the model here.
-            supersede(orphan)
+        orphans = list(self._state_dir.glob("updates/*/overlays/*"))
+        for orphan in orphans:
+            supersede(orphan)  # Its readers then open the model here.
+        self._reserve = Reserve(self._state_dir)
+        is_short = self._reserve.is_short()
+        # While readers remain, predictions go on, and the reserve is kept for a start without any.
+        if not [orphan for orphan in orphans if not remove_if_unheld(orphan)] and is_short:
+            self._reserve.release()
 
     def handlers(self) -> sockets.Handlers:
         methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
@@ -76,7 +83,8 @@ class Writer:
         self._entrance(origin.name).discard_after(origin, after)
 
     def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
-        return snapshots.take(self._model(origin.name), origin, self._state_dir / "snapshots", name).metadata()
+        with self._snapshotting:
+            return snapshots.take(self._model(origin.name), origin, self._state_dir / "snapshots", name).metadata()
 
     def snapshots(self) -> list[dict[str, Any]]:
         return [snapshot.metadata() for snapshot in snapshots.all_in(self._state_dir / "snapshots")]
@@ -123,6 +131,11 @@ class Writer:
                 os._exit(1)
             with contextlib.suppress(OSError):
                 model.tidy()
+        self._reserve.take()
+        if self._snapshotting.acquire(blocking=False):
+            with contextlib.suppress(OSError):
+                snapshots.remove_drafts(self._state_dir / "snapshots")
+            self._snapshotting.release()
 
     def _entrance(self, name: str) -> LiveModel | Replica:
         return self._replica(name) if self._links else self._model(name)
