@@ -1,0 +1,63 @@
+"""The order of write, fsync and rename, from a log of the real calls.
+
+It assumes only what POSIX promises: a file's bytes last once the file is synced, and a name once its folder is.
+"""
+
+import re
+from pathlib import Path
+
+from .shim import CHANGE, TRACE
+
+# Nothing reads these after a restart, or needs them to be whole.
+_PASSING = re.compile(r"/overlays|/\.piles|\(deleted\)|/(LOCK|LOG[^/]*|rocksdict-config\.json|acknowledged|reserve)$")
+
+
+def assert_durable(rig, action):
+    """All that it writes is synced before it is published by a rename or in the log, and by the time it returns."""
+    rig.shim.trace.write_text("")
+    with rig.shim.doing(TRACE, CHANGE, rig.folder):
+        action()
+    unsynced, syncs = set(), 0  # Pairs of what to sync, and for whose sake.
+    for line in rig.shim.trace.read_text().splitlines():
+        verb, path, other = line.split("\t")
+        own = Path(path)
+        if _PASSING.search(path):
+            continue
+        if verb == "WRITE":
+            if own.parent == rig.live / "log" and own.suffix == ".log":
+                _assert_none(unsynced, rig.live / "bases", "the log was written")
+            unsynced.add((own, own))
+        elif verb == "NAME":
+            unsynced.add((own.parent, own))
+        elif verb == "SYNC":
+            unsynced, syncs = {pair for pair in unsynced if pair[0] != own}, syncs + 1
+        elif verb == "REMOVE":
+            unsynced = {pair for pair in unsynced if not pair[1].is_relative_to(own)}
+        elif verb == "RENAME":
+            unsynced.discard((own.parent, own))
+            if "/." not in other.removeprefix(str(rig.folder)):  # Hidden folders are drafts.
+                _assert_none(unsynced, own, f"it was renamed to {other}")
+            unsynced = {tuple(Path(str(each).replace(path, other)) for each in pair) for pair in unsynced}
+            if Path(other).parent == rig.model:
+                _assert_none(unsynced, rig.folder / "disk", "its version was published")
+            unsynced.add((Path(other).parent, Path(other)))
+    assert syncs
+    _assert_none(unsynced, rig.folder, "the call returned")
+
+
+def _assert_none(unsynced, under, when):
+    found = [f"{what} (for {why.name})" for what, why in unsynced if why.is_relative_to(under)]
+    assert not found, f"not synced when {when}: {found}"
+
+
+def check_order(rig):
+    def export_afar():
+        rig.exporter.run("export", rig.folder / "a/new/place/items", 10, 1, 0, [rig.folder / "a/new/disk"])
+
+    def restore():
+        rig.exporter.run("restore", rig.snapshot(), rig.folder / "peer/models/items", rig.folder / "peer/own/state")
+
+    for action in (rig.update, rig.compact, rig.update, rig.evict, rig.snapshot, rig.snapshot, restore):
+        assert_durable(rig, action)
+    for action in (rig.export, rig.export, rig.publish, export_afar):
+        assert_durable(rig, action)

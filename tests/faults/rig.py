@@ -1,0 +1,255 @@
+"""A real server under the shim, the things that users do to it, and the check of all that it holds."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder, versions_in
+from coldrow.process import ServerProcess
+from coldrow.updates.log import UpdateLog
+from coldrow.updates.writer import folder_of
+from tests.serving.support import eventually, singles
+from tests.updates.support import connect
+
+from .exporter import Exporter
+from .history import DIM, TABLES, History, ids_of
+from .shim import Shim
+
+MODEL = "items"
+# Small enough that the cache turns over, the overlay fills and the log is trimmed all the time.
+_SETTINGS = {"cache_size": "32KiB", "update_index_size": "512KiB", "update_log_size": "1MiB", "workers": 1}
+
+
+def patiently(action):
+    """Until the server has recovered. A wrong answer is never tried again."""
+    deadline = time.monotonic() + 90
+    while True:
+        try:
+            return action()
+        except coldrow.ColdrowError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+    def has_ended(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return True
+
+    eventually(lambda: all(map(has_ended, processes)))
+
+
+class Rig:
+    def __init__(self, folder, seed, rows=1500, state=None, **settings):
+        self.folder, self.model, self.state = folder, folder / "models" / MODEL, state or folder / "state"
+        self.live = folder_of(self.state, MODEL)
+        self.random, self.history = np.random.default_rng(seed), History(seed, rows)
+        self.settings, self.counts = _SETTINGS | {"state_dir": self.state, "poll_seconds": 0} | settings, Counter()
+        self.server = self.client = None
+        self._snapshots, self._evicted = set(), {}  # Those that were acknowledged.
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.tools, self._temporary = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
+            self.shim = Shim(self.tools)
+            self.environment = os.environ | self.shim.environment | {"TMPDIR": str(self._temporary)}
+            self.exporter = stack.enter_context(contextlib.closing(Exporter(self.environment)))
+            self.export()
+            self.start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind, *_):
+        with self._stack:
+            if kind:
+                print(*self.server.events[-8:], sep="\n")
+            self.stop()
+
+    def start(self):
+        self.server = ServerProcess(self.model, environment=self.environment, **self.settings)
+        self.client = connect(self.server, retries=0, connections=4 * self.settings["workers"])
+
+    def stop(self):
+        self.client.close()
+        self.server.stop()
+
+    def family(self):
+        server = psutil.Process(self.server.process.pid)
+        return [server, *server.children(recursive=True)]
+
+    def spawned(self):
+        """The writer, and the workers if there are several."""
+        children = [child for child in self.family()[1:] if "spawn_main" in " ".join(child.cmdline())]
+        workers = [child for child in children if any("libtorch" in own.path for own in child.memory_maps())]
+        return next(child for child in children if child not in workers), workers
+
+    def update(self):
+        sequence, rows, deletes = self.history.next_batch()
+        done = self.client.update(rows, deletes, publisher="trainer", sequence=sequence)
+        assert done.update_sequence == sequence, f"batch {sequence} was acknowledged as {done}"
+        self.history.acknowledged = sequence
+
+    def look(self, slots=None, evicted=None, **keywords):
+        history, floor = self.history, self.history.acknowledged
+        if slots is None:
+            slots = np.concatenate([self.random.integers(0, most, 16) for most in (200, history.rows)])
+        answer = self.client.lookup({table: singles(ids_of(table, slots)) for table in TABLES}, **keywords)
+        version, sequence = answer.version, answer.update_sequence
+        assert floor <= sequence <= history.sent, f"update {floor} was acknowledged, and the answer is of {sequence}"
+        for table in TABLES:
+            history.check(table, slots, answer[table], version, sequence, (evicted or {}).get(version, 0))
+        self.counts["rows checked"] += len(slots) * len(TABLES)
+        return answer
+
+    def look_at_all(self):
+        return self.look(np.arange(self.history.rows), dict(self._evicted))
+
+    def compact(self):
+        self.client.compact(MODEL)
+
+    def evict(self):
+        evicted, version, sequence = self._evicted, self.serving(), self.history.acknowledged
+        self.client.compact(MODEL, evict=True)
+        evicted[version] = sequence
+
+    def snapshot(self):
+        """Takes one, and clears the others a table at a time."""
+        older = self.client.snapshots()
+        self._snapshots = {(name := self.client.create_snapshot(MODEL).name)}
+        for snapshot in older:
+            for tables in [[table] for table in snapshot.tables] or [[]]:
+                self.client.clear_snapshot(snapshot.name, tables)
+        return self.state / "snapshots" / name
+
+    def export(self):
+        """With its rows on a second disk every other time."""
+        version, sequence = self._next_version(), max(0, self.history.acknowledged - 20)
+        self.history.sources[version] = version, sequence
+        disks = [] if version % 2 else [self.folder / "disk"]
+        self.exporter.run("export", self.model, self.history.rows, version, sequence, disks)
+
+    def publish(self):
+        snapshot = coldrow.open_snapshot(self.snapshot())
+        self.history.sources[self._next_version()] = self.history.sources[snapshot.version]
+        self.exporter.run("publish", snapshot.path, self.model)
+
+    def swap(self):
+        """To the newest version, or from that to the one before."""
+        self._evicted = {}  # They belong to a version, and need not outlive its turn.
+        serving, versions = self.serving(), versions_in(self.model)
+        try:
+            self.client.pin(MODEL, [version for version in versions if version != serving][-1])
+        except coldrow.BundleError as error:
+            if "have left the log" not in str(error):
+                raise
+            self.counts["swaps refused for a trimmed log"] += 1
+
+    def renew(self):
+        """Serves a new version, and deletes those that no longer matter."""
+        self.export()
+        self.swap()
+        self.prune()
+
+    def prune(self):
+        needed = {self.serving(), *versions_in(self.model)[-2:], *(own.version for own in self.client.snapshots())}
+        for version in set(versions_in(self.model)) - needed:
+            for file in (self.model / str(version)).iterdir():
+                file.resolve().unlink()
+            shutil.rmtree(self.model / str(version))
+
+    def serving(self):
+        return self.client.metadata().version
+
+    @contextlib.contextmanager
+    def busy(self, *actions, pause=0.005, allowed=coldrow.ColdrowError):
+        """Repeats each in a thread. Gives the errors that they have met. `pause` may be a dictionary by action."""
+        over, errors = threading.Event(), []
+
+        def repeat(action):
+            while not over.is_set():
+                try:
+                    action()
+                    self.counts[action.__name__] += 1
+                except allowed as error:
+                    errors.append(error)
+                over.wait(pause[action] if isinstance(pause, dict) else pause)
+
+        with ThreadPoolExecutor(len(actions)) as pool:
+            self._threads = [pool.submit(repeat, action) for action in actions]
+            try:
+                yield errors
+            finally:
+                over.set()
+                for thread in self._threads:
+                    thread.result()
+
+    def wait(self, condition):
+        """While `busy`, whose failures it raises at once."""
+        eventually(lambda: [thread.result() for thread in self._threads if thread.done()] or condition())
+
+    def wait_for_workers(self):
+        eventually(lambda: len(patiently(self.client.metrics).by("worker", "queue_depth")) == self.settings["workers"])
+
+    def check_all(self):
+        """Every acknowledged update is there and no half batch, updates go on, and nothing is left over."""
+        patiently(self.look_at_all)
+        patiently(self.update)
+        for _ in range(4 * self.settings["workers"] - 3):
+            patiently(self.look_at_all)
+        for version in versions_in(self.model):
+            assert not ModelFolder.at(self.model).open(version).verify()
+        assert self._snapshots <= {path.name for path in self.state.glob("snapshots/*")}
+        for path in self.state.glob("snapshots/[!.]*"):
+            self._check_snapshot(coldrow.open_snapshot(path))
+        if any(self.model.glob(".*")):  # The next export removes what a killed one has left.
+            self.export()
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: not self._leftovers())
+        assert not self._leftovers(), f"left over: {self._leftovers()}"
+
+    def _next_version(self):
+        return max(versions_in(self.model), default=0) + 1
+
+    def _check_snapshot(self, snapshot):
+        slots = np.arange(self.history.rows)
+        for name, table in snapshot.tables.items():
+            rows = table.narrow(0, 0, table.shape[0]).numpy()
+            if table.ids is not None:
+                stored = dict(zip(np.asarray(table.ids).tolist(), rows, strict=True))
+                rows = np.array([stored.get(own, np.zeros(DIM)) for own in ids_of(name, slots).tolist()])
+            self.history.check(name, slots, rows, snapshot.version, snapshot.update_sequence)
+
+    def _leftovers(self):
+        with tempfile.TemporaryDirectory() as links:  # The writer has the log itself open.
+            for file in (self.live / "log").iterdir():
+                Path(links, file.name).symlink_to(file)
+            try:
+                with contextlib.closing(UpdateLog(Path(links), read_only=True)) as log:
+                    recorded = {base.folder for base in log.state.bases}
+            except coldrow.StorageError as error:
+                return [error]
+        linked = {file.resolve() for file in self.model.glob("*/*")}
+        return [
+            *(base for base in self.live.glob("bases/*") if base.name not in recorded),
+            *list(self.live.glob("overlays/*"))[1:],
+            *self.state.glob("snapshots/.*"),
+            *self.model.glob(".*"),
+            *(file for file in self.folder.glob("disk/*") if file not in linked),
+            *list(self._temporary.glob("coldrow-*"))[1 + (self.settings["workers"] > 1) :],
+        ]

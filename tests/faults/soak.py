@@ -1,0 +1,82 @@
+"""Traffic, updates and swaps for a long time, in which memory, descriptors and disk use must stay flat."""
+
+import contextlib
+import time
+
+import numpy as np
+import psutil
+
+from benchmarks.measure import family_memory
+from tests.serving.support import eventually
+
+from .rig import Rig
+
+MINUTES = 20
+MEMORY_BYTES = 1 << 30
+# How far the median of the last quarter may lie above that of the second. The first fills the cache and the log.
+_SLACK = {"memory MiB": 16, "descriptors": 8, "threads": 8, "mappings": 40, "disk MiB": 16}
+
+
+def usage(rig):
+    totals = dict.fromkeys(_SLACK, 0)
+    totals["memory MiB"] = family_memory(rig.server.process.pid) / 2**20
+    for process in rig.family():
+        totals["descriptors"] += process.num_fds()
+        totals["threads"] += process.num_threads()
+        totals["mappings"] += sum(own.path.startswith(str(rig.folder)) for own in process.memory_maps(grouped=False))
+    blocks = {}
+    with contextlib.suppress(FileNotFoundError):
+        for file in rig.state.rglob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                blocks[file.lstat().st_ino] = file.lstat().st_blocks
+    totals["disk MiB"] = sum(blocks.values()) / 2048
+    return totals
+
+
+def repeat_swaps(rig, times):
+    """Too short to show memory, but it shows a file that a swap leaves open or mapped."""
+
+    def swap(rounds):
+        for _ in range(rounds):
+            rig.renew()
+            rig.update()
+            rig.compact()
+            rig.snapshot()
+        rig.check_all()
+
+    def held():
+        own = usage(rig)
+        return np.array([own["descriptors"], own["mappings"]])
+
+    swap(1)
+    before = held()
+    swap(times)
+    eventually(lambda: (held() < before + times).all())
+
+
+def run(folder, seed):
+    settings = {"memory": MEMORY_BYTES, "cache_size": "2MiB", "update_index_size": "2MiB", "update_log_size": "8MiB"}
+    with Rig(folder, seed, rows=20_000, **settings) as rig:
+
+        def change_versions():
+            rig.client.compact("items", evict=True)
+            rig.snapshot()
+            rig.renew()
+
+        samples, end = [], time.monotonic() + 60 * MINUTES
+        pauses = {rig.look: 0.005, rig.update: 0.03, change_versions: 10}
+        with rig.busy(*pauses, pause=pauses, allowed=()):
+            while time.monotonic() < end:
+                rig.wait(lambda: time.sleep(1) or True)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    samples.append(usage(rig))
+        rig.check_all()
+        figures = dict(rig.counts) | {"compactions": rig.client.metrics().total("update_compactions_total")}
+
+    quarters = {name: np.array_split([own[name] for own in samples], 4) for name in _SLACK}
+    medians = {name: [round(float(np.median(own))) for own in parts] for name, parts in quarters.items()}
+    peaks = {name: round(max(own[name] for own in samples)) for name in _SLACK}
+    figures |= {name: f"medians by quarter {medians[name]}, peak {peaks[name]}" for name in _SLACK}
+    assert peaks["memory MiB"] <= MEMORY_BYTES / 2**20, figures
+    assert all(medians[name][3] <= medians[name][1] + slack for name, slack in _SLACK.items()), figures
+    return figures

@@ -1,0 +1,97 @@
+"""A small, seeded form of each check. `python -m tests.faults` runs the long ones."""
+
+import contextlib
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+import coldrow
+from coldrow.updates.live import LiveModel
+from tests.updates.test_recovery import Local
+
+from . import concurrency, crashes, disks, order, soak
+from .history import History, rows_of
+from .rig import Rig
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the faults are injected through LD_PRELOAD")
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("faults").resolve(), seed=1) as made:
+        yield made
+
+
+def test_the_check_notices_a_lost_update():
+    history, slots = History(1, 200), np.arange(200)
+    history.sources[1] = (1, 0)
+    history.next_batch()
+    history.check("ssd", slots, rows_of("ssd", slots, -1), version=1, sequence=0)
+    with pytest.raises(AssertionError, match="12 wrong rows"):
+        history.check("ssd", slots, rows_of("ssd", slots, -1), version=1, sequence=1)
+
+
+def test_all_is_synced_before_it_is_published(rig):
+    order.check_order(rig)
+
+
+def test_swaps_leave_nothing_open(rig):
+    soak.repeat_swaps(rig, 4)
+
+
+def test_all_at_once(rig):
+    concurrency.mix(rig, swaps=2)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        disks.bad_reads,
+        disks.stalled_read,
+        disks.full_disk,
+        disks.read_only_folder,
+        disks.no_hard_links,
+        disks.deleted_version,
+        disks.writer_that_cannot_start,
+    ],
+)
+def test_a_disk_fault(rig, scenario):
+    scenario(rig)
+
+
+@pytest.mark.parametrize("work", crashes.WORK)
+def test_a_passing_fault(rig, work):
+    disks.passing_fault(rig, work)
+
+
+@pytest.mark.parametrize("kind", disks.DAMAGES)
+def test_damage_to_the_state_folder(rig, kind):
+    disks.damage_while_serving(rig, kind)
+
+
+def test_a_log_that_has_lost_its_end_is_refused(tmp_path):
+    local = Local(tmp_path)
+    origin = local.export()
+    local.model.open(origin)
+    local.send(origin, 10)
+    copy = shutil.copytree(tmp_path / "state", tmp_path / "copy")  # As a kill leaves it.
+    local.model.log.close()
+    (tail,) = copy.glob("log/*.log")
+    os.truncate(tail, tail.stat().st_size - 1)
+    for _ in range(2):
+        with pytest.raises(coldrow.StorageError, match="ends at update 9, but 10 was acknowledged"):
+            LiveModel(copy, local.settings)
+    (copy / "acknowledged").unlink()
+    with contextlib.closing(LiveModel(copy, local.settings).log) as log:
+        assert log.state.sequence == 9
+
+
+@pytest.mark.parametrize(
+    ("work", "victim"),
+    [("evict", "writer"), ("snapshot", "writer"), ("export", "export"), ("swap", "server")],
+)
+def test_a_kill(rig, work, victim):
+    crashes.crash(rig, work, victim)
