@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PoolRequest(_message.Message):
-    __slots__ = ("model", "version", "digest", "shard", "shards", "ids", "lengths", "weights", "sequence")
+    __slots__ = ("model", "version", "digest", "shard", "shards", "ids", "lengths", "weights", "sequence", "needs_updates")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class PoolRequest(_message.Message):
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_UPDATES_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
     digest: str
@@ -26,15 +27,18 @@ class PoolRequest(_message.Message):
     lengths: bytes
     weights: bytes
     sequence: int
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., ids: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., sequence: _Optional[int] = ...) -> None: ...
+    needs_updates: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., ids: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., sequence: _Optional[int] = ..., needs_updates: _Optional[bool] = ...) -> None: ...
 
 class PoolResponse(_message.Message):
-    __slots__ = ("outputs", "sequence")
+    __slots__ = ("outputs", "sequence", "keeps_updates")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_UPDATES_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedScalarFieldContainer[bytes]
     sequence: int
-    def __init__(self, outputs: _Optional[_Iterable[bytes]] = ..., sequence: _Optional[int] = ...) -> None: ...
+    keeps_updates: bool
+    def __init__(self, outputs: _Optional[_Iterable[bytes]] = ..., sequence: _Optional[int] = ..., keeps_updates: _Optional[bool] = ...) -> None: ...
 
 class Addressee(_message.Message):
     __slots__ = ("model", "shard", "replica")

@@ -38,6 +38,7 @@ class ShardServers:
         self._failed_at: dict[Link, float] = {}
         self._counts: Counter[tuple[str, str, str]] = Counter()
         self._lock = threading.Lock()
+        self.have_updates = False  # Once one is known to keep updates, a server without them would give old rows.
 
     def start(self, requests: Mapping[int, pb.PoolRequest], deadlines: Sequence[float | None]) -> "Round":
         """`deadlines` are those of the batch's requests, on the clock of time.monotonic."""
@@ -48,6 +49,8 @@ class ShardServers:
     def finish(self, started: "Round") -> dict[int, pb.PoolResponse]:
         """The shards' replies, all after one and the same update."""
         replies = started.wait()
+        if self.have_updates and not all(reply.keeps_updates for reply in replies.values()):
+            replies = started.again(started.requests).wait()
         for _ in range(_ATTEMPTS):
             lowest = min(reply.sequence for reply in replies.values())
             ahead = {}
@@ -124,6 +127,7 @@ class Round:
         self._hedge_at.pop(shard, None)
         if self._untried[shard]:
             self._hedge_at[shard] = now + self._hedge_seconds
+        self.requests[shard].needs_updates = self._servers.have_updates
         self._calls[link] = link.start("Pool", self.requests[shard], self._deadline - now)
         self._calls[link].add_done_callback(lambda _: ended.put(link))
 
@@ -136,6 +140,8 @@ class Round:
             self._errors[shard].append(error.with_traceback(None))
         else:
             self._servers.note(link, "ok")
+            if reply.keeps_updates:
+                self._servers.have_updates = True
             self._hedge_at.pop(shard, None)
             for index, other in enumerate(rivals):
                 if index < rivals.index(link):

@@ -24,10 +24,16 @@ def _pool(request: pb.PoolRequest, call: Call) -> Work | pb.PoolResponse:
         )
     if request.digest != part.whole:
         raise BundleError(f"This server's version {model.version} is another export than the front's. Copy it again.")
+    keeps_updates = model.overlay is not None
+    if request.needs_updates and not keeps_updates:
+        raise UnavailableError(
+            "This server has no --state-dir, and others have, so it lacks their updates. Give it one. If none of them "
+            "has one any more, restart the front."
+        )
     if sequence is not None and not model.manifest.update_sequence <= sequence <= model.engine.sequence():
         raise UnavailableError(f"This server does not have the rows as they were after update {sequence}.")
     if not request.lengths:
-        return pb.PoolResponse(sequence=model.engine.sequence())
+        return pb.PoolResponse(sequence=model.engine.sequence(), keeps_updates=keeps_updates)
 
     try:
         ids, lengths = np.frombuffer(request.ids, np.int64), np.frombuffer(request.lengths, np.int32)
@@ -39,7 +45,8 @@ def _pool(request: pb.PoolRequest, call: Call) -> Work | pb.PoolResponse:
     def reply(answer: Result) -> pb.PoolResponse:
         pooled, *unpooled = answer.values()
         outputs = [model.engine.filled_bags.take(pooled, lengths.reshape(len(pieces.names), -1)), *unpooled]
-        return pb.PoolResponse(outputs=[rows.tobytes() for rows in outputs], sequence=answer.update_sequence)
+        data = [rows.tobytes() for rows in outputs]
+        return pb.PoolResponse(outputs=data, sequence=answer.update_sequence, keeps_updates=keeps_updates)
 
     return Work(model, "pool", Inputs({}, [pieces], frozenset()), reply, sequence)
 

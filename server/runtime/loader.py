@@ -1,9 +1,12 @@
 """Makes a version ready for traffic: opens it, checks it, and warms it."""
 
 import contextlib
+import fcntl
 import logging
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -48,6 +51,7 @@ class Loader:
         if self.host.shard_servers:
             require_version(bundle, self.host.shard_servers)
         model = LoadedModel(bundle, self.host, self._writer.open_overlay(bundle) if self._writer else None, like)
+        _mark_in_use(model)
         _rehearse(model)
         return model
 
@@ -139,6 +143,14 @@ def _inode(model: LoadedModel, shard: ShardSpec) -> tuple[str, int, int] | None:
     except OSError:
         return None
     return shard.file_id, status.st_dev, status.st_ino
+
+
+def _mark_in_use(model: LoadedModel) -> None:
+    """`coldrow sync` deletes no version whose folder has this lock."""
+    with contextlib.suppress(OSError):
+        folder = os.open(model.origin.path, os.O_RDONLY)
+        weakref.finalize(model, os.close, folder)
+        fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def _rehearse(model: LoadedModel) -> None:

@@ -48,6 +48,7 @@ class Replica:
             if not self._model.has_orphans:  # Their readers are serving, and entries wait until they have moved on.
                 with contextlib.suppress(UnavailableError):
                     self.catch_up()
+                    self._require_same_history()
         self._has_opened = True
         if (sequence := origin.manifest.update_sequence) > self._model.log.state.sequence:
             try:
@@ -107,6 +108,18 @@ class Replica:
     def catch_up(self) -> None:
         with self._own_turn():
             self._pull(self._links.first)
+
+    def _require_same_history(self) -> None:
+        """A log that is not behind the first server's has pulled nothing, which would have shown another history."""
+        first, updates = self._links.first, self._model.log
+        position = first.call("GetPosition", first.addressee(self._name), _PATIENCE_SECONDS)
+        theirs, own = Mark(position.sequence, position.checksum), updates.state.mark
+        if not position.joined or not updates.state.trimmed <= theirs.sequence <= own.sequence:
+            return
+        later = next(updates.between(theirs.sequence, own.sequence), None)
+        fits = own == theirs if later is None else later.follows == theirs or later.discard_after is not None
+        if not fits:
+            raise BundleError(_diverged(self._own, first, own))
 
     def _pull(self, source: Link) -> None:
         for batch in entries_of(source, self._name, self._model.log.state.sequence):

@@ -128,6 +128,17 @@ def test_a_log_of_another_deployment_stops_updates_and_is_named(running):
         replica.open(running.origin)
 
 
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_stranger_that_is_not_behind_does_not_serve(running, batches):
+    running.commit(running.links[0].to, 1)
+    stranger = running.new_disk()
+    stranger.open(running.origin)
+    for sequence in range(batches):
+        running.commit(stranger, 7 + sequence)
+    with pytest.raises(coldrow.BundleError, match="another deployment"):
+        running.start_on(running.links[2], stranger).open(running.origin)
+
+
 def test_a_lone_server_with_a_history_can_be_given_replicas(group):
     alone = group.new_disk()
     alone.open(group.origin)
