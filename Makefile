@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint soak bench protos clean
+.PHONY: setup demo test lint soak deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -36,6 +36,15 @@ lint: setup
 soak: setup
 	$(BIN)/python -m tests.faults $(SOAK)
 	$(BIN)/python -m tests.fuzz
+
+build/tools/.installed: deploy/checks/install-tools.sh
+	$< $(CURDIR)/build/tools
+
+deploy-test: setup build/tools/.installed
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" $(BIN)/python -m pytest deploy/checks --ignore deploy/checks/test_image.py
+
+image-test: setup
+	$(BIN)/python -m pytest -s deploy/checks/test_image.py
 
 bench: setup
 	$(BIN)/python -m benchmarks $(BENCH)

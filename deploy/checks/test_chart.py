@@ -1,0 +1,125 @@
+"""The chart's three modes on a real API server, with real servers started from the pods that come of them."""
+
+import json
+
+import numpy as np
+import pytest
+import yaml
+
+import coldrow
+from tests.serving.support import DIM, singles
+
+from .support import CHART, DEPLOY, eventually, run
+
+LEAST = ["--set=image.repository=coldrow", "--set=source.url=s3://example/models"]
+ROW = np.full((1, DIM), 0.5, np.float32)
+
+
+def rendered(*values, release="coldrow"):
+    text = run("helm", "template", release, CHART, *LEAST, *(f"--set={value}" for value in values))
+    return {(own["kind"], own["metadata"]["name"]): own for own in yaml.safe_load_all(text) if own}
+
+
+@pytest.mark.parametrize("example", ["single", "replicas", "sharded"])
+def test_lint(example):
+    values = DEPLOY / "helm" / "examples" / f"{example}.yaml"
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", values, LEAST[0])
+
+
+def test_the_chart_has_the_version_of_the_package():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == coldrow.__version__
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        ("replica=2", "replica"),
+        ("models.dlrm=newest", "dlrm"),
+        ("server.resources.limits.memory=null", "memory"),
+        ("image.repository=", "Set image.repository"),
+        ("source.url=", "Set one of source.url"),
+        ("replicas=2,state.enabled=true", "Set tokens.secret"),
+        ("shards=2,state.enabled=true", "Set tokens.secret"),
+        ("state.enabled=true,server.autoscaling.enabled=true", "Turn server.autoscaling off"),
+        ("tls.clientCertificates=true", "needs tls.secret"),
+        ("server.settings.port=1", "The chart sets `port`"),
+    ],
+)
+def test_wrong_values_are_refused(values, message):
+    with pytest.raises(AssertionError, match=f"(?s)Error: .*{message}"):
+        rendered(values)
+
+
+def test_gpus_autoscaling_and_a_cache_of_a_given_size(cluster):
+    values = "server.gpus=1,server.autoscaling.enabled=true,server.settings.cache_size=1GiB,models.a b=20260101120000"
+    objects = rendered(values, "server.disk.volume.emptyDir.sizeLimit=1Gi")
+    workload, config = objects["StatefulSet", "coldrow-server"], objects["ConfigMap", "coldrow-server"]
+    server = workload["spec"]["template"]["spec"]["containers"][0]
+    assert server["resources"]["limits"]["nvidia.com/gpu"] == 1 and not server["env"]
+    assert not {"replicas", "volumeClaimTemplates"} & set(workload["spec"])
+    assert objects["HorizontalPodAutoscaler", "coldrow-server"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
+    settings = json.loads(config["data"]["coldrow.json"])
+    assert (settings["device"], settings["pin"]) == ("cuda", {"a b": 20260101120000})
+    cluster.call("/apis/apps/v1/namespaces/default/statefulsets?dryRun=All&fieldValidation=Strict", workload)
+
+
+def test_a_long_release_name_leaves_room_for_the_pods_names():
+    assert max(len(name) for _, name in rendered("shards=11,tokens.secret=t", release="1." + "x" * 51)) <= 52
+
+
+def test_a_single_server_follows_the_source_and_drains(deploy):
+    with deploy("single", "sync.intervalSeconds=1") as (release, source, connect):
+        (pod,) = release.behind("coldrow")
+        client = connect(pod)
+        source.check(client, 1)
+        assert "dlrm version 1, predict" in release.helm_test()
+        assert f'"planned", "memory": {2 << 30},' in release.running[pod, "server"].log.read_text()
+        source.export(2)
+        eventually(lambda: client.metadata().version == 2)
+        source.check(client, 2)
+        claim = release.all("persistentvolumeclaims")[f"models-{pod}"]
+        assert claim["spec"]["storageClassName"] == "local-nvme" and not release.all("poddisruptionbudgets")
+        for container in release.running.values():
+            container.process.terminate()
+        assert [container.process.wait() for container in release.running.values()] == [0, 0]
+
+
+def test_replicas_share_updates(deploy):
+    with deploy("replicas", "sync.intervalSeconds=0", "models=null") as (release, source, connect):
+        pods = release.behind("coldrow-headless")
+        assert pods == release.selected(
+            release.all("poddisruptionbudgets")["coldrow-server"]["spec"]["selector"]["matchLabels"]
+        )
+        first, second = map(connect, pods)
+        with pytest.raises(coldrow.UnauthenticatedError):
+            connect(pods[1], token=None).update({"item": ([7], ROW)})
+        second.update({"item": ([7], ROW)})
+        for client in (first, second):
+            source.check(client, 1)
+            np.testing.assert_array_equal(client.lookup({"item": singles([7])})["item"], ROW)
+        assert "dlrm" in release.helm_test()
+
+
+def test_fronts_serve_from_shards_that_hold_only_their_own_files(sharded):
+    release, source, connect = sharded
+    (front,) = release.behind("coldrow")
+    source.check(connect(front, "read-token"), 1)
+    connect(front).update({"item": ([7], ROW), "user": ([7], ROW)})
+    np.testing.assert_array_equal(connect(front).lookup({"user": singles([7])})["user"], ROW)
+    assert "dlrm version 1, predict" in release.helm_test()
+
+    held = {pod: {file.name for file in (release.folder / pod).glob("models/dlrm/1/*.rows")} for pod in release.pods}
+    left, right = held["coldrow-shard-0-0"], held["coldrow-shard-1-0"]
+    assert left and right and not left & right and not held[front]
+    assert left | right == {file.name for file in source.folder.glob("dlrm/1/*.rows")}
+
+
+def test_policies_select_the_pods_that_they_are_meant_for(sharded):
+    release, _, _ = sharded
+    fronts, policies = release.behind("coldrow"), release.all("networkpolicies")
+    assert release.selected(policies["coldrow"]["spec"]["podSelector"]["matchLabels"]) == sorted(release.pods)
+    assert release.selected(policies["coldrow-clients"]["spec"]["podSelector"]["matchLabels"]) == fronts
+    budgets = [own["spec"]["selector"]["matchLabels"] for own in release.all("poddisruptionbudgets").values()]
+    assert sorted(len(release.selected(labels)) for labels in budgets) == [1, 2, 2]
+    (scaler,) = release.all("horizontalpodautoscalers").values()
+    assert scaler["spec"]["scaleTargetRef"]["name"] in release.all("deployments")
