@@ -25,6 +25,7 @@ import importlib.util, runpy, sys
 import coldrow
 spec = importlib.util.spec_from_file_location("coldrow._native", sys.argv.pop(1))
 coldrow._native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(coldrow._native)
 runpy.run_module("tests.fuzz", run_name="__main__")
 """
 
