@@ -311,7 +311,8 @@ class Manifest(Document, _Viewed):
     part: Part | None = None
 
     def digest(self) -> str:
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:32]
+        """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
 
     def own_files(self) -> list[FileSpec]:
         """Those that belong to no table."""

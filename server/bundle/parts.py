@@ -1,6 +1,5 @@
 """A model spread over shard servers: which has each shard, and what each process sees of a version."""
 
-import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +30,7 @@ def part_of(manifest: Manifest, shard: int | None, count: int) -> Manifest:
         shards = [own if holder == shard else own.model_copy(update={"held_by": holder}) for own, holder in pairs]
         deltas = table.deltas if any(own.is_held for own in shards) else []
         tables.append(table.model_copy(update={"shards": shards, "deltas": deltas}))
-    stated = manifest.model_dump_json(exclude_defaults=True)  # So that releases with more fields agree on it.
-    part = Part(shard=shard, count=count, whole=hashlib.sha256(stated.encode()).hexdigest()[:32])
+    part = Part(shard=shard, count=count, whole=manifest.digest())
     view = manifest.model_copy(update={"tables": tables, "part": part})
     if shard is None:
         return view.model_copy(update={"hot_set": None})

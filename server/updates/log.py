@@ -33,8 +33,6 @@ class BaseRecord(Record):
 class LogState(Document):
     """Its format version stands for the whole state folder of a model."""
 
-    FORMAT_VERSION = 2
-
     sequence: int = 0  # The last one given out. None is given twice.
     entry_checksum: int = 0  # Of the last entry.
     previous: int = 0  # The sequence before the last entry.
