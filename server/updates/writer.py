@@ -20,7 +20,15 @@ from ..allocator import keep_freed_memory
 from ..bundle.documents import file_name_for
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME
-from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, UnavailableError, quoted
+from ..errors import (
+    ColdrowError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    StorageError,
+    UnavailableError,
+    quoted,
+)
 from ..links import Links
 from ..logs import configure_logging
 from ..protos import coldrow_v1_pb2 as pb
@@ -214,6 +222,8 @@ def _explaining_disk_errors(method: Callable[..., Any]) -> Callable[..., Any]:
         except ColdrowError:
             raise
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and method.__name__ != "update":
+                raise StorageError(f"{error.filename} is missing. Put it back, or export a new version.") from None
             # An update that meets this has changed nothing, and clients may send it again.
             kind = UnavailableError if method.__name__ == "update" else ResourceExhaustedError
             raise kind(

@@ -120,13 +120,13 @@ def damaged(file, kind, random):
 DAMAGES = ("flipped bit", "truncated", "misplaced page", "missing")
 
 
-def damage_while_serving(rig, kind):
+def damage_while_serving(rig, kind, pattern="*.rows"):
     """To a file of rows. Compaction must not give bad rows a good checksum."""
     rig.compact()
     rig.check_all()
     for _ in range(10):
         rig.update()
-    files = [file for file in sorted(rig.live.glob("*/*/*.rows")) if file.stat().st_size > PAGE]
+    files = [file for file in sorted(rig.live.glob(f"*/*/{pattern}")) if file.stat().st_size > PAGE]
     file, errors = files[rig.random.integers(len(files))].resolve(), []
     with damaged(file, kind, rig.random):
         for action in (rig.look_at_all, rig.compact, rig.look_at_all):

@@ -72,6 +72,10 @@ def test_damage_to_the_state_folder(rig, kind):
     disks.damage_while_serving(rig, kind)
 
 
+def test_a_missing_file_that_compaction_would_only_link(rig):
+    assert disks.damage_while_serving(rig, "missing", "still.*.rows")
+
+
 def test_a_log_that_has_lost_its_end_is_refused(tmp_path):
     local = Local(tmp_path)
     origin = local.export()
