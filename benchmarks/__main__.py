@@ -35,6 +35,7 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "streamer": updates.streamer,
     "kv-zch": virtual.mixed,
     "plan-memory": planner.memory,
+    "plan-budget": planner.budget,
     "plan-hit-rates": planner.hit_rates,
     "plan-speed": planner.speed,
     "layout": layout.run,

@@ -1,11 +1,14 @@
 """The planner's estimates against what a server then does."""
 
 import contextlib
+import dataclasses
 import functools
 import lzma
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +23,7 @@ from coldrow.process import ServerProcess
 
 from .driving import Contender, step_seconds, warm_up
 from .measure import Spread, family, family_memory
-from .updates import at_a_steady_rate
+from .updates import Batches, at_a_steady_rate
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows, workload_named
 
 _MIB = 1 << 20
@@ -108,6 +111,31 @@ def _peak(
 def _update(client: coldrow.Client, random: np.random.Generator) -> None:
     with contextlib.suppress(coldrow.UnavailableError):  # They come faster than a saturated server compacts.
         client.update({"t0": (random.integers(2 * 10**7, size=5000), random.random((5000, 32), np.float32))})
+
+
+def budget(folder: Path, scale: float = 1.0) -> dict[str, Any]:
+    """`rank` in a tight `--memory`, with a full cache, under updates and overload, while every table is swapped."""
+    workload, mib, readings = workload_named("rank", scale), 900, []
+    versions = [dataclasses.replace(workload, seed=seed).export(folder) / "1" for seed in (0, 1)]
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
+        shutil.copytree(versions[0], scratch / "m/1", copy_function=os.link)
+        settings = {"state_dir": scratch / "state", "update_index_size": "16MiB", "check_bytes": "64MiB"}
+        server = stack.enter_context(ServerProcess(scratch / "m", memory=mib * _MIB, poll_seconds=0, **settings))
+        stack.enter_context(at_a_steady_rate(lambda: readings.append(family_memory(server.process.pid)), 0.5))
+        admin, batches = stack.enter_context(AdminClient(server.target, timeout=3600)), Batches(workload)
+        stack.enter_context(at_a_steady_rate(lambda: admin.update(batches.make(50)), 0.1))
+        load, background = stack.enter_context(Contender.of(server, workload, 0)), ThreadPoolExecutor(1)
+        for number in range(2, 5):
+            while (metrics := admin.metrics()).total("cache_used_bytes") < 0.97 * metrics.total("cache_size_bytes"):
+                load.measure(concurrency=400, seconds=step_seconds(workload))
+            shutil.copytree(versions[(number + 1) % 2], scratch / f"m/{number}", copy_function=os.link)
+            swap = background.submit(admin.load, "m")
+            while not swap.done():
+                load.measure(concurrency=4, seconds=step_seconds(workload))
+            assert swap.result().serving_version == number
+    assert max(readings) <= mib * _MIB
+    return {"budget MiB": mib, "peak MiB": max(readings) / _MIB, "seconds": len(readings) / 2}
 
 
 def hit_rates(folder: Path, scale: float = 1.0, traces: Sequence[str] = ()) -> dict[str, Any]:

@@ -49,7 +49,7 @@ def at_a_steady_rate(send: Callable[[], object], seconds_apart: float) -> Iterat
 def live(folder: Path, scale: float = 1.0, rounds: int = 4) -> dict[str, Any]:
     """p99 of `rank` at half its top rate: quiet, under updates, and under updates and a compaction. Then ingest."""
     workload = workload_named("rank", scale)
-    path, batches = workload.export(folder), _Batches(workload)
+    path, batches = workload.export(folder), Batches(workload)
     with (
         tempfile.TemporaryDirectory(dir=folder) as state,
         serve(workload, path, state_dir=state) as server,
@@ -106,7 +106,7 @@ def streamer(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any
     return compared(speeds, ours="4 thread(s)")
 
 
-class _Batches:
+class Batches:
     """Float rows for the SSD tables, with the ids that traffic asks for, as training would touch them."""
 
     def __init__(self, workload: Workload) -> None:
@@ -127,7 +127,7 @@ class _Batches:
         }
 
 
-def _ingest(client: coldrow.Client, batches: _Batches, workload: Workload) -> float:
+def _ingest(client: coldrow.Client, batches: Batches, workload: Workload) -> float:
     started, count = time.monotonic(), 0
     while time.monotonic() - started < step_seconds(workload) / 2:
         client.update(last := batches.make(_INGESTED_BATCH_ROWS))

@@ -1,5 +1,6 @@
 """`coldrow sync`: keeps a host's model folders in step with a source. A process may be killed at any point."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -117,7 +118,8 @@ class Sync:
         # A numbered folder that has versions of its own is a model named by a number.
         if any(not source.versions(str(version)) for version in source.versions()):
             return [""]
-        if names := [name for name in sorted(entries) if _is_model_name(name) and source.versions(name)]:
+        names = [name for name in sorted(entries) if _is_model_name(name) and name != "lost+found"]
+        if names := [name for name in names if source.versions(name)]:
             return names
         raise NotFoundError(f"{source.name_of()} holds no model. Give a model's folder, or a folder of models.")
 
@@ -170,10 +172,12 @@ class _Model:
             self._save(pins, path)
 
         newest: list[int] = []
+        # A restart does not wait for a download, while updates wait for it.
+        has_one = startup and any(_manifest_in(self.folder / str(own)) for own in had if own in offered)
         for version in offered:
-            if len(newest) < ((0 if pinned else 1) if startup else self._wanted.keep):
+            if len(newest) < ((0 if pinned or has_one else 1) if startup else self._wanted.keep):
                 newest += [version] if self._try(version, faults) else []
-        if not (newest or pinned or faults):
+        if not (newest or pinned or has_one or faults):
             faults.append(f"{self._source.name_of(self._name)} has no complete version. {self._waiting[offered[0]]}")
         if pins == old and old.before and not pinned and newest and newest[0] not in had:
             pins = _Pins()
@@ -286,8 +290,9 @@ class _Model:
         standing = [v for v in local if v in newest or v < newest[0]][: self._wanted.keep]
         kept = {*standing, *newest, *pinned, *(v for v in offered if v > newest[0])}
         for version in local:
-            if version not in kept and (self.folder / str(version) / _MARK).exists():
-                shutil.rmtree(self._set_aside(self.folder / str(version)))
+            folder = self.folder / str(version)
+            if version not in kept and (folder / _MARK).exists() and not _is_in_use(folder):
+                shutil.rmtree(self._set_aside(folder))
                 log.info("removed version", extra=self._fields(version))
         for path in self._work.iterdir():
             if path.is_dir() and path.name not in self._staged:
@@ -304,6 +309,19 @@ class _Model:
 
     def _fields(self, version: int, **more: object) -> dict[str, object]:
         return {"model": self.folder.name, "version": version, **more}
+
+
+def _is_in_use(version: Path) -> bool:
+    """A server locks the folders of the versions that it has loaded."""
+    folder = os.open(version, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(folder)
+    return False
 
 
 def _is_model_name(name: str) -> bool:

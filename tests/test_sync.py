@@ -11,6 +11,7 @@ import pytest
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
+from coldrow.process import ServerProcess
 from coldrow.sync import Sync, Wanted
 from coldrow.sync_source import Source
 
@@ -178,6 +179,15 @@ def test_startup_fetches_one_version_and_outlasts_the_source(source, copy):
     shutil.rmtree(source)
     assert command("sync", source, copy, "--startup", "--pin", "2").returncode == 0
     assert not Sync(Source(str(source)), copy, Wanted(pins={"": 3})).can_serve()
+
+
+def test_a_restart_fetches_nothing_and_a_loaded_version_stays(source, copy):
+    sync(source, copy, keep=1)
+    with ServerProcess(copy, poll_seconds=0):
+        export_rows(source, item=4)
+        assert sync(source, copy, startup=True) == [] and versions_in(copy) == [3]
+        assert sync(source, copy, keep=1) == [] and versions_in(copy) == [3, 4]
+    assert sync(source, copy, keep=1) == [] and versions_in(copy) == [4]
 
 
 def test_watching_picks_up_versions_and_ends_on_sigterm(source, copy):

@@ -118,9 +118,10 @@ class Release(contextlib.ExitStack):
             return re.sub(r"([\w.-]+)\.cluster\.local:(\d+)", self._resolve, text)
 
         for path, volume in mounts.items():
-            if "configMap" in volume:
-                for file, text in self.all("configmaps")[volume["configMap"]["name"]]["data"].items():
-                    (folders[path] / file).write_text(localized(text))
+            if "downwardAPI" in volume:
+                for item in volume["downwardAPI"]["items"]:
+                    key = re.fullmatch(r"metadata.annotations\['(.*)'\]", item["fieldRef"]["fieldPath"])[1]
+                    (folders[path] / item["path"]).write_text(localized(pod["metadata"]["annotations"][key]))
             elif "secret" in volume:
                 for file, data in self.all("secrets")[volume["secret"]["secretName"]]["data"].items():
                     (folders[path] / file).write_bytes(base64.b64decode(data))

@@ -53,12 +53,12 @@ def test_wrong_values_are_refused(values, message):
 def test_gpus_autoscaling_and_a_cache_of_a_given_size(cluster):
     values = "server.gpus=1,server.autoscaling.enabled=true,server.settings.cache_size=1GiB,models.a b=20260101120000"
     objects = rendered(values, "server.disk.volume.emptyDir.sizeLimit=1Gi")
-    workload, config = objects["StatefulSet", "coldrow-server"], objects["ConfigMap", "coldrow-server"]
+    workload = objects["StatefulSet", "coldrow-server"]
     server = workload["spec"]["template"]["spec"]["containers"][0]
     assert server["resources"]["limits"]["nvidia.com/gpu"] == 1 and not server["env"]
     assert not {"replicas", "volumeClaimTemplates"} & set(workload["spec"])
     assert objects["HorizontalPodAutoscaler", "coldrow-server"]["spec"]["scaleTargetRef"]["kind"] == "StatefulSet"
-    settings = json.loads(config["data"]["coldrow.json"])
+    settings = json.loads(workload["spec"]["template"]["metadata"]["annotations"]["coldrow/config"])
     assert (settings["device"], settings["pin"]) == ("cuda", {"a b": 20260101120000})
     cluster.call("/apis/apps/v1/namespaces/default/statefulsets?dryRun=All&fieldValidation=Strict", workload)
 

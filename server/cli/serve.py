@@ -1,5 +1,6 @@
 """`coldrow serve`. Its flags are made from the settings, so the two cannot drift apart."""
 
+import errno
 import inspect
 import logging
 import os
@@ -62,6 +63,8 @@ def _check_state_dir(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and folder.is_dir():
+            return  # The writer has a reserve for this.
         raise InvalidArgumentError(
             f"The state folder {folder} cannot be written: {error.strerror}. Give --state-dir a writable folder."
         ) from None

@@ -12,6 +12,7 @@ from ..runtime.footprint import BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, 
 from ..settings import Settings
 from ..updates.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
+from ..updates.safeguards import RESERVE_BYTES
 from .probe import Probe
 from .result import Item
 from .sample import rates_of
@@ -135,7 +136,7 @@ class Costs:
         serving = {
             "The version": rows + small,
             "Compacted tables": self.updates * (rows + small),
-            "Update log": self.updates * len(manifests) * self.settings.update_log_size,
+            "Update log": self.updates * (len(manifests) * self.settings.update_log_size + RESERVE_BYTES),
             "Updated rows, at most": len(manifests) * overlays,
         }
         return _itemized(

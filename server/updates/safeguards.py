@@ -10,7 +10,7 @@ from ..bundle.documents import crc32c
 from ..errors import StorageError
 
 # RocksDB opens a log by writing out up to 16 MiB, and sets as much aside for what comes next.
-_RESERVE_BYTES = 40 << 20
+RESERVE_BYTES = 40 << 20
 _WITNESS = struct.Struct("<IQI")
 _WITNESS_VERSION = 1
 
@@ -24,13 +24,13 @@ class Reserve:
     def take(self) -> None:
         """Only from a disk that has plenty."""
         with contextlib.suppress(OSError, AttributeError):
-            if not self._is_taken and self._free_bytes() >= 3 * _RESERVE_BYTES:
+            if not self._is_taken and self._free_bytes() >= 3 * RESERVE_BYTES:
                 with self._path.open("ab") as file:
-                    os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+                    os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
                 self._is_taken = True
 
     def is_short(self) -> bool:
-        return self._free_bytes() < _RESERVE_BYTES
+        return self._free_bytes() < RESERVE_BYTES
 
     def release(self) -> None:
         self._path.unlink(missing_ok=True)

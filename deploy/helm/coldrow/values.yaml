@@ -8,7 +8,7 @@ image:
 # A folder of models, NAME/VERSION. Give `url` or `volume`.
 source:
   url: ""  # s3://bucket/models or gs://bucket/models
-  volume: {}  # Any volume, as in {persistentVolumeClaim: {claimName: models}}. It is mounted read-only.
+  volume: {}  # Any volume, as in {persistentVolumeClaim: {claimName: models, readOnly: true}}.
   path: ""  # The folder within that volume.
   secret: ""  # Its keys become variables of `coldrow sync`, as AWS_ACCESS_KEY_ID.
   env: []
@@ -91,6 +91,7 @@ service:
   annotations: {}
 
 startupSeconds: 1800  # How long a server may take to open its health port.
+minReadySeconds: 60  # Before the next pod restarts. Longer than DNS keeps the last one's old address.
 
 drain:
   delaySeconds: 5  # Go on serving while clients learn that the pod is leaving.

@@ -97,6 +97,8 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{ fail "Servers pass updates to each other as admins. Set tokens.secret, with tokens.adminKey, or only tls.clientCertificates." }}
 {{- else if and $v.server.autoscaling.enabled (or $v.shards $v.state.enabled) -}}
 {{ fail "Shard servers and servers with state have a fixed list of replicas. Turn server.autoscaling off." }}
+{{- else if and $v.shards (lt (int $v.sync.keep) 2) -}}
+{{ fail "Fronts ask for a version until every shard has the next. Set sync.keep to 2 or more." }}
 {{- else if and $v.shards $v.server.gpus -}}
 {{ fail "With shards, the dense part runs on the fronts. Set front.gpus instead of server.gpus." }}
 {{- else if ne (len (uniq (values $v.ports))) 3 -}}

@@ -94,7 +94,8 @@ metadata:
   labels:
     {{- include "coldrow.workloadSelector" . | nindent 4 }}
   annotations:
-    checksum/config: {{ include "coldrow.config" . | sha256sum | quote }}
+    {{- /* In the pod itself, so that an upgrade with a mistake leaves the old pods able to restart. */}}
+    coldrow/config: {{ include "coldrow.config" . | quote }}
     kubectl.kubernetes.io/default-container: server
     {{- with .own.annotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
@@ -169,7 +170,8 @@ spec:
     {{- end }}
   volumes:
     {{- include "coldrow.secretVolumes" .root | nindent 4 }}
-    - {name: config, configMap: {name: {{ include "coldrow.name" .root }}-{{ .component }}}}
+    - name: config
+      downwardAPI: {items: [{path: coldrow.json, fieldRef: {fieldPath: "metadata.annotations['coldrow/config']"}}]}
     {{- with $v.source.volume }}
     - {{ merge (dict "name" "source") . | toJson }}
     {{- end }}

@@ -21,13 +21,6 @@
 {{- $scaling := .own.autoscaling }}
 {{- $metadata := dict "name" (printf "%s-%s" $name .component) "labels" (include "coldrow.labels" $ | fromYaml) }}
 ---
-apiVersion: v1
-kind: ConfigMap
-metadata: {{ toJson $metadata }}
-data:
-  coldrow.json: |
-    {{- include "coldrow.config" . | nindent 4 }}
----
 apiVersion: apps/v1
 kind: {{ $kind }}
 metadata: {{ toJson $metadata }}
@@ -35,8 +28,7 @@ spec:
   {{- if not $scaling.enabled }}
   replicas: {{ $replicas }}
   {{- end }}
-  {{- /* Time for clients and fronts to find a restarted pod, before the next one goes. */}}
-  minReadySeconds: 10
+  minReadySeconds: {{ int $v.minReadySeconds }}
   selector:
     matchLabels:
       {{- include "coldrow.workloadSelector" . | nindent 6 }}
