@@ -202,6 +202,7 @@ def speed(
                     results[f"{workload.name}, {way}"] = {
                         "measured": Spread.of(measured),
                         "estimate / measured": Spread.of(ratios),
+                        "the client's CPU ms": load.summary()["client CPU ms a request"],
                         "limit": plan.estimate.expected.limit,
                         "reads a request": [plan.estimate.expected.reads_a_request, load.summary()["reads a request"]],
                         "CPU ms": [plan.estimate.speed.cpu_ms_a_request, load.summary()["server CPU ms a request"]],

@@ -8,7 +8,7 @@ from .probe import Times
 # For gRPC, the batcher and the reply. These and the shares are measured, by the `plan-speed` benchmark.
 _CALL_SECONDS = 3e-4
 _SECONDS_A_BYTE = 4e-9
-_BUSY_SHARE = 0.85
+_BUSY_SHARE = 0.75  # Of several cores, which lose time to each other's GIL and wake-ups. A lone one is always busy.
 _DISK_SHARE = 0.9
 
 
@@ -19,7 +19,7 @@ def cpu_seconds(times: Times, reads: float) -> float:
 def throughput(times: Times, reads: float, cores: int, settings: Settings) -> tuple[float, Literal["cpu", "disk"]]:
     """Saturated, with the clients on other cores."""
     threads = settings.workers * (settings.lanes(has_gpu=False) + 2)
-    by_cpu = _BUSY_SHARE * min(
+    by_cpu = (_BUSY_SHARE if cores > 1 else 1) * min(
         min(cores, threads) / cpu_seconds(times, reads), settings.workers / _python_seconds(times)
     )
     by_disk = _DISK_SHARE * times.reads_a_second / reads if reads else float("inf")

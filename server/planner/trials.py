@@ -21,6 +21,7 @@ from ..bundle.manifest import ShardSpec, TableSpec
 from ..clients.load.traffic import Requests, Traffic
 from ..errors import InvalidArgumentError, quoted
 from ..kernels.store import OpenShard, RowStore
+from ..limits import usable_cores
 from ..rpc.inference import metadata_of
 from ..rpc.server import make_host
 from ..runtime.model import Host, LoadedModel
@@ -28,7 +29,7 @@ from ..runtime.request import Call, Request
 from ..wire import read_inputs
 from .probe import Probe, Task, Times, resident
 
-_TRIAL_SECONDS = 0.6
+_TRIAL_SECONDS = 1
 _DISK_SECONDS = 1.5
 _READS_AT_ONCE = 2048
 _CACHE_BYTES = 8 << 20
@@ -113,7 +114,10 @@ def _times(model: LoadedModel, task: Task) -> Times:
     turns = itertools.cycle(batches)
     for batch in batches:  # For the page faults.
         model.engine.run([request.sparse for request in batch])
-    _seconds(lambda: costs.append(model.run(next(turns))[1]))
+    # As many at once as in a server: threads share caches and the GIL, and two cores may be halves of one.
+    count = min(task.settings.workers * task.settings.dense_turns(has_gpu=False), usable_cores())
+    with ThreadPoolExecutor(count) as lanes:
+        list(lanes.map(_seconds, count * [lambda: costs.append(model.run(next(turns))[1])]))
     sparse, dense = (
         statistics.median(getattr(cost, name) for cost in costs) / len(batches[0])
         for name in ("sparse_seconds", "dense_seconds")
