@@ -12,7 +12,6 @@ import typer
 
 import coldrow
 from coldrow import cli
-from coldrow.protos import coldrow_v1_pb2, kserve_pb2, predictor_pb2
 from coldrow.settings import Settings
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -79,6 +78,9 @@ def settings():
 
 
 def protocols():
+    # Only here: tritonclient, which other tests import, defines KServe's messages too.
+    from coldrow.protos import coldrow_v1_pb2, kserve_pb2, predictor_pb2
+
     for module in (coldrow_v1_pb2, kserve_pb2, predictor_pb2):
         file = module.DESCRIPTOR
         for method in (method for service in file.services_by_name.values() for method in service.methods):

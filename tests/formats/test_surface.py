@@ -1,12 +1,17 @@
 """What users have written against stays as it is."""
 
+import subprocess
+import sys
+
 import pytest
 
-from tests.formats.surface import PINNED, signature_of, surface
+from tests.formats.surface import PINNED, signature_of
+from tests.serving.support import ROOT
 
 
 def test_nothing_public_is_removed_or_changed():
-    today = set(surface())
+    script = "from tests.formats.surface import surface; print(*surface(), sep=chr(10))"
+    today = set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines())
     gone = [line for line in PINNED.read_text().splitlines() if line not in today]
     assert not gone, "If users' code is meant to break, run `python -m tests.formats.surface`:\n" + "\n".join(gone)
 

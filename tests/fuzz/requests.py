@@ -12,8 +12,8 @@ from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.updates import update_request
 from coldrow.inputs import gather_inputs
 from coldrow.kernels.store import RowStore
-from coldrow.protos import coldrow_v1_pb2, kserve_pb2, predictor_pb2
-from coldrow.rpc import inference, kserve, predictor
+from coldrow.protos import coldrow_v1_pb2, predictor_pb2
+from coldrow.rpc import inference, predictor
 from coldrow.rpc.calls import Call, Work
 from coldrow.runtime.loader import Loader
 from coldrow.runtime.model import Host
@@ -109,6 +109,10 @@ class KServe(Requests):
         self.words += ["UINT64", "FP16", "FP64", *self.FIELDS]
 
     def seed(self, pick, model, large):
+        # Only here: tritonclient, which other tests import, defines the same messages.
+        from coldrow.protos import kserve_pb2
+        from coldrow.rpc import kserve
+
         methods = kserve.methods(self.repository, lambda: True)
         if pick.random() < 0.04:
             name = pick.choice(["ModelReady", "ModelMetadata"])

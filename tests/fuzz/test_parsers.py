@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
 from coldrow.runtime.model import Host
 from tests.formats.stored import RELEASES, answers
+from tests.serving.support import ROOT
 
 from . import engine
 from .bundles import Copy, sealed
@@ -21,12 +25,20 @@ CASES = answers(RELEASES[-1])
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [name for name in TARGETS if name != "kserve"])
 def test_each_input_is_answered_or_refused(name, tmp_path):
     make, _, count = TARGETS[name]
     tally = engine.run(make(tmp_path), 0, range(count))
     assert not tally.findings, "\n".join(tally.findings.values())
     assert count / 50 < tally.outcomes["accepted"] < count * 0.9
+
+
+def test_kserve_in_a_process_without_tritonclient():
+    _, whole, count = TARGETS["kserve"]
+    line = [sys.executable, "-m", "tests.fuzz", "kserve", "--scale", str(count / whole)]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert count / 50 < int(re.search(r"(\d+) accepted", done.stdout)[1]) < count * 0.9
 
 
 @pytest.mark.parametrize(
