@@ -115,7 +115,7 @@ def _update(client: coldrow.Client, random: np.random.Generator) -> None:
 
 def budget(folder: Path, scale: float = 1.0) -> dict[str, Any]:
     """`rank` in a tight `--memory`, with a full cache, under updates and overload, while every table is swapped."""
-    workload, mib, readings = workload_named("rank", scale), 900, []
+    workload, mib, readings = workload_named("rank", scale), 720, []
     versions = [dataclasses.replace(workload, seed=seed).export(folder) / "1" for seed in (0, 1)]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder)))
@@ -126,7 +126,7 @@ def budget(folder: Path, scale: float = 1.0) -> dict[str, Any]:
         admin, batches = stack.enter_context(AdminClient(server.target, timeout=3600)), Batches(workload)
         stack.enter_context(at_a_steady_rate(lambda: admin.update(batches.make(50)), 0.1))
         load, background = stack.enter_context(Contender.of(server, workload, 0)), ThreadPoolExecutor(1)
-        for number in range(2, 5):
+        for number in (2, 3):
             while (metrics := admin.metrics()).total("cache_used_bytes") < 0.97 * metrics.total("cache_size_bytes"):
                 load.measure(concurrency=400, seconds=step_seconds(workload))
             shutil.copytree(versions[(number + 1) % 2], scratch / f"m/{number}", copy_function=os.link)
