@@ -126,7 +126,10 @@ def damage_while_serving(rig, kind, pattern="*.rows"):
     rig.check_all()
     for _ in range(10):
         rig.update()
-    files = [file for file in sorted(rig.live.glob(f"*/*/{pattern}")) if file.stat().st_size > PAGE]
+    # Older ones are about to go, or are kept for a rollback.
+    eventually(lambda: len(list(rig.live.glob("overlays/*"))) == 1)
+    folders = [max(rig.live.glob("bases/*"), key=_made_at), *rig.live.glob("overlays/*")]
+    files = [file for folder in folders for file in sorted(folder.glob(pattern)) if file.stat().st_size > PAGE]
     file, errors = files[rig.random.integers(len(files))].resolve(), []
     with damaged(file, kind, rig.random):
         for action in (rig.look_at_all, rig.compact, rig.look_at_all):
@@ -138,6 +141,12 @@ def damage_while_serving(rig, kind, pattern="*.rows"):
     rig.check_all()
     assert_clear(rig, errors)
     return len(errors)
+
+
+def _made_at(base):
+    with contextlib.suppress(FileNotFoundError):
+        return (base / "manifest.json").stat().st_mtime_ns
+    return 0
 
 
 def damage_at_rest(rig):
