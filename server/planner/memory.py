@@ -18,7 +18,7 @@ from .result import Item
 from .sample import rates_of
 
 _MIB = 1 << 20
-# These are measured, by the `plan-memory` benchmark.
+# Allowances. The `plan-memory` benchmark checks the total, not each of them.
 _SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worker.
 _TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
 _SORTING_SHARE = 1.6  # Of the overlay's index, when half of it is folded in.

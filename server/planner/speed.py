@@ -5,7 +5,7 @@ from typing import Literal
 from ..settings import Settings
 from .probe import Times
 
-# For gRPC, the batcher and the reply. These and the shares are measured, by the `plan-speed` benchmark.
+# For gRPC, the batcher and the reply. These and the shares are allowances, which `plan-speed` checks as a whole.
 _CALL_SECONDS = 3e-4
 _SECONDS_A_BYTE = 4e-9
 _BUSY_SHARE = 0.75  # Of several cores, which lose time to each other's GIL and wake-ups. A lone one is always busy.
