@@ -1,4 +1,4 @@
-"""The long forms: python -m tests.faults [crashes|power|disks|concurrency|soak ...]"""
+"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|soak ...]"""
 
 import argparse
 import sys
@@ -6,12 +6,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import concurrency, crashes, disks, soak
+from . import concurrency, crashes, disks, hosts, soak
 from .mounts import NotAllowedError
 
 PARTS = {
     "crashes": [crashes.run],
     "power": [crashes.run_power_cuts],
+    "hosts": [hosts.run],
     "disks": [disks.run, disks.run_at_rest, disks.run_on_a_real_disk],
     "concurrency": [concurrency.run],
     "soak": [soak.run],

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from .caller import patiently
 from .mounts import Disk
-from .rig import Rig, kill, patiently
+from .rig import Rig, kill
 from .shim import CHANGE, HOLD, READ
 
 # The calls that tell that the work is under way, where they go, and about how many of them it makes.

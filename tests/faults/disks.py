@@ -14,9 +14,10 @@ from coldrow.bundle.folder import versions_in
 from coldrow.process import ServerProcess
 from tests.serving.support import events, eventually
 
+from .caller import patiently
 from .crashes import WORK
 from .mounts import Disk
-from .rig import Rig, kill, patiently
+from .rig import Rig, kill
 from .shim import CHANGE, FAIL, GROWTH, HOLD, LINK, READ, REMOVE, SHORTEN, SYNC, WRITE
 
 PAGE = 4096

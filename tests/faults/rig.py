@@ -4,10 +4,6 @@ import contextlib
 import os
 import shutil
 import tempfile
-import threading
-import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,28 +14,17 @@ from coldrow.bundle.folder import ModelFolder, versions_in
 from coldrow.process import ServerProcess
 from coldrow.updates.log import UpdateLog
 from coldrow.updates.writer import folder_of
-from tests.serving.support import eventually, singles
+from tests.serving.support import eventually
 from tests.updates.support import connect
 
+from .caller import Caller, patiently
 from .exporter import Exporter
-from .history import DIM, TABLES, History, ids_of
+from .history import DIM, ids_of
 from .shim import Shim
 
 MODEL = "items"
 # Small enough that the cache turns over, the overlay fills and the log is trimmed all the time.
-_SETTINGS = {"cache_size": "32KiB", "update_index_size": "512KiB", "update_log_size": "1MiB", "workers": 1}
-
-
-def patiently(action):
-    """Until the server has recovered. A wrong answer is never tried again."""
-    deadline = time.monotonic() + 90
-    while True:
-        try:
-            return action()
-        except coldrow.ColdrowError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+SMALL = {"cache_size": "32KiB", "update_index_size": "512KiB", "update_log_size": "1MiB", "workers": 1}
 
 
 def kill(processes):
@@ -55,14 +40,14 @@ def kill(processes):
     eventually(lambda: all(map(has_ended, processes)))
 
 
-class Rig:
+class Rig(Caller):
     def __init__(self, folder, seed, rows=1500, state=None, **settings):
+        super().__init__(seed, rows)
         self.folder, self.model, self.state = folder, folder / "models" / MODEL, state or folder / "state"
         self.live = folder_of(self.state, MODEL)
-        self.random, self.history = np.random.default_rng(seed), History(seed, rows)
-        self.settings, self.counts = _SETTINGS | {"state_dir": self.state, "poll_seconds": 0} | settings, Counter()
-        self.server = self.client = None
-        self._snapshots, self._evicted = set(), {}  # Those that were acknowledged.
+        self.settings = SMALL | {"state_dir": self.state, "poll_seconds": 0} | settings
+        self.server = None
+        self._snapshots = set()  # Those that were acknowledged.
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -98,27 +83,6 @@ class Rig:
         children = [child for child in self.family()[1:] if "spawn_main" in " ".join(child.cmdline())]
         workers = [child for child in children if any("libtorch" in own.path for own in child.memory_maps())]
         return next(child for child in children if child not in workers), workers
-
-    def update(self):
-        sequence, rows, deletes = self.history.next_batch()
-        done = self.client.update(rows, deletes, publisher="trainer", sequence=sequence)
-        assert done.update_sequence == sequence, f"batch {sequence} was acknowledged as {done}"
-        self.history.acknowledged = sequence
-
-    def look(self, slots=None, evicted=None, **keywords):
-        history, floor = self.history, self.history.acknowledged
-        if slots is None:
-            slots = np.concatenate([self.random.integers(0, most, 16) for most in (200, history.rows)])
-        answer = self.client.lookup({table: singles(ids_of(table, slots)) for table in TABLES}, **keywords)
-        version, sequence = answer.version, answer.update_sequence
-        assert floor <= sequence <= history.sent, f"update {floor} was acknowledged, and the answer is of {sequence}"
-        for table in TABLES:
-            history.check(table, slots, answer[table], version, sequence, (evicted or {}).get(version, 0))
-        self.counts["rows checked"] += len(slots) * len(TABLES)
-        return answer
-
-    def look_at_all(self):
-        return self.look(np.arange(self.history.rows), dict(self._evicted))
 
     def compact(self):
         self.client.compact(MODEL)
@@ -175,33 +139,6 @@ class Rig:
 
     def serving(self):
         return self.client.metadata().version
-
-    @contextlib.contextmanager
-    def busy(self, *actions, pause=0.005, allowed=coldrow.ColdrowError):
-        """Repeats each in a thread. Gives the errors that they have met. `pause` may be a dictionary by action."""
-        over, errors = threading.Event(), []
-
-        def repeat(action):
-            while not over.is_set():
-                try:
-                    action()
-                    self.counts[action.__name__] += 1
-                except allowed as error:
-                    errors.append(error)
-                over.wait(pause[action] if isinstance(pause, dict) else pause)
-
-        with ThreadPoolExecutor(len(actions)) as pool:
-            self._threads = [pool.submit(repeat, action) for action in actions]
-            try:
-                yield errors
-            finally:
-                over.set()
-                for thread in self._threads:
-                    thread.result()
-
-    def wait(self, condition):
-        """While `busy`, whose failures it raises at once."""
-        eventually(lambda: [thread.result() for thread in self._threads if thread.done()] or condition())
 
     def wait_for_workers(self):
         eventually(lambda: len(patiently(self.client.metrics).by("worker", "queue_depth")) == self.settings["workers"])

@@ -1,4 +1,4 @@
-"""Requests in the three protocols, and updates: from their bytes, through the server's handlers, to a reply."""
+"""Requests in the three protocols, a front's calls, and updates: from their bytes, through the handlers, to a reply."""
 
 import random
 import time
@@ -12,8 +12,8 @@ from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.updates import update_request
 from coldrow.inputs import gather_inputs
 from coldrow.kernels.store import RowStore
-from coldrow.protos import coldrow_v1_pb2, predictor_pb2
-from coldrow.rpc import inference, predictor
+from coldrow.protos import coldrow_v1_pb2, links_pb2, predictor_pb2
+from coldrow.rpc import inference, predictor, shards
 from coldrow.rpc.calls import Call, Work
 from coldrow.runtime.loader import Loader
 from coldrow.runtime.model import Host
@@ -33,11 +33,14 @@ SEEDS = 120
 class Requests:
     """A protocol gives `seed`, which makes a valid message, its handler and the model's name."""
 
+    PART = None
+
     def __init__(self, scratch):
         loader = Loader(Host(RowStore(1 << 16), limits=LIMITS), 0, None, lambda: False, None)
-        self.repository = Repository(RELEASES[-1] / "models", loader, {}, 3, None)
+        self.repository = Repository(RELEASES[-1] / "models", loader, {}, 3, self.PART)
         self.repository.start()
         models = [served.get(0) for _, served in sorted(self.repository.models.items())]
+        models = [model for model in models if model.manifest.features]
         features = sorted({feature.name for model in models for feature in model.manifest.features})
         self.words = [*features, *(model.name for model in models), "dense", "default", "pooled", "shared"]
         pick = random.Random(0)
@@ -143,6 +146,21 @@ class Predictor(Requests):
             field.values = b"".join(bags[0].astype(width).tobytes() for bags in own)
             field.lengths, field.weights = (b"".join(a.tobytes() for b in own for a in b[n : n + 1]) for n in (1, 2))
         return message, predictor.METHODS["Predict"].handle, model.name
+
+
+class Pool(Requests):
+    """What a front asks of a shard server. Any reader may send it."""
+
+    PART = (0, 2)
+
+    def seed(self, pick, model, large):
+        _, sparse, _ = _valid_inputs(pick, model, None, may_share=False)
+        message = links_pb2.PoolRequest(model=model.name, digest=model.manifest.part.whole, shard=0, shards=2)
+        message.ids = b"".join(bags[0].astype("i8").tobytes() for bags in sparse.values())
+        message.lengths = b"".join(bags[1].tobytes() for bags in sparse.values())
+        if any(feature.weighted for feature in model.manifest.features):
+            message.weights = np.ones(len(message.ids) // 8, np.float32).tobytes()
+        return message, shards.METHODS["Pool"].handle, model.name
 
 
 class Updates(Requests):

@@ -6,6 +6,7 @@ TARGETS = {
     "coldrow.v1": (requests.Coldrow, 330_000, 800),
     "kserve": (requests.KServe, 110_000, 400),
     "predictor": (requests.Predictor, 100_000, 400),
+    "pool": (requests.Pool, 50_000, 300),
     "updates": (requests.Updates, 320_000, 800),
     "manifests": (bundles.Manifests, 12_000, 80),
     "graphs": (bundles.Graphs, 4_000, 40),
