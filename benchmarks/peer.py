@@ -20,9 +20,9 @@ from torchrec.fx import symbolic_trace
 from torchrec.modules.embedding_configs import DataType
 from torchrec.quant.embedding_modules import EmbeddingBagCollection
 
-from coldrow.allocator import keep_freed_memory
 from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
+from coldrow.system.allocator import keep_freed_memory
 from coldrow.wire import read_inputs, write_tensor
 
 from .workloads import Workload, fill_quantized

@@ -12,8 +12,8 @@ import pytest
 import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
 from coldrow.process import ServerProcess
-from coldrow.sync import Sync, Wanted
-from coldrow.sync_source import Source
+from coldrow.sync.copier import Sync, Wanted
+from coldrow.sync.source import Source
 
 from .serving.support import command, eventually, export_rows, rows_of, singles, table_file, wipe_rows
 
@@ -47,7 +47,7 @@ def item_file(version):
 
 def interrupted(source, copy, monkeypatch):
     """Leaves the first pages of a file, as a store that goes away does."""
-    monkeypatch.setattr("coldrow.sync_source._CHUNK_BYTES", 8192)
+    monkeypatch.setattr("coldrow.sync.source._CHUNK_BYTES", 8192)
     store = fsspec.filesystem("file")
     read = store.cat_file
 

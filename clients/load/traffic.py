@@ -36,6 +36,9 @@ class Traffic:
     trace_columns: str = ""
     seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))
 
+    def without_trace(self, seed: int) -> "Traffic":
+        return dataclasses.replace(self, trace=None, trace_format="auto", trace_columns="", seed=seed)
+
 
 class Requests:
     """Iterates over serialized requests for `method`. Drawn ids never end, and a trace ends with its last row.
@@ -76,8 +79,7 @@ class Requests:
 
     def without_trace(self) -> "Requests":
         """Requests of the same shape that use up neither the trace nor this one's random numbers."""
-        changes: dict[str, Any] = {"trace": None, "trace_format": "auto", "trace_columns": ""}
-        traffic = dataclasses.replace(self._traffic, **changes, seed=self._traffic.seed + 2**64)
+        traffic = self._traffic.without_trace(seed=self._traffic.seed + 2**64)
         return Requests(self._model, traffic, version=self._version, part=self._part[0])
 
     def notes(self) -> list[str]:

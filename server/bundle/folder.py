@@ -87,11 +87,15 @@ def holds_one_model(root: ModelFolder) -> bool:
     return any(not versions_in(root.path_of(version)) for version in root.versions())
 
 
+def is_model_name(name: str) -> bool:
+    """A name that is not valid text could not be sent in a request."""
+    return name.isprintable() and name[:1] not in ("", ".") and "/" not in name
+
+
 def models_in(root: ModelFolder) -> list[ModelFolder]:
     names: list[str] = []
     with contextlib.suppress(OSError):
-        # A name that is not valid text could not be sent in a request.
-        names = sorted(name for name in os.listdir(root.path) if name.isprintable() and name[0] != ".")
+        names = sorted(filter(is_model_name, os.listdir(root.path)))
     return [ModelFolder(name, root.path / name) for name in names if versions_in(root.path / name)]
 
 

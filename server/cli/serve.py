@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import InvalidArgumentError
-from ..logs import configure_logging
 from ..settings import Settings, gather_settings, unknown_variables
+from ..system.logs import configure_logging
 
 log = logging.getLogger(__name__)
 

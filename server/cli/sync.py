@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from ..errors import ColdrowError, InvalidArgumentError
-from ..logs import configure_logging
 from ..settings import gather_settings
 from ..sizes import parse_size
+from ..system.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def sync(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, stop)
 
-    from ..sync import Sync, Wanted
-    from ..sync_source import Source
+    from ..sync.copier import Sync, Wanted
+    from ..sync.source import Source
 
     wanted = Wanted(model or (), pins, keep, shards or int(front), shard, startup)
     job = Sync(Source(source, streams, parse_size(rate)), destination, wanted)

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .. import _native
 from ..bundle.folder import geometry_of
 from ..bundle.manifest import Manifest
 from ..clients.load.traffic import Traffic
 from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes
-from ..runtime.footprint import BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, holdings
+from ..runtime.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, holdings
 from ..settings import Settings
 from ..updates.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
@@ -18,6 +19,7 @@ from .result import Item
 from .sample import rates_of
 
 _MIB = 1 << 20
+_CHANGE_BYTES = _native.ChangeIndex.bytes_for(2) - _native.ChangeIndex.bytes_for(1)
 # Allowances. The `plan-memory` benchmark checks the total, not each of them.
 _SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worker.
 _TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
@@ -125,9 +127,9 @@ class Costs:
     def useful_cache_bytes(self, manifests: Mapping[str, Manifest]) -> int:
         """One that holds every row that could come through it."""
         shards = [(t, s) for own in manifests.values() for t in own.tables for s in t.held_shards()]
-        stored = sum(s.rows * (cached_row_bytes(t, s) + 48) for t, s in shards if s.storage == "ssd")
-        widest = max((cached_row_bytes(*pair) + 48 for pair in shards), default=0)
-        return int(1.15 * stored) + len(manifests) * self.overlay_bytes // 48 * widest
+        sizes = [cached_row_bytes(*pair) + AMPLE_BOOKKEEPING_BYTES for pair in shards]
+        stored = sum(s.rows * size for (_, s), size in zip(shards, sizes, strict=True) if s.storage == "ssd")
+        return int(1.15 * stored) + len(manifests) * self.overlay_bytes // _CHANGE_BYTES * max(sizes, default=0)
 
     def disk_items(self, manifests: Mapping[str, Manifest]) -> list[Item]:
         rows = sum(_file_bytes(manifest) for manifest in manifests.values())

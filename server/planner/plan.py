@@ -17,9 +17,9 @@ from ..choices import TableChoice
 from ..clients.load.traffic import Traffic
 from ..errors import ExportError, InvalidArgumentError, ResourceExhaustedError, quoted, suggestion
 from ..export.layout import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
-from ..limits import host_memory, memory_limit, usable_cores
 from ..settings import Settings, gather_settings
 from ..sizes import format_size, parse_size
+from ..system.limits import host_memory, memory_limit, usable_cores
 from . import speed
 from .configs import draft_manifest, with_stored_rows
 from .memory import Costs, costs_of

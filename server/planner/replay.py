@@ -11,11 +11,11 @@ from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.virtual import hashes_of
 from ..kernels.memory import PrivateMemory
 from ..kernels.store import cached_row_bytes, mean_row_bytes
+from ..runtime.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES
 from .sample import Sample, TableKey, Uses, share_of_hottest
 
 # A sample whose rows take more runs on a share of its pages, with that share of the cache.
 _MOST_CACHE_BYTES = 256 << 20
-_ENTRY_BYTES = 48  # More than a row's bookkeeping.
 _KEYS_A_FILE = 1 << 40
 _LEAST_LOOKUPS = 2000
 _FIRST_TIME_SHARE = 0.02
@@ -46,11 +46,14 @@ class Replay:
         self._row_bytes = mean_row_bytes(manifests.values()) or 1
         self._first = (sample.samples // 2 if counted_from is None else counted_from) // sample.batch
         self._requests = max(1, sample.samples / sample.batch - self._first)
-        self._file_ids = [shard.file_id for *_, shard in ssd_shards(manifests)]
-        tables = {key: table for key, table, _ in ssd_shards(manifests)}
+        shards = list(ssd_shards(manifests))
+        self._file_ids = [shard.file_id for *_, shard in shards]
+        tables = {key: table for key, table, _ in shards}
         self._tables = [(table.rows, sample.ids_a_sample[key]) for key, table in tables.items()]
         parts, self._lookups = [(np.empty(0, np.int64),) * 4], 0.0
-        for number, (table, shard, own, rate) in enumerate(_files(manifests, sample)):
+        for number, (key, table, shard) in enumerate(shards):
+            own = within(sample.uses[key], table, shard)
+            rate = sample.ids_a_sample[key] * (shard.rows / table.rows if table.rows else 1 / len(table.shards))
             rows, requests = own.rows - shard.first_row, own.samples // sample.batch
             pages = _pages(rows, table, shard, (orders or {}).get(shard.file_id))
             sizes = np.full(len(rows), cached_row_bytes(table, shard))
@@ -61,7 +64,7 @@ class Replay:
         order = np.argsort(requests, kind="stable")
         is_new = np.zeros(len(keys), bool)
         is_new[order[np.unique(keys[order], return_index=True)[1]]] = True
-        self._all_bytes = 2.0 * int((sizes[is_new] + _ENTRY_BYTES).sum()) + (1 << 20)
+        self._all_bytes = 2.0 * int((sizes[is_new] + AMPLE_BOOKKEEPING_BYTES).sum()) + (1 << 20)
         self._stream = [
             array[order] for array in (keys.view(np.uint64), pages, sizes.astype(np.uint32), requests, is_new)
         ]
@@ -69,7 +72,7 @@ class Replay:
     def run(self, cache_bytes: int) -> Outcome:
         if not self._lookups:
             return Outcome(None, 0, True)
-        rows = cache_bytes / (self._row_bytes + _ENTRY_BYTES * 2 / 3)
+        rows = cache_bytes / (self._row_bytes + BOOKKEEPING_BYTES)
         if self._sample.zipf is not None and self._share < 1 and rows * self._share < _LEAST_MINIATURE_ROWS:
             share = share_of_hottest(self._tables, self._sample.zipf, _WELL_KEPT_SHARE * rows)
             return Outcome(share, (1 - share) * self._lookups / self._requests, True)
@@ -77,7 +80,7 @@ class Replay:
         counted = requests >= self._first
         missed = misses & counted
         reads = len(_pages_read(pages[missed], requests[missed]))
-        is_warm = (sizes[misses & ~counted] + _ENTRY_BYTES // 2).sum() >= _TURNOVERS * cache_bytes * share
+        is_warm = (sizes[misses & ~counted] + BOOKKEEPING_BYTES).sum() >= _TURNOVERS * cache_bytes * share
         has_seen_all = np.count_nonzero(is_new & counted) / share <= _FIRST_TIME_SHARE * self._lookups
         is_sure = self._sample.is_drawn or (self._lookups >= _LEAST_LOOKUPS and bool(is_warm or has_seen_all))
         hit_rate = max(0, 1 - np.count_nonzero(missed) / share / self._lookups)
@@ -122,12 +125,6 @@ def within(uses: Uses, table: TableSpec, shard: ShardSpec) -> Uses:
     is_open = table.virtual and shard.first_bucket == table.shards[-1].first_bucket
     own = (uses.rows >= shard.first_row) & (is_open | (uses.rows < shard.first_row + shard.rows))
     return Uses(uses.rows[own], uses.samples[own])
-
-
-def _files(manifests: Mapping[str, Manifest], sample: Sample) -> Iterator[tuple[TableSpec, ShardSpec, Uses, float]]:
-    for key, table, shard in ssd_shards(manifests):
-        rate = sample.ids_a_sample[key] * (shard.rows / table.rows if table.rows else 1 / len(table.shards))
-        yield table, shard, within(sample.uses[key], table, shard), rate
 
 
 def _pages(rows: np.ndarray, table: TableSpec, shard: ShardSpec, order: np.ndarray | None) -> np.ndarray:

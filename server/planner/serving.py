@@ -10,9 +10,9 @@ from ..bundle.manifest import MANIFEST_NAME, Manifest, Storages
 from ..choices import Choices, choices_of
 from ..clients.load.traffic import Traffic
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
-from ..limits import host_memory, memory_limit
 from ..runtime.footprint import Provision
 from ..settings import Settings
+from ..system.limits import host_memory, memory_limit
 from ..updates.writer import folder_of
 from .memory import costs_of
 from .placement import place

@@ -14,18 +14,19 @@ from typing import Any
 import numpy as np
 
 from .. import _native
-from ..allocator import keep_freed_memory
 from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..clients.load.traffic import Requests, Traffic
 from ..errors import InvalidArgumentError, quoted
 from ..kernels.store import OpenShard, RowStore
-from ..limits import usable_cores
 from ..rpc.inference import metadata_of
 from ..rpc.server import make_host
+from ..runtime.batcher import MAX_BATCH_IDS
 from ..runtime.model import Host, LoadedModel
 from ..runtime.request import Call, Request
+from ..system.allocator import keep_freed_memory
+from ..system.limits import usable_cores
 from ..wire import read_inputs
 from .probe import Probe, Task, Times, resident
 
@@ -34,7 +35,6 @@ _DISK_SECONDS = 1.5
 _READS_AT_ONCE = 2048
 _CACHE_BYTES = 8 << 20
 _TIMED_BATCHES = 8
-_MOST_TRIAL_IDS = 1 << 18
 
 
 class _StandIns(RowStore):
@@ -81,14 +81,13 @@ def _without_rows(bundle: Bundle, host: Host) -> LoadedModel:
 
 
 def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Call, Any]:
-    drawn = dataclasses.replace(traffic, trace=None, trace_format="auto", trace_columns="", seed=0)
-    requests = Requests(metadata_of(model), drawn)
+    requests = Requests(metadata_of(model), traffic.without_trace(seed=0))
     return "predict" if requests.method == "Predict" else "lookup", requests.messages()
 
 
 def _full_batch(model: LoadedModel, task: Task, call: Call, messages: Any) -> list[Request]:
     requests = [model.check(call, read_inputs(next(messages)))]
-    count = min(task.settings.max_batch // task.traffic.batch, _MOST_TRIAL_IDS // max(1, requests[0].ids))
+    count = min(task.settings.max_batch // task.traffic.batch, MAX_BATCH_IDS // max(1, requests[0].ids))
     more = max(0, count - 1) if model.can_merge(requests[0]) else 0
     return requests + [model.check(call, read_inputs(message)) for message in itertools.islice(messages, more)]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from .. import sockets
 from ..errors import UnavailableError
+from ..system import sockets
 
 _PATIENCE_SECONDS = 5
 # Every worker reports the same figure for these, so one report is taken.

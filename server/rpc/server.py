@@ -15,7 +15,6 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..allocator import keep_freed_memory
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
@@ -29,6 +28,7 @@ from ..runtime.repository import Repository
 from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
+from ..system.allocator import keep_freed_memory
 from ..updates.link import WriterLink
 from . import admin, event_loop, inference, kserve, predictor, replication, shards, updates
 from .access import Access, server_credentials
@@ -42,7 +42,6 @@ log = logging.getLogger(__name__)
 # Beyond the queue: requests in running batches, and room for probes and refusals under overload.
 _SPARE_CALLS = 256
 _MOST_UNSEEN_CALLS = 10_000
-_MAX_BATCH_IDS = 1 << 18
 _TICK_SECONDS = 0.25
 
 
@@ -254,7 +253,6 @@ def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
         dense_threads=settings.dense_turns(host.gpu is not None),
         spare_lanes=settings.spare_lanes,
         max_batch_samples=settings.max_batch,
-        max_batch_ids=_MAX_BATCH_IDS,
         max_wait_seconds=settings.max_wait_ms / 1e3,
         max_queue_requests=settings.max_queue,
         max_queue_seconds=settings.max_queue_ms / 1e3,

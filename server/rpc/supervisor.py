@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
-from ..logs import configure_logging
-from ..restarts import Restarts
 from ..runtime.footprint import Provision
-from ..scratch import scratch_folder
 from ..settings import Settings
+from ..system.logs import configure_logging
+from ..system.restarts import Restarts
+from ..system.scratch import scratch_folder
 from ..updates.link import WriterLink
 from .listen import Registry, announce, reserve_port, serve_metrics
 from .peers import Peers

@@ -23,13 +23,13 @@ log = logging.getLogger(__name__)
 # How much of each new measurement goes into the estimate of a request's cost.
 _SMOOTHING = 0.1
 _STOP_SECONDS = 5
+MAX_BATCH_IDS = 1 << 18
 
 
 @dataclass(frozen=True)
 class BatchPolicy:
     dense_threads: int
     max_batch_samples: int
-    max_batch_ids: int
     max_wait_seconds: float
     max_queue_requests: int
     max_queue_seconds: float
@@ -160,7 +160,7 @@ class Batcher:
             is_alike = job.request.call == first.request.call and job.request.sequence == first.request.sequence
             if job.model is first.model and is_alike and job.request.sparse.samples:
                 samples, ids = samples + job.request.sparse.samples, ids + job.request.ids
-                if samples > self._policy.max_batch_samples or ids > self._policy.max_batch_ids:
+                if samples > self._policy.max_batch_samples or ids > MAX_BATCH_IDS:
                     break
                 jobs.append(self._queue.popleft())
             else:

@@ -12,13 +12,13 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from .. import sockets
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
 from ..errors import ColdrowError, UnavailableError
-from ..restarts import Restarts
-from ..scratch import scratch_folder
 from ..settings import Settings
+from ..system import sockets
+from ..system.restarts import Restarts
+from ..system.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 

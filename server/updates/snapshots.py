@@ -26,7 +26,7 @@ from ..errors import (
     quoted,
     suggestion,
 )
-from ..scratch import scratch_folder
+from ..system.scratch import scratch_folder
 from .changes import NetChange, net_changes
 from .fold import share_file
 from .handles import SnapshotTable

@@ -15,8 +15,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .. import sockets
-from ..allocator import keep_freed_memory
 from ..bundle.documents import file_name_for
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME
@@ -30,9 +28,11 @@ from ..errors import (
     quoted,
 )
 from ..links import Links
-from ..logs import configure_logging
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
+from ..system import sockets
+from ..system.allocator import keep_freed_memory
+from ..system.logs import configure_logging
 from . import snapshots
 from .feed import remove_if_unheld, supersede
 from .live import LiveModel

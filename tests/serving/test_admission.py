@@ -27,7 +27,7 @@ class HeldModel:
 
 
 def test_a_wait_that_would_miss_the_deadline_is_refused():
-    batcher = Batcher(BatchPolicy(1, 256, 256, 0, 100, math.inf), lambda *_: None)
+    batcher = Batcher(BatchPolicy(1, 256, 0, 100, math.inf), lambda *_: None)
     model, answers = HeldModel(), []
 
     def submit(ids, seconds=None):

@@ -8,7 +8,7 @@ import pytest
 
 import coldrow
 from coldrow.clients.admin import Metrics
-from coldrow.logs import configure_logging
+from coldrow.system.logs import configure_logging
 
 from .conftest import ODD_NAME, ODD_TABLE
 from .support import ROOT, command, events, metrics, singles

@@ -1,4 +1,4 @@
-"""`coldrow sync`: keeps a host's model folders in step with a source. A process may be killed at any point."""
+"""Copies a source's versions here, and removes old ones. A process may be killed at any point."""
 
 import contextlib
 import fcntl
@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _native
-from .bundle.documents import Document, sync_folder, write_file
-from .bundle.folder import geometry_of, versions_in
-from .bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
-from .bundle.parts import part_of
-from .bundle.table_file import Geometry, TableFile
-from .errors import (
+from .. import _native
+from ..bundle.documents import Document, sync_folder, write_file
+from ..bundle.folder import geometry_of, is_model_name, versions_in
+from ..bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
+from ..bundle.parts import part_of
+from ..bundle.table_file import Geometry, TableFile
+from ..errors import (
     BundleError,
     ColdrowError,
     InvalidArgumentError,
@@ -28,8 +28,8 @@ from .errors import (
     listed,
     quoted,
 )
-from .sizes import format_size
-from .sync_source import Entry, Source
+from ..sizes import format_size
+from .source import Entry, Source
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class Sync:
         if source.folder and source.folder.resolve() == destination.resolve():
             raise InvalidArgumentError(f"{destination} is the source itself. Give another folder to copy to.")
         for name in wanted.models:
-            if not _is_model_name(name):
+            if not is_model_name(name):
                 raise InvalidArgumentError(f"--model takes a folder's name, and has {quoted(name)}.")
         self._source, self._destination, self._wanted = source, destination, wanted
         self._models: dict[str, _Model] = {}
@@ -118,7 +118,7 @@ class Sync:
         # A numbered folder that has versions of its own is a model named by a number.
         if any(not source.versions(str(version)) for version in source.versions()):
             return [""]
-        names = [name for name in sorted(entries) if _is_model_name(name) and name != "lost+found"]
+        names = [name for name in sorted(entries) if is_model_name(name) and name != "lost+found"]
         if names := [name for name in names if source.versions(name)]:
             return names
         raise NotFoundError(f"{source.name_of()} holds no model. Give a model's folder, or a folder of models.")
@@ -322,10 +322,6 @@ def _is_in_use(version: Path) -> bool:
         finally:
             os.close(folder)
     return False
-
-
-def _is_model_name(name: str) -> bool:
-    return name.isprintable() and name[:1] not in ("", ".") and "/" not in name
 
 
 def _contents(manifest: Manifest) -> dict[str, Content]:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any
 
-from .errors import ColdrowError, UnavailableError
+from ..errors import ColdrowError, UnavailableError
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import fsspec
 
-from .bundle.documents import MAX_DOCUMENT_BYTES, sync_file
-from .bundle.manifest import MANIFEST_NAME, Manifest
-from .errors import InvalidArgumentError, StorageError, UnavailableError
+from ..bundle.documents import MAX_DOCUMENT_BYTES, sync_file
+from ..bundle.manifest import MANIFEST_NAME, Manifest
+from ..errors import InvalidArgumentError, StorageError, UnavailableError
 
 _VERSION = re.compile(r"[1-9][0-9]{0,17}")
 _CHUNK_BYTES = 8 << 20

@@ -1,0 +1,1 @@
+"""`coldrow sync`: keeps a host's model folders in step with a source."""

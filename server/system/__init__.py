@@ -1,0 +1,1 @@
+"""What a server's processes need of the operating system."""
