@@ -29,7 +29,7 @@ _CHUNK_VALUES = 1 << 19
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
 _LONGEST_PAUSE_SECONDS = 2
-_PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "DATA_LOSS")  # The last is a full disk's too.
+_PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "DATA_LOSS")  # The last: a log that cannot open.
 
 
 class _Batch(NamedTuple):
@@ -267,8 +267,12 @@ class Streamer:
         done, most_rows = 0, batch.size
         while done < batch.size:
             part = batch.part(done, done + most_rows)
+            request = update_request(self._model, part.upserts_for(self._tables), part.deletes, None, None)
+            for change in request.changes:
+                if change.rows.dtype == pb.DATA_TYPE_UINT8:
+                    change.row_type = part.tables[change.table].dtype
             try:
-                self._publish(update_request(self._model, part.upserts_for(self._tables), part.deletes, None, None))
+                self._publish(request)
                 done += part.size
             except ResourceExhaustedError:
                 if part.size == 1:

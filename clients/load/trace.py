@@ -23,7 +23,8 @@ from .trace_text import Row, find_layout, folded, read_rows, take_rows
 
 BINARY_FORMATS = {"int32le": "<i4", "int32be": ">i4", "int64le": "<i8", "int64be": ">i8"}
 FORMATS = ("auto", "decimal", "hex", *BINARY_FORMATS)
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"\xfd7zXZ\0": lzma.open, b"BZh9": bz2.open}
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"\xfd7zXZ\0": lzma.open}
+_COMPRESSIONS |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
 _FOREIGN = {b"PK\3\4": "a zip archive or a workbook", b"\x93NUMPY": "a numpy file", b"\x28\xb5\x2f\xfd": "zstd data"}
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19]")
 _SAMPLE_ROWS = 1000

@@ -148,10 +148,6 @@ class Bundle:
                 shutil.copyfileobj(original, copy, 1 << 20)
                 sync_file(copy)
 
-    def link_files(self, folder: Path, may_point: bool) -> None:
-        for file in self.manifest.files():
-            self.link(file, folder / file, may_point)
-
     def read_tensors(self) -> dict[str, np.ndarray]:
         spec = self.manifest.tensors
         try:

@@ -1,12 +1,13 @@
 """A shard's layout: a second copy of some of its rows, with those that are read together on one page."""
 
+import contextlib
 import secrets
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from .spool import Spool
 from .table_file import Geometry, TableFile, TableWriter
 
 _BYTES_AT_ONCE = 1 << 20
@@ -39,16 +40,17 @@ def write_packed(
     geometry = Geometry(secrets.token_bytes(16), source.geometry.dtype, len(order), source.geometry.dim)
     places, first = np.argsort(order), 0
     wanted, step = order[places], max(1, _BYTES_AT_ONCE // geometry.row_bytes)
-    with tempfile.TemporaryFile(dir=path.parent) as scratch, TableWriter(path, geometry, direct=True) as writer:
+    spool = Spool(path.parent, geometry.row_bytes)
+    with contextlib.closing(spool), TableWriter(path, geometry, direct=True) as writer:
         for rows in source.scan():
             start, end = wanted.searchsorted([first, first + len(rows)])
-            scratch.write(rows[wanted[start:end] - first].tobytes())
+            spool.write(rows[wanted[start:end] - first])
             first += len(rows)
             pace(rows.nbytes // 4)  # Reads disturb a server less than writes.
-        scratch.flush()
-        gathered = np.memmap(scratch, np.uint8, "r", shape=(len(order), geometry.row_bytes))
+        spool.finish()
         for start in range(0, len(order), step):
-            writer.write(rows := gathered[wanted.searchsorted(order[start : start + step])])
+            writer.write(rows := spool.rows[wanted.searchsorted(order[start : start + step])])
             pace(rows.nbytes)
+        spool.check()
         writer.finish()
     return geometry.file_id.hex()

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ..bundle.documents import make_folder, sync_file, sync_folder
 from ..bundle.folder import ModelFolder
-from ..errors import ExportError, quoted
+from ..errors import ColdrowError, ExportError, quoted
 from ..updates.fold import Folding
 from ..updates.log import UpdateLog
 from ..updates.safeguards import Witness
 from ..updates.snapshots import Snapshot
-from ..updates.writer import folder_of, lock_state_dir
+from ..updates.state_folder import folder_of, lock_state_dir
 from .staging import staged
 from .team import Team
 
@@ -50,9 +50,13 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
                     sync_file(copy)
             with contextlib.closing(UpdateLog(draft)) as log:
                 log.record(bases=[])
+                # Or a rollback to such a version would pass over new updates that had been given the same numbers.
+                if not log.state.joined and (used := _last_sequence_in(model)) > log.state.sequence:
+                    log.skip_to(used)
             sync_folder(draft)
             with staged(path, (), Team()) as staging:
-                snapshot._base.link_files(staging.path, may_point=False)
+                for name in snapshot._base.manifest.files():
+                    snapshot._base.link(name, staging.path / name)
                 version = staging.publish(snapshot._base.manifest)
             Witness(folder).path.unlink(missing_ok=True)
             draft.rename(folder / "log")
@@ -60,3 +64,11 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
         except OSError as error:
             raise ExportError(f"The snapshot cannot be restored: {error}. Mend that and run it again.") from None
     return version
+
+
+def _last_sequence_in(model: ModelFolder) -> int:
+    last = 0
+    for version in model.versions():
+        with contextlib.suppress(ColdrowError):
+            last = max(last, model.open(version).manifest.update_sequence)
+    return last

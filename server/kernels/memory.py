@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import ResourceExhaustedError
 from ..sizes import format_size
+from ..system import memory_files
 
 _HUGE_PAGE_BYTES = 2 << 20
 Fill = Callable[[np.ndarray], object]
@@ -55,7 +56,7 @@ class SharedMemory:
         with (self._folder / "memory.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             found = self._find(name)
-            fd = os.memfd_create(name) if found is None else found
+            fd = memory_files.create(name) if found is None else found
             link = self._folder / f"{name}.{os.getpid()}.{fd}"
             try:
                 with _refusal_explained(size_bytes, purpose):
@@ -74,14 +75,8 @@ class SharedMemory:
 
     def _find(self, name: str) -> int | None:
         for link in self._folder.glob(f"{name}.*"):
-            with contextlib.suppress(OSError):
-                # A dead holder's process id and descriptor may mean something else by now.
-                handle = os.open(link, os.O_PATH)
-                try:
-                    if os.readlink(f"/proc/self/fd/{handle}").startswith(f"/memfd:{name} "):
-                        return os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
-                finally:
-                    os.close(handle)
+            if (fd := memory_files.reopen(link, name, os.O_RDWR)) is not None:
+                return fd
             link.unlink(missing_ok=True)
         return None
 

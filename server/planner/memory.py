@@ -134,7 +134,7 @@ class Costs:
     def disk_items(self, manifests: Mapping[str, Manifest]) -> list[Item]:
         rows = sum(_file_bytes(manifest) for manifest in manifests.values())
         small = sum(spec.size_bytes for manifest in manifests.values() for spec in manifest.small_files())
-        overlays = 2 * (1 + ROW_BYTES_AN_INDEX_BYTE) * self.overlay_bytes
+        overlays = 2 * ROW_BYTES_AN_INDEX_BYTE * self.overlay_bytes
         serving = {
             "The version": rows + small,
             "Compacted tables": self.updates * (rows + small),

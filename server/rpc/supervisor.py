@@ -63,6 +63,8 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
                 process.terminate()
             for process, _ in workers:
                 process.join()
+        if any(process.exitcode == 1 for process, _ in workers):
+            raise UnavailableError("A worker did not stop cleanly. The log above tells why.")
 
 
 def _spawn(

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..errors import BundleError, UnavailableError
+from ..errors import BundleError, ColdrowError, UnavailableError
 from ..kernels.memory import SharedMemory
 from ..runtime.footprint import Provision
 from ..runtime.loader import Loader
@@ -187,7 +187,10 @@ class Worker(Server):
                 retry = on_command or wish != served.wish
                 served.wish = wish
                 served.follow(retry=retry)
-                served.refresh_if_due()
+                try:
+                    (served.refresh if on_command else served.refresh_if_due)()
+                except ColdrowError as error:  # It may still have rows that the command has discarded.
+                    faults[name] = f"Worker {self._index} cannot reopen the updates, and serves older rows: {error}"
             elif poll:
                 served.drop_stale_side_versions()
             if reason := served.failures().get(state.serving or 0):

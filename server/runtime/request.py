@@ -50,7 +50,6 @@ class RequestChecker:
     ):
         """`by_id` has the features whose ids or weights the dense part reads."""
         self._by_id = by_id
-        self._manifest = manifest
         self._engine = engine
         self._limits = limits
         self._zeros_allowed = out_of_range == "zeros"

@@ -9,7 +9,7 @@ import numpy as np
 from ..bundle.encoding import RowType, UnencodableRowError, decode, encode, header_bytes, row_bytes
 from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.parts import are_held
-from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..errors import BundleError, InvalidArgumentError, listed, quoted, suggestion
 from ..inputs import as_integers
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire import read_flat, read_tensor
@@ -80,6 +80,8 @@ class Batch(NamedTuple):
     def from_bytes(cls, sequence: int, data: bytes) -> Self:
         offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
         head, changes = json.loads(data[_HEAD_SIZE.size : offset]), []
+        if unknown := head.keys() - {"time", "tables", *_NOTES}:
+            raise BundleError(f"Update {sequence} has {listed(sorted(unknown))}, of a newer format. Upgrade coldrow.")
         for table, dtype, dim, rows, deleted in head["tables"]:
             arrays, width = [], row_bytes(dtype, dim)
             for kind, count in (("<i8", rows), ("<i8", deleted), ("<f4", rows), ("u1", rows * width)):
@@ -122,6 +124,8 @@ def _checked(message: pb.UpdateRequest.TableChange, table: TableSpec) -> TableCh
             )
     if len(deleted) and len(both := np.intersect1d(ids, deleted)):
         raise InvalidArgumentError(f"the id {both[0]} is both given a row and deleted. Send two batches.")
+    if message.row_type not in ("", table.dtype):  # Rows of two types can have the same size.
+        raise InvalidArgumentError(f"the rows are encoded as {quoted(message.row_type)}, and it has {table.dtype}.")
     scores = np.ones(len(ids), np.float32)
     if message.HasField("scores"):
         with np.errstate(over="ignore"):

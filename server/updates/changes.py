@@ -1,7 +1,6 @@
 """The net change to each table: a bundle's deltas and some batches, with the last word on each id."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 from ..bundle.encoding import header_bytes, row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import DeltaSpec, TableSpec
+from ..bundle.spool import Spool
 from ..bundle.virtual import hashes_of
 from .batch import Batch, TableChange
 
@@ -23,11 +23,11 @@ class NetChange:
 
     keys: np.ndarray  # The ids, or in a virtual table their hashes.
     ids: np.ndarray
-    places: np.ndarray  # In `rows`, or -1 for an id that ends up deleted.
+    places: np.ndarray  # In the spool, or -1 for an id that ends up deleted.
     times: np.ndarray
     scores: np.ndarray  # Summed since the id's last deletion.
     afresh: np.ndarray  # It was deleted at some point, so its stored score is void.
-    rows: np.ndarray  # A mapped file, so that they need not fit in memory.
+    spool: Spool  # The rows, which need not fit in memory.
 
     def span(self, first_key: int, last_key: int) -> slice:
         first, last = (self.keys.dtype.type(key) for key in (first_key, last_key))
@@ -62,17 +62,17 @@ class _Pile:
     _ITEM = np.dtype([("id", "<i8"), ("place", "<i8"), ("time", "<u4"), ("score", "<f4")])
 
     def __init__(self, table: TableSpec, files: contextlib.ExitStack, scratch: Path | None) -> None:
-        self._table, self._items, self._rows, self.size = table, bytearray(), 0, 0
-        self._file = files.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
+        self._table, self._items, self.size = table, bytearray(), 0
+        self._spool = files.enter_context(contextlib.closing(Spool(scratch, row_bytes(table.dtype, table.dim))))
 
     def add(self, change: TableChange, time: int) -> None:
         count = len(change.ids)
         items = np.zeros(count + len(change.deleted_ids), self._ITEM)
         items["id"], items["place"], items["time"] = np.concatenate([change.ids, change.deleted_ids]), -1, time
-        items["place"][:count], items["score"][:count] = self._rows + np.arange(count), change.scores
+        items["place"][:count], items["score"][:count] = self._spool.count + np.arange(count), change.scores
         self._items += items.tobytes()
-        self._file.write(change.rows.tobytes())
-        self._rows, self.size = self._rows + count, self.size + len(items)
+        self._spool.write(change.rows)
+        self.size += len(items)
 
     def net(self) -> NetChange:
         items = np.frombuffer(self._items, self._ITEM)
@@ -85,11 +85,9 @@ class _Pile:
         counts = numbers > np.repeat(last_deletion, lasts + 1 - firsts)
         scores = np.add.reduceat(np.where(counts, items["score"], 0), firsts, dtype=np.float64)
 
-        self._file.flush()
-        shape = (self._rows, row_bytes(self._table.dtype, self._table.dim))
-        rows = np.memmap(self._file, np.uint8, "r", shape=shape) if self._rows else np.empty(shape, np.uint8)
+        self._spool.finish()
         last = items[lasts]
-        return NetChange(keys[lasts], last["id"], last["place"], last["time"], scores, last_deletion >= 0, rows)
+        return NetChange(keys[lasts], last["id"], last["place"], last["time"], scores, last_deletion >= 0, self._spool)
 
 
 def joined_bands(table: TableSpec, bands: list[np.ndarray]) -> np.ndarray:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import logging
-import mmap
 import os
 import secrets
 import shutil
@@ -16,11 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _native
 from ..bundle.encoding import select_columns
 from ..bundle.folder import Bundle
 from ..bundle.manifest import TableSpec
-from ..bundle.overlay import INDEX_NAME, MOST_ROWS, rows_file
+from ..bundle.overlay import MOST_ROWS, make_index, open_index, rows_file
 from ..bundle.table_file import Geometry, bypass_page_cache, write_at
 from .batch import Batch, TableChange
 
@@ -59,7 +57,6 @@ class Feed:
         self._row_bytes, self._most_row_bytes = 0, ROW_BYTES_AN_INDEX_BYTE * index_bytes
         self._skipped: set[str] = set()
         self._files: dict[str, list[_RowsFile]] = {}
-        self._is_allocated = False
         self.hand_over()
 
         self.folder.mkdir(parents=True)
@@ -68,10 +65,9 @@ class Feed:
                 for band in range(len(table.band_spans())):
                     path, geometry = rows_file(self.folder, number, table, band)
                     path.write_bytes(geometry.header_page().tobytes())
-            with (self.folder / INDEX_NAME).open("x+b") as file:
-                file.write(bytes(mmap.PAGESIZE))
-                file.truncate(index_bytes)
-                self._index_bytes, self.changes = index_bytes, _map(file.fileno())
+            self.changes = make_index(self.folder, index_bytes)
+            self._folder_fd = os.open(self.folder, os.O_RDONLY)  # Readers' locks show on it even if it is deleted.
+            weakref.finalize(self, os.close, self._folder_fd)
         except BaseException:
             self.remove()
             raise
@@ -97,11 +93,6 @@ class Feed:
 
     def write_rows(self, batches: Sequence[Batch]) -> list[_Entries]:
         """No reader can find them yet. If a batch fails, they stay unused."""
-        if not self._is_allocated and hasattr(os, "posix_fallocate"):
-            # A write to a mapped hole on a full disk would be a signal, not an error.
-            with (self.folder / INDEX_NAME).open("r+b") as file:
-                os.posix_fallocate(file.fileno(), 0, self._index_bytes)
-            self._is_allocated = True
         by_table: defaultdict[str, list[tuple[int, TableChange]]] = defaultdict(list)
         for batch in batches:
             for given in batch.changes:
@@ -126,8 +117,10 @@ class Feed:
         self.changes.publish(sequence)
 
     def remove_if_unheld(self) -> bool:
+        if not os.path.exists(self.folder):
+            self.changes.supersede()
         is_awaited = time.monotonic() < self._kept_until and not self.changes.superseded
-        return not is_awaited and remove_if_unheld(self.folder)
+        return not is_awaited and _remove_if_unlocked(self.folder, self._folder_fd)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -163,28 +156,27 @@ class Feed:
 
 def supersede(folder: Path) -> None:
     """Tells the readers of an overlay that a dead writer has left to move on."""
-    with contextlib.suppress(OSError, ValueError), (folder / INDEX_NAME).open("r+b") as file:
-        if os.fstat(file.fileno()).st_size > mmap.PAGESIZE:
-            _map(file.fileno()).supersede()
+    with contextlib.suppress(OSError):
+        open_index(folder, os.O_RDWR).supersede()
 
 
 def remove_if_unheld(folder: Path) -> bool:
-    """It does not raise, or an overlay that has gone could stay among those that are fed."""
+    """It does not raise, or an overlay that has gone could stay among those that are waited for."""
     try:
-        lock = os.open(folder, os.O_RDONLY)
+        fd = os.open(folder, os.O_RDONLY)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(folder, ignore_errors=True)
+        return _remove_if_unlocked(folder, fd)
+    finally:
+        os.close(fd)
+
+
+def _remove_if_unlocked(folder: Path, fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
-    finally:
-        os.close(lock)
+    shutil.rmtree(folder, ignore_errors=True)
+    fcntl.flock(fd, fcntl.LOCK_UN)
     return True
-
-
-def _map(fd: int) -> _native.ChangeIndex:
-    mapping = mmap.mmap(fd, 0)
-    mapping.madvise(mmap.MADV_RANDOM)
-    return _native.ChangeIndex(np.frombuffer(mapping, np.uint8))

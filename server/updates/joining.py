@@ -19,7 +19,7 @@ from .live import LiveModel
 
 log = logging.getLogger(__name__)
 
-_ASK_SECONDS = 2
+ASK_SECONDS = 2
 _READ_SECONDS = 20
 _SNAPSHOT_SECONDS = 300
 
@@ -36,7 +36,7 @@ class Joining:
     def run(self, origin: Bundle) -> None:
         """Returns once the log has joined."""
         attempt = self._attempt = self._attempt or self._thread.submit(self._join, origin)
-        if not wait([attempt], _ASK_SECONDS + 1).done:
+        if not wait([attempt], ASK_SECONDS + 1).done:
             raise NotYetError("This server has an empty disk, and is copying another's updates.")
         self._attempt = None
         attempt.result()
@@ -44,7 +44,7 @@ class Joining:
     def _join(self, origin: Bundle) -> None:
         if self._model.log.state.joined:
             return
-        answers = ask_all(self._links.others, "GetPosition", self._name, _ASK_SECONDS)
+        answers = ask_all(self._links.others, "GetPosition", self._name, ASK_SECONDS)
         faults = [str(answer) for answer in answers.values() if isinstance(answer, ColdrowError)]
         joined = {link: a for link, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}
         if not (faults or joined):
@@ -84,7 +84,7 @@ class Joining:
                 self._model.log.append(batch, sync=False)
             # Before it had replicas, a log could move on without an entry.
             if self._model.log.state.sequence <= position.sequence:
-                self._model.log.record(sequence=position.sequence, entry_checksum=position.checksum)
+                self._model.log.skip_to(position.sequence, entry_checksum=position.checksum)
             self._model.mark_joined(origin, base, publishers)
         finally:
             shutil.rmtree(draft, ignore_errors=True)

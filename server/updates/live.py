@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..bundle.documents import make_folder, sync_folder
 from ..bundle.folder import Bundle
-from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from . import feed as feeds
@@ -57,8 +57,6 @@ class LiveModel:
             make_folder(own)
         # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
         self._orphans = list(self._overlays.iterdir())
-        for orphan in self._orphans:
-            feeds.supersede(orphan)
         self.log = UpdateLog(folder / "log", witness=Witness(folder))
         self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, self._index_bytes // 32)
         self._lock = threading.Condition()  # For the log's changes, and all that follows.
@@ -95,7 +93,7 @@ class LiveModel:
                 if feed := self._handed_over(digest, origin):
                     return feed
                 if origin.manifest.update_sequence > self.log.state.sequence:
-                    self.log.record(sequence=origin.manifest.update_sequence)
+                    self.log.skip_to(origin.manifest.update_sequence)
                     for other in self.feeds:
                         other.changes.publish(origin.manifest.update_sequence)
             with self._working(origin) as (work, base):
@@ -144,6 +142,11 @@ class LiveModel:
         with self._lock:
             self._wait_for_room(batch)
             self._apply(batch)
+
+    def wait_for_readers(self) -> None:
+        """A writer that died may have logged an entry that the readers of its overlays lack."""
+        with self._lock:
+            self._wait_for_room(Batch(0, 0, []))
 
     def discard_after(self, origin: Bundle, sequence: int) -> None:
         with self._lock:
@@ -212,6 +215,8 @@ class LiveModel:
             if self.log.has_failed:  # It may have recorded a base that its state lacks.
                 return
             self._orphans = [folder for folder in self._orphans if not feeds.remove_if_unheld(folder)]
+            for orphan in self._orphans:  # Each time, as a reader may have been on its way to one.
+                feeds.supersede(orphan)
             # A version's next overlay waits for its readers, who still hold the one before.
             waited_for = {feed.digest for feed in self.feeds if feed.changes.superseded}
             self.feeds = [
@@ -268,7 +273,10 @@ class LiveModel:
 
     def _apply(self, batch: Batch) -> None:
         written = [feed.write_rows([batch]) for feed in self.feeds]
-        self.log.append(batch)
+        try:
+            self.log.append(batch)
+        except StorageError as error:  # Nothing is lost: a full disk is the usual cause.
+            raise UnavailableError(f"{error} The batch may be there once the log has been reopened.") from None
         if batch.discard_after is not None:
             self._void_overlays()
         for feed, entries in zip(self.feeds, written, strict=True):

@@ -30,6 +30,13 @@ class BaseRecord(Record):
     sequence: int
 
 
+class Gap(Record):
+    """Sequences that were discarded, or that a version has skipped."""
+
+    after: int
+    through: int
+
+
 class LogState(Document):
     """Its format version stands for the whole state folder of a model."""
 
@@ -38,6 +45,7 @@ class LogState(Document):
     previous: int = 0  # The sequence before the last entry.
     joined: bool | None = None  # Whether it has its replicas' history. None until it has replicas.
     trimmed: int = 0  # Batches up to this one have been dropped.
+    gaps: list[Gap] = []  # In order. Any other sequence without an entry has been lost.
     size_bytes: int = 0
     bases: list[BaseRecord] = []  # Oldest first.
     evicted_at: float = 0.0
@@ -47,6 +55,18 @@ class LogState(Document):
     @property
     def mark(self) -> Mark:
         return Mark(self.sequence, self.entry_checksum)
+
+    def gaps_with(self, after: int, through: int) -> list[Gap]:
+        """`through` is at or past the log's end."""
+        if after >= through:
+            return self.gaps
+        after = min([after, *(gap.after for gap in self.gaps if gap.through >= after)])
+        return [*(gap for gap in self.gaps if gap.through < after), Gap(after=after, through=through)]
+
+    def accounts_for(self, after: int, through: int) -> bool:
+        """Whether these sequences are meant to have no entries."""
+        after, through = max(after, self.trimmed), min(through, self.sequence)
+        return after >= through or any(gap.after <= after and through <= gap.through for gap in self.gaps)
 
 
 class UpdateLog:
@@ -101,7 +121,12 @@ class UpdateLog:
         if batch.publisher_sequence is not None:
             _put_publisher(writes, batch.publisher, batch.publisher_sequence)
         end = {"sequence": batch.sequence, "entry_checksum": crc32c(data), "previous": state.sequence}
-        self.record(writes, sync, bases=state.bases, size_bytes=state.size_bytes + len(data), **end)
+        gaps = state.gaps_with(state.sequence, batch.sequence - 1)
+        self.record(writes, sync, bases=state.bases, gaps=gaps, size_bytes=state.size_bytes + len(data), **end)
+
+    def skip_to(self, sequence: int, **fields: object) -> None:
+        """Moves the end on without an entry."""
+        self.record(sequence=sequence, gaps=self.state.gaps_with(self.state.sequence, sequence), **fields)
 
     def start_over(self, after: int) -> None:
         """Empties the log, to take a copy of another whose entries come after that sequence."""
@@ -120,8 +145,30 @@ class UpdateLog:
     def between(self, after: int, through: int) -> Iterator[Batch]:
         return (Batch.from_bytes(*item) for item in self.entries(after, through))
 
+    def entries(self, after: int, through: int) -> Iterator[tuple[int, bytes]]:
+        """RocksDB can lose a file from the middle without a word, when the end of its manifest is cut off."""
+        with self._errors():
+            cursor = self._store.iter()
+            cursor.seek(_STATE)  # As the cursor sees it, whatever is trimmed or discarded meanwhile.
+            stored = cursor.value() if cursor.valid() else None
+        state = LogState.from_bytes(stored, self.path) if stored else self.state
+
+        def require_none(last: int) -> None:
+            if not state.accounts_for(after, last):
+                raise StorageError(
+                    f"The update log {self.path} has lost updates between {after + 1} and {last}: one of its files "
+                    f"is damaged or missing. Restore a snapshot to a new state folder, or export a version with "
+                    f"update_sequence={last} or more."
+                )
+
+        for sequence, data in self._stored(after, through, cursor):
+            require_none(sequence - 1)
+            after = sequence
+            yield sequence, data
+        require_none(through)
+
     def has_any(self, through: int) -> bool:
-        return next(self.entries(self.state.trimmed, through), None) is not None
+        return next(self._stored(self.state.trimmed, through), None) is not None
 
     def discard_after(self, sequence: int) -> None:
         """With the bases that contain any of those batches."""
@@ -131,7 +178,7 @@ class UpdateLog:
     def oldest(self, size_bytes: int, through: int) -> tuple[int, int]:
         """The last of the oldest batches that make up that size, none of them after `through`, and their size."""
         last, total = self.state.trimmed, 0
-        for sequence, data in self.entries(last, through):
+        for sequence, data in self._stored(last, through):
             if total >= size_bytes:
                 break
             last, total = sequence, total + len(data)
@@ -140,7 +187,8 @@ class UpdateLog:
     def trim(self, through: int, size_bytes: int) -> None:
         writes = rocksdict.WriteBatch(raw_mode=True)
         writes.delete_range(_key(0), _key(through + 1))
-        self.record(writes, trimmed=through, size_bytes=self.state.size_bytes - size_bytes)
+        gaps = [gap for gap in self.state.gaps if gap.through > through]
+        self.record(writes, trimmed=through, gaps=gaps, size_bytes=self.state.size_bytes - size_bytes)
 
     def free_trimmed_space(self) -> None:
         with self._errors():
@@ -175,14 +223,15 @@ class UpdateLog:
 
     def _discard(self, writes: Any, after: int) -> dict[str, Any]:
         """Returns the fields of the state that change."""
-        freed = sum(len(data) for _, data in self.entries(after, self.state.sequence))
+        freed = sum(len(data) for _, data in self._stored(after, self.state.sequence))
         writes.delete_range(_key(after + 1), _AFTER_BATCHES)
         bases = [base for base in self.state.bases if base.sequence <= after]
-        return {"bases": bases, "size_bytes": self.state.size_bytes - freed}
+        gaps = self.state.gaps_with(after, self.state.sequence)
+        return {"bases": bases, "gaps": gaps, "size_bytes": self.state.size_bytes - freed}
 
-    def entries(self, after: int, through: int) -> Iterator[tuple[int, bytes]]:
+    def _stored(self, after: int, through: int, cursor: Any = None) -> Iterator[tuple[int, bytes]]:
         with self._errors():
-            cursor = self._store.iter()
+            cursor = self._store.iter() if cursor is None else cursor
             cursor.seek(_key(after + 1))
             while cursor.valid() and (key := cursor.key()) <= _key(through):
                 yield _BATCH.unpack(key)[1], cursor.value()

@@ -93,7 +93,7 @@ class MergedTable:
             return stored
         places = change.places[span]
         kept = places >= 0
-        rows = change.rows[places[kept]]
+        rows = change.spool.rows[places[kept]]
         if not self.table.virtual:
             targets = change.ids[span] - shard.first_row - stretch.first
             stored[targets] = 0  # Zero bytes are a row of zeros in every encoding.

@@ -17,7 +17,7 @@ from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
 from .batch import Batch, Mark
 from .feed import Feed
-from .joining import Joining, entries_of
+from .joining import ASK_SECONDS, Joining, entries_of
 from .live import LiveModel
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,11 @@ class Replica:
     def open(self, origin: Bundle) -> Feed:
         if not self._model.log.state.joined:
             self._joining.run(origin)
-        if not (self._has_opened or self._is_first):
+        if not self._has_opened:
             self._model.tidy()
             if not self._model.has_orphans:  # Their readers are serving, and entries wait until they have moved on.
                 with contextlib.suppress(UnavailableError):
-                    self.catch_up()
-                    self._require_same_history()
+                    self._level_at_start()
         self._has_opened = True
         if (sequence := origin.manifest.update_sequence) > self._model.log.state.sequence:
             try:
@@ -108,6 +107,24 @@ class Replica:
     def catch_up(self) -> None:
         with self._own_turn():
             self._pull(self._links.first)
+
+    def confirm(self) -> links_pb2.Position:
+        """Catches up, and returns once readers see all that the log has."""
+        self.catch_up()
+        self._model.wait_for_readers()
+        return self.position()
+
+    def _level_at_start(self) -> None:
+        if not self._is_first:
+            self.catch_up()
+            self._require_same_history()
+            return
+        # Its state may be from a snapshot. Levelling would mend that too, but only while every server answers.
+        answers = ask_all(self._links.others, "GetPosition", self._name, ASK_SECONDS)
+        ends = {link: own.sequence for link, own in answers.items() if not isinstance(own, ColdrowError)}
+        if max(ends.values(), default=0) > self._model.log.state.sequence:
+            with self._own_turn():
+                self._pull(max(ends, key=ends.__getitem__))
 
     def _require_same_history(self) -> None:
         """A log that is not behind the first server's has pulled nothing, which would have shown another history."""

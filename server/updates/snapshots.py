@@ -4,6 +4,7 @@ A snapshot has a hold for each table, and its folder goes when the last one is l
 """
 
 import contextlib
+import logging
 import os
 import re
 import secrets
@@ -32,6 +33,8 @@ from .fold import share_file
 from .handles import SnapshotTable
 from .live import LiveModel
 from .log import UpdateLog
+
+logger = logging.getLogger(__name__)
 
 _RECORD_NAME = "snapshot.json"
 _CHUNK_BYTES = 4 << 20
@@ -102,7 +105,7 @@ class Snapshot:
             )
 
     def _require_whole(self) -> None:
-        """Finds what an interrupted copy leaves, without reading a row."""
+        """Finds what an interrupted copy leaves, without reading the tables' rows."""
         self._require(self._holds)
         manifest = self._base.manifest
         self._require_all_shards()
@@ -115,8 +118,9 @@ class Snapshot:
                         pass
         except BundleError as error:
             raise StorageError(f"The snapshot {self.path} is incomplete. {error}") from None
-        with self._log():
-            pass
+        with self._log() as log:
+            for _ in log.entries(manifest.update_sequence, self.update_sequence):
+                pass
 
     def _changes(self, scratch: Path | None, only: str | None = None) -> dict[str, NetChange]:
         with self._log() as log:
@@ -129,11 +133,14 @@ class Snapshot:
         with scratch_folder() as folder:
             for file in (self.path / "log").glob("*"):
                 (folder / file.name).symlink_to(file.absolute())
+            fault = StorageError(f"{self.path / 'log'} is missing, incomplete or damaged. {_COPY_AGAIN}")
             try:
                 log = UpdateLog(folder, read_only=True)
             except StorageError:
-                raise StorageError(f"{self.path / 'log'} is missing, incomplete or damaged. {_COPY_AGAIN}") from None
+                raise fault from None
             with contextlib.closing(log):
+                if log.state.sequence != self.update_sequence:
+                    raise fault
                 yield log
 
 
@@ -189,8 +196,11 @@ def read_chunk(folder: Path, name: str, file: str, offset: int) -> bytes:
 def all_in(folder: Path) -> list[Snapshot]:
     found = []
     for path in sorted(folder.glob("[!.]*")):
-        with contextlib.suppress(ColdrowError):
+        try:
             found.append(Snapshot(path))
+        except ColdrowError as error:
+            if path.exists():
+                logger.warning("a snapshot cannot be opened", extra={"error": str(error)})
     return found
 
 

@@ -1,7 +1,6 @@
 """The writer process, which alone opens the update logs. rocksdict holds the GIL while it writes."""
 
 import contextlib
-import fcntl
 import functools
 import logging
 import multiprocessing
@@ -15,7 +14,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..bundle.documents import file_name_for
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME
 from ..errors import (
@@ -38,12 +36,12 @@ from .feed import remove_if_unheld, supersede
 from .live import LiveModel
 from .replica import Replica
 from .safeguards import Reserve
+from .state_folder import folder_of, lock_state_dir
 from .upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_LOCK_PATIENCE_SECONDS = 3  # The writer of a server that was just killed takes a moment to end.
 _UPKEEP_NICENESS = 10
 
 
@@ -104,8 +102,7 @@ class Writer:
         return self._replica(model).position().SerializeToString()
 
     def catch_up(self, model: str) -> bytes:
-        self._replica(model).catch_up()
-        return self.position(model)
+        return self._replica(model).confirm().SerializeToString()
 
     def read_log(self, model: str, after: int, with_publishers: bool) -> bytes:
         return self._replica(model).read_log(after, with_publishers).SerializeToString()
@@ -160,22 +157,6 @@ class Writer:
                 if self._links:
                     self._replicas[name] = Replica(name, model, self._links)
             return self._models[name]
-
-
-def folder_of(state_dir: Path, model: str) -> Path:
-    return state_dir / "updates" / file_name_for(model)
-
-
-def lock_state_dir(folder: Path) -> int:
-    """Until the descriptor that it returns is closed, or the process ends."""
-    fd, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return fd
-        time.sleep(_TICK_SECONDS)
-    os.close(fd)
-    raise InvalidArgumentError(f"Another server uses the state folder {folder}. Give each its own --state-dir.")
 
 
 def run(settings: Settings, socket: Path, report: Connection) -> NoReturn:

@@ -152,7 +152,8 @@ def _made_at(base):
 
 def damage_at_rest(rig):
     """To each kind of file in a killed server's state. The next server has every update, or says what is at fault."""
-    for action in (rig.update, rig.compact, rig.snapshot, *[rig.update] * 10):  # A snapshot makes RocksDB flush.
+    # A snapshot makes RocksDB flush, so updates that are not folded in lie both in a table file and after it.
+    for action in (rig.update, rig.compact, *[rig.update] * 5, rig.snapshot, *[rig.update] * 10):
         action()
     rig.check_all()
     kill(rig.family())
@@ -190,6 +191,17 @@ def deleted_version(rig):
     rig.look_at_all()
     hidden.rename(version)
     rig.compact()
+    rig.check_all()
+
+
+def deleted_overlay(rig):
+    """As someone might, to make room. Whoever still reads it must not miss an update."""
+    rig.update()
+    for folder in rig.live.glob("overlays/*"):
+        shutil.rmtree(folder)
+    with rig.busy(rig.look, allowed=()):
+        for _ in range(5):
+            patiently(rig.update)
     rig.check_all()
 
 
@@ -238,6 +250,7 @@ def run(folder, seed):
         with Rig(folder / io, seed, io=io) as rig:
             for scenario in (bad_reads, stalled_read, full_disk, read_only_folder, deleted_version, no_hard_links):
                 scenario(rig)
+            deleted_overlay(rig)
             stalled_read(rig, 120, coldrow.StorageError, "the disk has not answered")
             for work in 5 * list(WORK):
                 passing_fault(rig, work)
@@ -246,7 +259,7 @@ def run(folder, seed):
                 figures["errors from those"] += bool(damage_while_serving(rig, kind))
                 figures["damaged while serving"] += 1
     with Rig(folder / "workers", seed, workers=2) as rig:
-        for scenario in (second_server, writer_that_cannot_start, worker_that_cannot_start, full_disk):
+        for scenario in (second_server, writer_that_cannot_start, worker_that_cannot_start, full_disk, deleted_overlay):
             scenario(rig)
         for work in 2 * list(WORK):
             passing_fault(rig, work)

@@ -12,6 +12,7 @@ import numpy as np
 DIM = 32
 TABLES = {
     "ssd": {"sharding": ("row_wise", 2)},
+    "bands": {"sharding": ("column_wise", 2)},
     "dram": {"storage": "cpu"},
     "keyed": {"sharding": ("row_wise", 2), "eviction": {"kind": "l2_norm", "eviction_threshold": 0.5}},
     "still": {},  # Never updated, so compaction links its file.

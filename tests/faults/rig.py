@@ -13,7 +13,7 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
 from coldrow.process import ServerProcess
 from coldrow.updates.log import UpdateLog
-from coldrow.updates.writer import folder_of
+from coldrow.updates.state_folder import folder_of
 from tests.serving.support import eventually
 from tests.updates.support import connect
 

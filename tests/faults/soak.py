@@ -18,12 +18,12 @@ _SLACK = {"memory MiB": 16, "descriptors": 8, "threads": 8, "mappings": 40, "dis
 
 
 def usage(rig):
-    totals = dict.fromkeys(_SLACK, 0)
+    totals, ours = dict.fromkeys(_SLACK, 0), (str(rig.folder), "/memfd:")
     totals["memory MiB"] = family_memory(rig.server.process.pid) / 2**20
     for process in rig.family():
         totals["descriptors"] += process.num_fds()
         totals["threads"] += process.num_threads()
-        totals["mappings"] += sum(own.path.startswith(str(rig.folder)) for own in process.memory_maps(grouped=False))
+        totals["mappings"] += sum(own.path.startswith(ours) for own in process.memory_maps(grouped=False))
     blocks = {}
     with contextlib.suppress(FileNotFoundError):
         for file in rig.state.rglob("*"):

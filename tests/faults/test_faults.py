@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import coldrow
+from coldrow.bundle.spool import Spool
 from coldrow.updates.live import LiveModel
 from tests.updates.test_recovery import Local
 
@@ -55,6 +56,7 @@ def test_all_at_once(rig):
         disks.read_only_folder,
         disks.no_hard_links,
         disks.deleted_version,
+        disks.deleted_overlay,
         disks.writer_that_cannot_start,
     ],
 )
@@ -91,6 +93,40 @@ def test_a_log_that_has_lost_its_end_is_refused(tmp_path):
     (copy / "acknowledged").unlink()
     with contextlib.closing(LiveModel(copy, local.settings).log) as log:
         assert log.state.sequence == 9
+
+
+def test_a_log_that_has_lost_its_middle_is_refused(tmp_path):
+    local = Local(tmp_path)
+    origin = local.export()
+    local.model.open(origin)
+    local.send(origin, 10)
+    (manifest,) = tmp_path.glob("state/log/MANIFEST-*")
+    before_flush = manifest.stat().st_size
+    local.model.log.checkpoint(tmp_path / "flushed")
+    local.send(origin, 3)
+    copy = shutil.copytree(tmp_path / "state", tmp_path / "copy")
+    local.model.log.close()
+    os.truncate(copy / "log" / manifest.name, before_flush + 1)
+    model = LiveModel(copy, local.settings)
+    with contextlib.closing(model.log):
+        with pytest.raises(coldrow.StorageError, match=r"lost updates between 1 and 10.*update_sequence=10"):
+            model.open(origin)
+        assert model.open(local.export(update_sequence=10)).changes.used == 3
+
+
+def test_scratch_rows_that_read_back_wrong_are_not_folded_in(tmp_path, monkeypatch):
+    def finish_with_a_flipped_bit(spool):
+        finish(spool)
+        os.pwrite(spool._file.fileno(), bytes([spool.rows[0, 0] ^ 1]), 0)
+
+    local, finish = Local(tmp_path), Spool.finish
+    origin = local.export()
+    local.model.open(origin)
+    local.send(origin, 1)
+    monkeypatch.setattr(Spool, "finish", finish_with_a_flipped_bit)
+    with contextlib.closing(local.model.log), pytest.raises(coldrow.StorageError, match="did not read back"):
+        local.model.compact(origin)
+    assert not list(tmp_path.glob("state/bases/*"))
 
 
 @pytest.mark.parametrize(

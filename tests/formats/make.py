@@ -16,6 +16,8 @@ import torch
 from torchrec.modules.embedding_configs import CountBasedEvictionPolicy
 
 import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.parts import part_of
 from coldrow.clients.admin import AdminClient
 from coldrow.process import ServerProcess
 from tests import reference
@@ -219,6 +221,9 @@ def make(folder):
 
     coldrow.plan(models / "shop", memory="4GiB", cache_size="3MiB", storage={"tags": "ssd"}).save(folder / "plan.json")
     cases |= run_server(folder, shop, cases["layout"]["version"])
+
+    newest = ModelFolder.at(models / "shop").open().manifest
+    cases["layout"]["digests of parts"] = [part_of(newest, shard, 3).digest() for shard in range(3)]
 
     lines = [f"{json.dumps(name)}: {json.dumps(case, default=_listed)}" for name, case in cases.items()]
     (folder / "answers.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

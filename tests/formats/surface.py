@@ -6,15 +6,26 @@
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import typer
+import yaml
 
 import coldrow
 from coldrow import cli
+from coldrow.clients.updates import Acknowledgement
+from coldrow.planner import layout, result
 from coldrow.settings import Settings
+from coldrow.updates.handles import SnapshotTable
+from coldrow.updates.snapshots import Snapshot
+from tests.formats.stored import RELEASES
+from tests.serving.support import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
+# Users get these from calls, and make none themselves.
+RETURNED = (Acknowledgement, Snapshot, SnapshotTable, layout.Layout, layout.TableLayout)
+RETURNED += (result.Estimate, result.Item, result.Point, result.Speed, result.TableFigures)
 
 
 def python_names():
@@ -27,13 +38,16 @@ def python_names():
             yield from (f"coldrow.{name} is a {base.__name__}" for base in own.__mro__[1:-3])
         else:
             yield from class_members(f"coldrow.{name}", own)
+    for own in RETURNED:
+        yield from class_members(own.__name__, own)
 
 
 def class_members(name, own):
     fields = getattr(own, "model_fields", None)
-    if fields is None and own is not coldrow.Model:  # Only `load` makes one.
+    if fields is None and own not in (coldrow.Model, *RETURNED):
         yield from signature_of(name, own)
     members = {key for base in own.__mro__ if base.__module__.startswith("coldrow") for key in vars(base)}
+    members |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]* = )", inspect.getsource(own)))
     for key in sorted(members - {"model_config"} | set(fields or ())):
         if not key.startswith("_"):
             member = getattr(own, key, None)
@@ -45,6 +59,8 @@ def signature_of(name, function):
     named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
     required = ", ".join(own.name for own in named if own.default is own.empty)
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}({required})"
+    if any(own.kind is own.VAR_KEYWORD for own in parameters):
+        yield f"{name} takes other keywords"
     for place, own in enumerate(named):
         if own.default is not own.empty:
             yield f"{name} takes {own.name}={own.default!r}{'' if own.kind is own.KEYWORD_ONLY else f' at {place}'}"
@@ -68,6 +84,8 @@ def flags_of(name, command):
         default = "" if own.default is None or own.is_flag else f", by default {own.default!r}"
         for flag in (*own.opts, *own.secondary_opts):
             yield f"{name} {flag}{'' if own.is_flag else ' VALUE'}{' ...' * own.multiple}{default}"
+        if own.envvar:
+            yield f"{name} reads {own.envvar}"
     for word, below in getattr(command, "commands", {}).items():
         yield from flags_of(f"{name} {word}", below)
 
@@ -79,9 +97,10 @@ def settings():
 
 def protocols():
     # Only here: tritonclient, which other tests import, defines KServe's messages too.
-    from coldrow.protos import coldrow_v1_pb2, kserve_pb2, predictor_pb2
+    from coldrow.protos import coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2
 
-    for module in (coldrow_v1_pb2, kserve_pb2, predictor_pb2):
+    # The links too, as servers of two releases meet in a rolling upgrade.
+    for module in (coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2):
         file = module.DESCRIPTOR
         for method in (method for service in file.services_by_name.values() for method in service.methods):
             request = f"{'stream ' * method.client_streaming}{method.input_type.name}"
@@ -101,8 +120,27 @@ def _type_name(field):
     return next(key[5:].lower() for key in dir(field) if key.startswith("TYPE_") and getattr(field, key) == field.type)
 
 
+def statistics():
+    with coldrow.load(RELEASES[-1] / "models/shop") as model:
+        yield from (f"statistic {key}" for key in model.stats())
+
+
+def metrics():
+    """As documented. Another test holds the server to that table."""
+    table = (ROOT / "docs/serving.md").read_text().partition("| Metric |")[2].partition("\n\n")[0]
+    for names in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
+        yield from (f"metric {name}" for name in re.findall(r"`(\w+)`", names))
+
+
+def chart_values(name, value):
+    yield name
+    for key, below in value.items() if isinstance(value, dict) else ():
+        yield from chart_values(f"{name}.{key}", below)
+
+
 def surface():
-    return [*python_names(), *commands(), *settings(), *protocols()]
+    chart = chart_values("chart", yaml.safe_load((ROOT / "deploy/helm/coldrow/values.yaml").read_text()))
+    return [*python_names(), *commands(), *settings(), *protocols(), *statistics(), *metrics(), *chart]
 
 
 if __name__ == "__main__":

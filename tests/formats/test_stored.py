@@ -13,6 +13,7 @@ import safetensors.numpy
 import coldrow
 from coldrow.bundle.documents import crc32c
 from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.parts import part_of
 from coldrow.choices import choices_of
 from coldrow.clients.admin import AdminClient
 from coldrow.process import ServerProcess
@@ -65,6 +66,14 @@ def test_a_server_starts_from_the_state_folder_and_the_plan(release, copied):
         assert client.update(deletes={"user": case["sparse"]["user"][0]}, publisher="trainer", sequence=3).duplicate
         client.compact("shop")
         assert_answers(client, case)
+
+
+@each_release
+def test_a_shard_server_has_the_same_view_of_a_version(release):
+    """Its compacted bases are found by that view's digest."""
+    case = answers(release)["layout"]
+    manifest = ModelFolder.at(release / "models/shop").open(case["version"]).manifest
+    assert [part_of(manifest, shard, 3).digest() for shard in range(3)] == case["digests of parts"]
 
 
 @each_release

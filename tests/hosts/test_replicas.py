@@ -12,7 +12,7 @@ from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
 from coldrow.settings import Settings
 from coldrow.updates.live import LiveModel
-from coldrow.updates.writer import folder_of
+from coldrow.updates.state_folder import folder_of
 from tests.serving.support import events, eventually
 from tests.serving.test_access import issue
 from tests.updates.support import Mirror, export_items, random_rows

@@ -1,5 +1,6 @@
 """Real logs and overlays in one process, for histories that would take many server starts."""
 
+import sys
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -8,10 +9,12 @@ import pytest
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
 from coldrow.errors import NotYetError
 from coldrow.protos import links_pb2
 from coldrow.settings import Settings
+from coldrow.updates import live
 from coldrow.updates.live import LiveModel
 from coldrow.updates.replica import Replica
 from tests.updates.support import DIM, export_items
@@ -32,7 +35,7 @@ class Direct:
         if method == "ReadLog":
             return self.to.read_log(request.after, request.with_publishers)
         if method == "CatchUp":
-            self.to.catch_up()
+            return self.to.confirm()
         return self.to.position()
 
     def start(self, *arguments):
@@ -52,10 +55,17 @@ class Group:
         self.origin = ModelFolder.at(export_items(folder, np.ones((10, DIM), np.float32))).open()
         self.links, self._folder, self._disks = [Direct(n) for n in range(3)], folder, 0
 
+    def settings(self, **settings):
+        return Settings(path="m", state_dir=self._folder, update_index_size="64KiB", **settings)
+
     def new_disk(self, **settings):
         self._disks += 1
-        state = self._folder / str(self._disks)
-        return LiveModel(state, Settings(path="m", state_dir=state, update_index_size="64KiB", **settings))
+        return LiveModel(self._folder / str(self._disks), self.settings(**settings))
+
+    def copy_of(self, replica):
+        (self._folder / "copy").mkdir()
+        replica._model.log.checkpoint(self._folder / "copy/log")
+        return LiveModel(self._folder / "copy", self.settings(replicas="a:1,b:1", replica=0))
 
     def start(self, number):
         model, own = self.new_disk(replicas="a:1,b:1", replica=0), self.links[number]
@@ -114,6 +124,34 @@ def test_a_first_server_that_lost_a_batch_with_its_disk_gets_it_back(running):
     third.to = away
     assert running.commit(first.to, 2).duplicate
     assert [sequence for sequence, _ in running.marks()] == [2]
+
+
+def test_a_first_server_with_an_older_log_catches_up_from_whoever_answers(running):
+    first, _, third = running.links
+    running.commit(first.to, 1)
+    older = running.copy_of(first.to)
+    running.commit(first.to, 2)
+    third.to = None
+    assert running.open(running.start_on(first, older)).changes.sequence == 2
+
+
+def test_no_batch_is_acknowledged_while_a_dead_writers_readers_lack_it(running, monkeypatch):
+    first, second, _ = running.links
+    feed = running.open(second.to)
+    reader, model = Overlay(feed.base, feed.folder), second.to._model
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(feed, "publish", lambda *_: sys.exit())
+        running.commit(first.to, 1)
+    model.log.close()
+    successor = LiveModel(model.folder, running.settings(replicas="a:1,b:1", replica=0))
+    running.start_on(second, successor)
+    monkeypatch.setattr(live, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(coldrow.UnavailableError, match="reopen"):
+        running.commit(first.to, 1)
+    assert reader.changes.superseded and reader.changes.sequence == 0
+    del reader
+    successor.tidy()
+    assert running.commit(first.to, 1).duplicate
 
 
 def test_a_log_of_another_deployment_stops_updates_and_is_named(running):

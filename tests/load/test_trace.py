@@ -1,3 +1,4 @@
+import bz2
 import gzip
 import lzma
 import random
@@ -53,7 +54,7 @@ def test_any_mix_of_habits_gives_the_same_ids(saved, seed):
         lines = [*pick.choice([[], ["Clicks by user, week 12", ""], [f"sep={separator}"]]), header, *lines]
     text = pick.choice(["\n", "\r\n", "\r"]).join(lines) + pick.choice(["", "\n"])
     data = text.encode(pick.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
-    path = saved(pick.choice([bytes, gzip.compress, lzma.compress])(data))
+    path = saved(pick.choice([bytes, gzip.compress, lzma.compress, lambda own: bz2.compress(own, 1)])(data))
     assert read(path) == {"user": users, "item_id": items}
 
 

@@ -15,7 +15,7 @@ from coldrow.runtime.footprint import Budget, Provision
 from coldrow.runtime.model import Host, LoadedModel
 from coldrow.settings import Settings
 from coldrow.updates.live import LiveModel
-from coldrow.updates.writer import folder_of
+from coldrow.updates.state_folder import folder_of
 from tests.serving.support import DIM, ROWS, events, export_rows, metrics, rows_of, singles
 
 from .test_plan import bare_probe

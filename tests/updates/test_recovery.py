@@ -1,20 +1,27 @@
 """Live updates around failures, and around versions that come and go."""
 
+import contextlib
 import errno
 import shutil
+import tempfile
 from multiprocessing.connection import Listener
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import coldrow
-from coldrow import sockets
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
 from coldrow.settings import Settings
+from coldrow.system import sockets
+from coldrow.updates.batch import Batch
 from coldrow.updates.live import LiveModel
+from coldrow.updates.log import UpdateLog
 from coldrow.updates.upkeep import Upkeep
 from tests.serving.support import eventually, singles
 
@@ -102,6 +109,35 @@ def test_a_log_that_has_failed_takes_no_more(local):
         local.send(origin, 1)
 
 
+@given(st.lists(st.tuples(st.sampled_from(["append", "skip", "discard", "trim"]), st.integers(0, 5)), max_size=25))
+@settings(max_examples=40, deadline=None, derandomize=True)
+def test_a_log_knows_each_of_its_gaps_from_a_loss(steps):
+    kept = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(UpdateLog(Path(folder))) as log:
+        for step, count in steps:
+            end = log.state.sequence
+            cut = max(log.state.trimmed, end - count)
+            if step == "append":
+                kept.append(end + 1 + count // 4)
+                log.append(Batch(kept[-1], 0, []), sync=False)
+            elif step == "skip":
+                log.skip_to(end + count)
+            elif step == "discard":
+                kept = [own for own in kept if own <= cut]
+                log.discard_after(cut)
+            else:
+                kept = [own for own in kept if own > cut]
+                log.trim(cut, 0)
+        assert [batch.sequence for batch in log.between(0, log.state.sequence)] == kept
+        assert not any(log.state.accounts_for(own - 1, own) for own in kept)
+
+
+def test_an_entry_of_a_newer_format_is_refused():
+    data = Batch(1, 0, [], publisher="a").to_bytes().replace(b"publisher", b"something")
+    with pytest.raises(coldrow.BundleError, match=r"something.*Upgrade coldrow"):
+        Batch.from_bytes(1, data)
+
+
 def test_a_failed_accept_does_not_end_the_answers(tmp_path, monkeypatch):
     accept, errors = Listener.accept, [OSError(errno.EMFILE, "Too many open files")]
 
@@ -148,7 +184,7 @@ def test_updates_go_on_after_a_disk_error_and_a_lost_writer(tmp_path):
         # The overlay's next block fits in this size, and the log's record does not.
         writer.rlimit(psutil.RLIMIT_FSIZE, (1 << 16, 1 << 16))
         client.update(deletes={"item": np.zeros(5000, np.int64)})
-        with pytest.raises(coldrow.ColdrowError, match="Check the disk"):
+        with pytest.raises(coldrow.UnavailableError, match="Check the disk"):
             client.update({"item": ([0], ONE)}, deletes={"item": np.ones(5000, np.int64)})
         assert values(client) == [0, 0, 0, 0]
         eventually(lambda: not before & overlays())

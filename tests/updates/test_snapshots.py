@@ -1,5 +1,6 @@
 """Snapshots: their handles, publishing, restoring and clearing."""
 
+import contextlib
 import json
 import pickle
 import shutil
@@ -14,6 +15,7 @@ import coldrow
 from coldrow.bundle.table_file import TableFile
 from coldrow.export import from_snapshot
 from coldrow.updates import merged
+from coldrow.updates.log import UpdateLog
 from tests.serving.support import command, singles
 
 from .support import DIM, connect, export_items, serve
@@ -87,6 +89,13 @@ def test_restore_on_another_host(taken, tmp_path):
         taken[1].assert_served(client)
 
 
+def test_restore_gives_out_no_sequence_that_a_version_contains(taken, tmp_path):
+    export_items(tmp_path, np.zeros((1, DIM)), update_sequence=200)
+    from_snapshot.restore(coldrow.open_snapshot(taken[0]), tmp_path / "models/items", tmp_path / "state")
+    with contextlib.closing(UpdateLog(next(tmp_path.glob("state/updates/*/log")))) as log:
+        assert log.state.sequence == 200 and len(list(log.between(5, 200))) == 7
+
+
 def test_a_snapshot_under_updates_is_of_one_batch(tmp_path):
     zeros, over = np.zeros((300, DIM), np.float32), threading.Event()
     export_items(tmp_path, zeros, table={"dtype": "fp32"})
@@ -139,3 +148,18 @@ def test_an_interrupted_copy_is_refused(taken, pattern, tmp_path):
     with pytest.raises(coldrow.StorageError, match="incomplete"):
         from_snapshot.restore(coldrow.open_snapshot(tmp_path / "copy"), tmp_path / "model", tmp_path / "state")
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+
+
+def test_a_log_whose_manifest_is_cut_gives_the_right_rows_or_none(taken, tmp_path):
+    """RocksDB takes the cut for an unfinished write, and opens what it had before."""
+    (manifest,) = shutil.copytree(taken[0], tmp_path / "copy").glob("log/MANIFEST-*")
+    whole, refused = manifest.read_bytes(), 0
+    for size in range(len(whole) - 1, 0, -20):
+        manifest.write_bytes(whole[:size])
+        try:
+            rows = coldrow.open_snapshot(tmp_path / "copy").tables["ssd"].narrow(0, 0, ROWS)
+        except coldrow.StorageError:
+            refused += 1
+        else:
+            assert np.array_equal(rows, taken[1].mirrors["ssd"].of(range(ROWS)))
+    assert refused

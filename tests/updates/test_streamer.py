@@ -126,3 +126,14 @@ def test_it_outlasts_a_small_batch_limit_and_a_version_of_another_row_type(tmp_p
                 streamer.send({"item": (ids[own], rows[own])}, deletes={"item": ids[-3:]})
                 streamer.flush()
         Mirror(ids[:-3], rows[:-3]).assert_served(client, "item", ids)
+
+
+def test_a_row_type_of_the_same_size_is_not_mistaken(tmp_path):
+    rows = random_rows(np.random.default_rng(0), 3, dim=4)  # 8 bytes as fp16 and as int8.
+    export_items(tmp_path, rows * 0, table={"dtype": "fp16"})
+    with serve(tmp_path) as server, connect(server) as client, coldrow.Streamer(server.target) as streamer:
+        export_items(tmp_path, rows * 0)
+        client.load("items")
+        streamer.send({"item": ([0, 1, 2], rows)})
+        streamer.flush()
+        Mirror(range(3), rows.astype(np.float16).astype(np.float32)).assert_served(client, "item", range(3))

@@ -1,0 +1,38 @@
+"""Rows that wait in a scratch file, to be read back in another order."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from .. import _native
+from ..errors import StorageError
+
+
+class Spool:
+    """The file has no name, and goes with this object and its mapping."""
+
+    def __init__(self, folder: Path | None, row_bytes: int) -> None:
+        self.count, self._row_bytes, self._checksum = 0, row_bytes, 0
+        self._folder = folder or tempfile.gettempdir()
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.rows = np.empty((0, row_bytes), np.uint8)
+
+    def write(self, rows: np.ndarray) -> None:
+        data = np.ascontiguousarray(rows).reshape(-1)
+        self._file.write(data.data)
+        self.count, self._checksum = self.count + len(rows), _native.crc32c(data, self._checksum)
+
+    def finish(self) -> None:
+        """Maps `rows`."""
+        self._file.flush()
+        if self.count:
+            self.rows = np.memmap(self._file, np.uint8, "r", shape=(self.count, self._row_bytes))
+
+    def check(self) -> None:
+        """Call it once the rows have been used, and before their copies count: those have new checksums."""
+        if _native.crc32c(self.rows.reshape(-1), 0) != self._checksum:
+            raise StorageError(f"A scratch file in {self._folder} did not read back as written. Check that disk.")
+
+    def close(self) -> None:
+        self._file.close()

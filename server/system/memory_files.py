@@ -1,0 +1,48 @@
+"""Memory that processes share as a file without a disk. It goes with its last holder."""
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+
+_CLOSE_ON_EXEC = 1
+
+
+def create(name: str) -> int:
+    """Through libc, as some builds of Python lack os.memfd_create."""
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def reopen(link: Path, name: str, flags: int) -> int | None:
+    """`link` leads to a process's descriptor, which may mean something else by now."""
+    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        handle = os.open(link, os.O_PATH)
+        try:
+            if os.readlink(f"/proc/self/fd/{handle}") == _target_of(name):
+                return os.open(f"/proc/self/fd/{handle}", flags)
+        finally:
+            os.close(handle)
+    return None
+
+
+def find(name: str, flags: int) -> int:
+    """Opens one that a process of this process group holds."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        for link in _links_of(int(pid)):
+            with contextlib.suppress(OSError):
+                if os.readlink(link) == _target_of(name) and (fd := reopen(link, name, flags)) is not None:
+                    return fd
+    raise FileNotFoundError(f"No process holds {name}.")
+
+
+def _links_of(pid: int) -> list[Path]:
+    try:
+        return list(Path(f"/proc/{pid}/fd").iterdir()) if os.getpgid(pid) == os.getpgid(0) else []
+    except OSError:
+        return []
+
+
+def _target_of(name: str) -> str:
+    return f"/memfd:{name} (deleted)"
