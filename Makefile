@@ -9,6 +9,7 @@ NATIVE := $(wildcard server/kernels/native/*)
 setup: $(VENV)/.built
 
 $(VENV)/.installed: requirements-dev.txt
+	@echo "Installing PyTorch and the rest into $(VENV). This takes a few minutes, once."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -r requirements-dev.txt
 	$(PIP) --no-deps torchrec==1.8.0

@@ -118,9 +118,12 @@ def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
                 None if weights is None else as_weights(weights, "The weights of the KeyedJaggedTensor"),
             )
         ]
+    if isinstance(sparse, list | tuple) and all(hasattr(own, "variable_stride_per_key") for own in sparse):
+        return [group for own in sparse for group in _feature_groups(own, shared)]
     if not isinstance(sparse, Mapping):
         raise InvalidArgumentError(
-            f"`sparse` must be a KeyedJaggedTensor or {{feature: (values, lengths)}}, not {type(sparse).__name__}."
+            f"`sparse` must be a KeyedJaggedTensor, a list of them or {{feature: (values, lengths)}}, "
+            f"not {type(sparse).__name__}."
         )
     return _groups_of_mapping(sparse, shared)
 
@@ -135,7 +138,8 @@ def _groups_of_mapping(sparse: Mapping[str, Any], shared: Collection[str]) -> li
     for name, feature in sparse.items():
         if type(feature) is not tuple and hasattr(feature, "weights_or_none"):
             feature = (feature.values(), feature.lengths(), feature.weights_or_none())
-        if not (isinstance(name, str) and isinstance(feature, tuple | list) and 2 <= len(feature) <= 3):
+        is_tuple = isinstance(feature, tuple | list) and 2 <= len(feature) <= 3
+        if not (isinstance(name, str) and is_tuple) or type(feature[0]) is int:
             raise InvalidArgumentError(
                 f"Feature {quoted(name)} must be named by text and given as (values, lengths) "
                 "or (values, lengths, weights)."

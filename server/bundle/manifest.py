@@ -288,6 +288,15 @@ class TensorSpec(Record):
     shape: list[Annotated[int, Field(ge=-1)]]
 
 
+class MergeRule(Record):
+    """What the dense part takes for granted of a feature's bags."""
+
+    feature: Name
+    shortest: int = 0
+    longest: int | None = None
+    as_long_as: Name | None = None  # Another feature, bag by bag.
+
+
 class DenseSpec(Record):
     graph: FileSpec
     weights: FileSpec
@@ -297,6 +306,8 @@ class DenseSpec(Record):
     ignored_inputs: list[Name] = []
     # Whether every output has a row for each sample, which depends on that sample alone.
     batchable: bool
+    # A request that breaks one runs alone, or it could shift the rows of the others in its batch.
+    merge_rules: list[MergeRule] = []
 
 
 class Manifest(Document, _Viewed):

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from ..bundle.folder import ModelFolder, geometry_of
-from ..bundle.manifest import STORAGES, EmbeddingSpec, TableSpec
+from ..bundle.manifest import STORAGES, EmbeddingSpec, MergeRule, TableSpec
 from ..display import show, show_table
-from ..errors import StorageError
+from ..errors import StorageError, quoted
 from ..progress import byte_progress
 from ..sizes import format_size
 
@@ -64,6 +64,8 @@ def inspect(
         [(side, spec.name, spec.dtype, spec.shape) for side, specs in sides.items() for spec in specs],
     )
     merging = "Requests can be merged." if manifest.dense.batchable else "It mixes samples, so requests run apart."
+    if rules := manifest.dense.merge_rules:
+        merging = f"Requests can be merged if {', and '.join(map(_condition, rules))}."
     show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights. {merging}")
 
 
@@ -100,6 +102,12 @@ def _pooling(embedding: EmbeddingSpec) -> str:
         "remapped": embedding.remap,
     }
     return ", ".join([embedding.pooling, *(note for note, applies in notes.items() if applies)])
+
+
+def _condition(rule: MergeRule) -> str:
+    if rule.as_long_as:
+        return f"{quoted(rule.feature)} has the lengths of {quoted(rule.as_long_as)}"
+    return f"each bag of {quoted(rule.feature)} has {'at least ' * (rule.longest is None)}{rule.shortest} id(s)"
 
 
 def register(app: typer.Typer) -> None:

@@ -42,6 +42,8 @@ def demo(
     show("")
     for name, line in lines.items():
         show(f"{name:<12}{line}")
+    show("")
+    show("To serve a model of your own, see the README, and `coldrow export --help`.")
 
 
 def register(app: typer.Typer) -> None:

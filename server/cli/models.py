@@ -70,7 +70,9 @@ def rollback(
 def _change(remote: Remote, change: Callable[[AdminClient], pb.ModelStatus]) -> None:
     # Checking and warming a large version takes minutes, so there is no deadline.
     with remote.admin(timeout=None) as client:
-        show_models([change(client)])
+        show_models([status := change(client)])
+    if status.pinned_version:
+        show(f"A restart forgets this. To keep it, serve with --pin {status.name}={status.pinned_version}.")
 
 
 def show_models(models: list[pb.ModelStatus]) -> None:

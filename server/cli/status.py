@@ -58,7 +58,7 @@ def status(
             for name in names
         ],
     )
-    show_table(["Model", "SSD table", ">Lookups", ">Hit rate", ">Reads"], _table_rows(counted, names))
+    show_table(["Model", "Table, rows on SSD", ">Lookups", ">Hit rate", ">Reads"], _table_rows(counted, names))
 
     if sequences := now.by("model", "update_sequence"):
         figures = ("update_batches_total", "update_upserts_total", "update_deletes_total", "update_evicted_rows_total")

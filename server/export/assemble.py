@@ -92,8 +92,12 @@ def _checked(manifest: Manifest, contents: Contents, check: BundleCheck, lineage
     )
     if not (contents.dense and manifest.dense):
         return manifest
-    if contents.dense.has_row_for_each_sample and check.samples_are_independent():
-        return manifest.model_copy(update={"dense": manifest.dense.model_copy(update={"batchable": True})})
+    feature_of = {embedding.name: embedding.feature for embedding in contents.embeddings}
+    direct = [item for item in contents.dense.graph.inputs if item.kind not in ("dense", "pooled")]
+    unpooled = {feature_of[item.source] if item.kind == "rows" else item.source for item in direct}
+    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(unpooled)) is not None:
+        dense = manifest.dense.model_copy(update={"batchable": True, "merge_rules": rules})
+        return manifest.model_copy(update={"dense": dense})
     log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
     return manifest
 

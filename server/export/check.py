@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..bundle.folder import Bundle
-from ..bundle.manifest import ShardSpec, TableSpec
+from ..bundle.manifest import MergeRule, ShardSpec, TableSpec
 from ..errors import ExportError, InvalidArgumentError, quoted
 from ..kernels.store import RowStore
 from ..runtime.model import Answer, Host, LoadedModel
@@ -82,17 +82,35 @@ class BundleCheck:
                         f"On {title}, the bundle's output {quoted(name)} differs from the model's. {cause}"
                     )
 
-    def samples_are_independent(self) -> bool:
-        """Whether merging requests into one batch leaves their answers as they are."""
+    def merge_rules(self, unpooled: Collection[str]) -> list[MergeRule] | None:
+        """What requests must keep to, for merging to leave their answers as they are. None if nothing will do.
+
+        `unpooled` has the features whose ids, weights, lengths or single rows the dense part reads.
+        """
         size, features = 2 * _MIXED_SAMPLES, self._example.sparse
         pool = self._varied(self._example.tiled(size))
-        if not self._keeps_apart(pool):
-            return False
         # The example's samples may be alike in their bags' lengths and their integers, which would hide a mixing.
-        verdicts = [self._keeps_apart(self._uneven(size, features))]
-        if verdicts == [None]:  # Some feature takes bags of one length only.
-            verdicts = [self._keeps_apart(self._uneven(size, [name])) for name in features]
-        return False not in [*verdicts, self._keeps_apart(pool.with_smaller_integers(self._random))]
+        by_integers = self._keeps_apart(pool.with_smaller_integers(self._random))
+        if not self._keeps_apart(pool) or False in (by_integers, self._keeps_apart(self._uneven(size, features))):
+            return None
+        groups: dict[object, list[str]] = {}
+        for name in (name for name in features if name in unpooled):
+            is_free = self._keeps_apart(self._uneven(size, [name]))
+            groups.setdefault(name if is_free else features[name].lengths.tobytes(), []).append(name)
+
+        rules = []
+        for first, *others in groups.values():
+            group, lengths = [first, *others], features[first].lengths
+            if verdict := self._keeps_apart(self._uneven(size, group)):
+                rules += [MergeRule(feature=name, as_long_as=first) for name in others]
+                # A model that takes a bag's first or last row would take a neighbour's for an empty one.
+                if not all(self._keeps_apart(self._uneven(size, group, own)) for own in ((0, 1, 2), (2, 0, 1))):
+                    rules.append(MergeRule(feature=first, shortest=1))
+            elif verdict is None and lengths.min() == lengths.max():
+                rules += [MergeRule(feature=name, shortest=int(lengths[0]), longest=int(lengths[0])) for name in group]
+            else:
+                return None
+        return None if rules and by_integers is None else rules
 
     def _keeps_apart(self, pool: Samples) -> bool | None:
         """None if the model does not take these samples."""
@@ -112,9 +130,9 @@ class BundleCheck:
     def _varied(self, samples: Samples) -> Samples:
         return samples.with_random_ids(self._id_limits, self._random).with_noise(self._random)
 
-    def _uneven(self, size: int, features: Iterable[str]) -> Samples:
-        """Those features get bags of 1, 2 and 3 ids in turn."""
-        return self._varied(self._example.tiled(size).with_lengths(dict.fromkeys(features, 1 + np.arange(size) % 3)))
+    def _uneven(self, size: int, features: Iterable[str], lengths: Sequence[int] = (1, 2, 3)) -> Samples:
+        """Those features get bags of those lengths in turn."""
+        return self._varied(self._example.tiled(size).with_lengths(dict.fromkeys(features, np.resize(lengths, size))))
 
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])

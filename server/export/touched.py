@@ -20,7 +20,7 @@ class Touched(NamedTuple):
 
 
 class TouchedRows:
-    """A row counts as changed once a forward pass in training has looked it up. Each rank sees its own shards.
+    """A row counts as changed once a forward pass with gradients has looked it up. Each rank sees its own shards.
 
     A sharded collection reports through the hook that TorchRec's ModelDeltaTracker uses. That tracker
     itself follows only one table of a feature, and no unsharded model. One that is there keeps working.
@@ -69,7 +69,7 @@ class TouchedRows:
         module = collection.inner
 
         def note(features: Any) -> None:
-            if module.training and torch.is_grad_enabled():
+            if torch.is_grad_enabled():
                 given = features.to_dict()
                 for use in collection.uses:
                     if use.feature in given:
@@ -94,7 +94,7 @@ class TouchedRows:
 
     def _noter(self, collection: Collection, table: str) -> Any:
         def note(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            if module.training and torch.is_grad_enabled():
+            if torch.is_grad_enabled():
                 self._seen[collection, table].append((arguments or (keywords["input"],))[0].detach().clone())
 
         return note

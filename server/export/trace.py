@@ -192,7 +192,7 @@ def _explain(error: Exception, model: torch.nn.Module) -> str:
     paths = {id(module): path for path, module in model.named_modules()}
     place = "the model"
     for frame, line in traceback.walk_tb(error.__traceback__):
-        module = frame.f_locals.get("self")
+        module = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))  # `self`, by any name.
         if id(module) in paths and frame.f_code.co_name == "forward":
             name = f"module {quoted(paths[id(module)])}" if paths[id(module)] else "the model's forward"
             place = f"{name} ({type(module).__name__}, {frame.f_code.co_filename}:{line})"
@@ -200,8 +200,8 @@ def _explain(error: Exception, model: torch.nn.Module) -> str:
     return (
         f"torch.export cannot trace {place}. {type(error).__name__}: {reason}\n"
         "The dense part must be tensor operations only: no `if` or loop on a tensor's values (use torch.where "
-        "or a mask), and no .item(), .tolist() or numpy. Rewrite that module, or export a wrapper that stops "
-        "before it and do the rest in the client."
+        "or a mask), and no int(), .item(), .tolist() or numpy, so pad sequences to a constant length. Rewrite that "
+        "module, or export a wrapper that stops before it and do the rest in the client."
     )
 
 

@@ -137,7 +137,7 @@ def _padded_dim(slot: Slot) -> int:
 
 
 def _make_module(tables: list[list[Slot]], device: torch.device) -> Any:
-    inference = import_fbgemm("The FBGEMM kernel, which serves `cuda` tables,")
+    inference = import_fbgemm("A `cuda` table, or the CPU kernel `fbgemm`,")
     location = inference.EmbeddingLocation.HOST if device.type == "cpu" else inference.EmbeddingLocation.DEVICE
     sources = [[s.resident for _, s in slots[0].shards if s.resident is not None] for slots in tables]
     specs = [

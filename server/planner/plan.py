@@ -101,7 +101,7 @@ def plan(
         expected=expected,
         curve=[expected if size == cache else point(size) for size in _curve_sizes(placed, costs, cache)],
         speed=_speed(costs, expected, cores),
-        notes=[*sample.notes, *probe.notes, *_notes(bundle, expected, hbm_bytes)],
+        notes=[*sample.notes, *probe.notes, *_notes(bundle, expected, hbm_bytes, costs.useful_cache_bytes(placed))],
     )
     choices = {n: _choice(table, is_exported=bundle is not None) for n, table in tables.items()}
     return Plan(model=name, memory=budget, cache_size=cache, tables=choices, estimate=estimate)
@@ -210,11 +210,15 @@ def _choice(table: TableSpec, is_exported: bool) -> TableChoice:
     return TableChoice(storage=table.storage, shards=len(table.shards), dtype=table.dtype)
 
 
-def _notes(bundle: Bundle | None, expected: Point, hbm_bytes: int) -> list[str]:
+def _notes(bundle: Bundle | None, expected: Point, hbm_bytes: int, useful_bytes: int) -> list[str]:
     sizes = [table.shard_bytes(s) for table in bundle.manifest.tables for s in table.shards] if bundle else []
     notes = {
         "The trace is too short to tell the hit rate of this cache: it ends before the cache is warm. The true rate "
         "is likely to be higher. Give a longer one.": not expected.sure,
+        f"A cache of {format_size(useful_bytes)} would hold all of these rows. The rest is for tables that later "
+        "versions bring, and only its index takes memory until then. --cache-size sets another size.": (
+            0 < 2 * useful_bytes < expected.cache_bytes
+        ),
         "There is no bundle to try, so the dense part's memory is a guess, and there is no speed. Plan again after "
         "the export.": bundle is None,
         "The files are small, so the disk may have answered from its own cache.": (

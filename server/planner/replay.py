@@ -50,6 +50,7 @@ class Replay:
         self._file_ids = [shard.file_id for *_, shard in shards]
         tables = {key: table for key, table, _ in shards}
         self._tables = [(table.rows, sample.ids_a_sample[key]) for key, table in tables.items()]
+        self._whole_bytes = sum(s.rows * (cached_row_bytes(t, s) + AMPLE_BOOKKEEPING_BYTES) for _, t, s in shards)
         parts, self._lookups = [(np.empty(0, np.int64),) * 4], 0.0
         for number, (key, table, shard) in enumerate(shards):
             own = within(sample.uses[key], table, shard)
@@ -72,6 +73,8 @@ class Replay:
     def run(self, cache_bytes: int) -> Outcome:
         if not self._lookups:
             return Outcome(None, 0, True)
+        if self._sample.is_drawn and 0 < self._whole_bytes <= cache_bytes:  # No sample is long enough to show it.
+            return Outcome(1, 0, True)
         rows = cache_bytes / (self._row_bytes + BOOKKEEPING_BYTES)
         if self._sample.zipf is not None and self._share < 1 and rows * self._share < _LEAST_MINIATURE_ROWS:
             share = share_of_hottest(self._tables, self._sample.zipf, _WELL_KEPT_SHARE * rows)

@@ -88,7 +88,7 @@ def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Call, Any]:
 def _full_batch(model: LoadedModel, task: Task, call: Call, messages: Any) -> list[Request]:
     requests = [model.check(call, read_inputs(next(messages)))]
     count = min(task.settings.max_batch // task.traffic.batch, MAX_BATCH_IDS // max(1, requests[0].ids))
-    more = max(0, count - 1) if model.can_merge(requests[0]) else 0
+    more = max(0, count - 1) if requests[0].can_merge else 0
     return requests + [model.check(call, read_inputs(message)) for message in itertools.islice(messages, more)]
 
 

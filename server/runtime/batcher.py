@@ -155,10 +155,10 @@ class Batcher:
         first = self._queue.popleft()
         jobs, passed = [first], []
         samples, ids = first.request.sparse.samples, first.request.ids
-        while self._queue and first.model.can_merge(first.request):
+        while self._queue and first.request.can_merge:
             job = self._queue[0]
             is_alike = job.request.call == first.request.call and job.request.sequence == first.request.sequence
-            if job.model is first.model and is_alike and job.request.sparse.samples:
+            if job.model is first.model and is_alike and job.request.can_merge:
                 samples, ids = samples + job.request.sparse.samples, ids + job.request.ids
                 if samples > self._policy.max_batch_samples or ids > MAX_BATCH_IDS:
                     break

@@ -96,6 +96,9 @@ def _check_wiring(graph: Graph, manifest: Manifest, spec: DenseSpec) -> None:
     for item in graph.inputs:
         if item.kind != "pooled" and item.source not in sources[item.kind]:
             raise ValueError(f"it reads the {item.kind} of {quoted(item.source)}, which the manifest lacks")
+    for rule in spec.merge_rules:
+        if not {rule.feature, rule.as_long_as or rule.feature} <= features:
+            raise ValueError(f"the rule for merging {quoted(rule.feature)} names a feature that the manifest lacks")
     if len(graph.outputs) != len(spec.outputs):
         raise ValueError(f"it has {len(graph.outputs)} outputs, and the manifest has {len(spec.outputs)}")
     for own in spec.inputs + (spec.outputs if spec.batchable else []):

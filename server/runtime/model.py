@@ -89,10 +89,6 @@ class LoadedModel:
     def check(self, call: Call, inputs: Inputs) -> Request:
         return self._checker.check(call, inputs)
 
-    def can_merge(self, request: Request) -> bool:
-        batchable = request.call != "predict" or bool(self.manifest.dense and self.manifest.dense.batchable)
-        return batchable and request.sparse.samples > 0
-
     def run(
         self,
         requests: list[Request],

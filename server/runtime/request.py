@@ -33,6 +33,7 @@ class Request(NamedTuple):
     embeddings: tuple[str, ...]  # Those of the features that were sent.
     ids: int
     ids_out_of_range: int
+    can_merge: bool  # With other requests of its kind.
     sequence: int | None = None  # The update to read at, if not the last.
 
 
@@ -50,6 +51,7 @@ class RequestChecker:
     ):
         """`by_id` has the features whose ids or weights the dense part reads."""
         self._by_id = by_id
+        self._dense = manifest.dense
         self._engine = engine
         self._limits = limits
         self._zeros_allowed = out_of_range == "zeros"
@@ -79,7 +81,19 @@ class RequestChecker:
         for name in shared & self._by_id if call == "predict" else ():  # Each sample gets a copy.
             reply_bytes += 8 * samples * bags.id_count(streams.index[name])
         self._check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
-        return Request(call, sparse, arrays, shape.embeddings, ids, ids_out_of_range)
+        can_merge = samples > 0 and (call != "predict" or self._suits_a_batch(bags))
+        return Request(call, sparse, arrays, shape.embeddings, ids, ids_out_of_range, can_merge)
+
+    def _suits_a_batch(self, bags: _native.Bags) -> bool:
+        assert self._dense
+        stream_of = self._engine.streams.index
+        for rule in self._dense.merge_rules:
+            lengths = bags.lengths(stream_of[rule.feature])
+            if lengths.min() < rule.shortest or (rule.longest is not None and lengths.max() > rule.longest):
+                return False
+            if rule.as_long_as and (lengths != bags.lengths(stream_of[rule.as_long_as])).any():
+                return False
+        return self._dense.batchable
 
     def _check_limit(self, name: str, count: int, what: str) -> None:
         if count > getattr(self._limits, name):
@@ -185,7 +199,7 @@ def _conform(spec: TensorSpec, array: np.ndarray, name: str, samples: int, share
     sample_shape = tuple(spec.shape[1:])
     if array.shape not in ([(1, *sample_shape), sample_shape] if shared else [(samples, *sample_shape)]):
         raise InvalidArgumentError(
-            f"The dense input {quoted(name)} has the shape {list(array.shape)}, "
+            f"The dense input {quoted(spec.name)} has the shape {list(array.shape)}, "
             f"but the model takes {[1 if shared else samples, *sample_shape]}."
         )
     if array.dtype != spec.dtype:

@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from ..bundle.documents import make_folder, sync_folder
@@ -97,6 +98,7 @@ class LiveModel:
                     for other in self.feeds:
                         other.changes.publish(origin.manifest.update_sequence)
             with self._working(origin) as (work, base):
+                self._warn_of_older_updates(origin, base)
                 return self._make_feed(origin, base, work)
 
     def compact(self, origin: Bundle, evict: Collection[str] = ()) -> dict[str, int]:
@@ -243,6 +245,13 @@ class LiveModel:
             feed.move_to(origin)
             feed.hand_over()
         return feed
+
+    def _warn_of_older_updates(self, origin: Bundle, base: Bundle) -> None:
+        first = None if base.manifest.update_sequence else next(self.log.between(0, self.log.state.sequence), None)
+        if first and datetime.fromtimestamp(first.time, UTC).isoformat() < origin.manifest.created:
+            remedy = f"If its rows should replace them, export it with update_sequence={self.log.state.sequence}."
+            fields = {"model": origin.name, "version": origin.version, "remedy": remedy}
+            log.warning("updates from before a version's export are applied over its rows", extra=fields)
 
     def _check_size(self, batch: Batch, serving: Feed) -> None:
         if serving.share_of(batch) > _MOST_A_BATCH:

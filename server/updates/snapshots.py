@@ -54,7 +54,7 @@ class Snapshot:
 
     def __init__(self, path: Path) -> None:
         if not (path / _RECORD_NAME).exists():
-            raise NotFoundError(f"{path} is not a snapshot, or has been cleared. `coldrow snapshot list` shows them.")
+            raise NotFoundError(f"{path} is not a snapshot's folder, or has been cleared. Give STATE/snapshots/NAME.")
         record = _Record.read(path / _RECORD_NAME)
         self.path, self.model, self.version = path, record.model, record.version
         self.update_sequence, self.created = record.update_sequence, record.created

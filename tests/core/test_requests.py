@@ -43,6 +43,12 @@ def test_predict_is_the_dense_module_over_torchrecs_embeddings(shop, model):
     reference.assert_close(answer["default"], reference.run(shop.scorer, torch.from_numpy(dense), embeddings))
 
 
+def test_a_list_of_keyed_jagged_tensors(shop, model):
+    sparse = reference.random_bags(np.random.default_rng(0), shop.limits, 2, weighted=["tags"])
+    parts = [reference.kjt({name: bags for name, bags in sparse.items() if len(bags) == size}) for size in (2, 3)]
+    assert_array_equal(model.predict(DENSE, parts)["default"], model.predict(DENSE, sparse)["default"])
+
+
 @pytest.mark.parametrize("cpu_kernel", ["native", "fbgemm"])
 @pytest.mark.parametrize("on_ssd", [["a", "b"], ["b"], []])
 def test_shared_tables_and_shared_features_have_torchrecs_names(tmp_path, on_ssd, cpu_kernel):
@@ -180,6 +186,7 @@ def test_bad_features_are_named(model, change, message):
         ("text", SPARSE, {}, "hold numbers"),
         (SPARSE, DENSE, {}, "'item' must be a rectangular"),
         (DENSE, [1, 2], {}, "must be a KeyedJaggedTensor"),
+        (DENSE, {"user": [1, 2, 3]}, {}, r"given as \(values, lengths\)"),
         (DENSE, {}, {}, "lacks the feature"),
         (DENSE, SPARSE, {"shared": ["user"]}, "'user' is shared, so it takes one bag, not 2"),
         (DENSE, SPARSE, {"shared": ["nobody"]}, "`shared` names 'nobody'"),

@@ -5,12 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from torchrec import EmbeddingCollection, KeyedJaggedTensor
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 from torchrec.models.deepfm import SimpleDeepFMNN
 from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 
 import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.inputs import gather_inputs
+from coldrow.kernels.store import RowStore
+from coldrow.runtime.model import Host, LoadedModel
+from tests import reference
 from tests.export.models import (
     Around,
     Scorer,
@@ -206,3 +211,49 @@ def test_a_parameter_as_an_output(tmp_path):
     model = Around(two_tables(), lambda tables, features: {"user": tables(features)["user"], "scale": scale})
     coldrow.export(model, tmp_path, kjt(bags()))
     assert_serves(tmp_path, quantized(model))
+
+
+class Bags(torch.nn.Module):
+    """`score` gets the unpooled features `a` and `b`, and takes something for granted of their bags."""
+
+    def __init__(self, score):
+        super().__init__()
+        config = EmbeddingConfig(name="t", num_embeddings=50, embedding_dim=4, feature_names=["a", "b"])
+        self.rows, self.score = EmbeddingCollection([config]), score
+
+    def forward(self, dense, sparse):
+        rows = self.rows(sparse)
+        return self.score(dense, rows["a"], rows["b"]).sum(1)
+
+
+def summed(values, like):
+    return torch.ops.fbgemm.jagged_to_padded_dense(values, [like.offsets()], [8], 0.0).sum(1)
+
+
+ASSUMPTIONS = {
+    "one id": lambda dense, a, b: torch.cat([dense, a.values(), summed(b.values(), b)], 1),
+    "equal lengths": lambda dense, a, b: summed(torch.cat([a.values(), b.values()], 1), a),
+    "the other's offsets": lambda dense, a, b: summed(a.values(), a) * summed(b.values(), a),
+    "a last id": lambda dense, a, b: a.values()[a.offsets()[1:] - 1] + summed(b.values(), b),
+    "nothing": lambda dense, a, b: summed(a.values(), a) + summed(b.values(), b),
+}
+
+
+@pytest.mark.parametrize("assumption", ASSUMPTIONS)
+def test_no_request_that_may_be_merged_changes_anothers_answer(tmp_path, assumption):
+    random = np.random.default_rng(0)
+
+    def inputs(*lengths):
+        sparse = {n: (random.integers(50, size=sum(own)), np.array(own)) for n, own in zip("ab", lengths, strict=True)}
+        return random.random((len(lengths[0]), 2), np.float32), sparse
+
+    dense, sparse = inputs([1, 1] if assumption == "one id" else [2, 3], [2, 3])
+    coldrow.export(Bags(ASSUMPTIONS[assumption]), tmp_path, (torch.from_numpy(dense), reference.kjt(sparse)))
+    model = LoadedModel(ModelFolder.at(tmp_path).open(), Host(RowStore(0)))
+    requests = [
+        model.check("predict", gather_inputs(*inputs([a], [b]), None)) for a, b in random.integers(4, size=(60, 2))
+    ]
+    merged = [request for request in requests if request.can_merge]
+    assert len(merged) == 60 if assumption == "nothing" else 5 < len(merged) < 60
+    for request, answer in zip(merged, model.run(merged)[0], strict=True):
+        np.testing.assert_allclose(answer["default"], model.run([request])[0][0]["default"], atol=1e-6)

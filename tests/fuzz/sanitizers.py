@@ -17,6 +17,7 @@ COMPILER = os.environ.get("CXX", "g++")
 FLAGS = ["-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-sanitize-recover=all", "-w"]
 FLAGS += ["-D_GLIBCXX_ASSERTIONS", *(f"-I{path}" for path in (NATIVE, pybind11.get_include()))]
 FLAGS += [f"-I{sysconfig.get_path('include')}"]
+KINDS = ("thread", "address,undefined")
 SECONDS_A_ROUND = 4
 # These reach the core with indexes, pages and lengths that nobody has vouched for.
 FUZZED = {"files": 0.25, "manifests": 0.05, "coldrow.v1": 0.03}
@@ -32,7 +33,7 @@ runpy.run_module("tests.fuzz", run_name="__main__")
 
 def build(folder, kinds, source, target, *options):
     """Objects are kept in `folder` for the next target."""
-    command = [COMPILER, *FLAGS, f"-fsanitize={kinds}"]
+    command = [COMPILER, *FLAGS, f"-fsanitize={kinds}", *options]
 
     def compiled(path):
         if not (made := folder / f"{kinds}.{path.stem}.o").exists():
@@ -41,7 +42,7 @@ def build(folder, kinds, source, target, *options):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compiled, [source, *(p for p in NATIVE.glob("*.cpp") if p.stem != "bindings")]))
-    subprocess.run([*command, *options, *objects, "-o", folder / target], check=True)
+    subprocess.run([*command, *objects, "-o", folder / target], check=True)
     return folder / target
 
 
@@ -57,7 +58,7 @@ def run(seed, scale):
     """Returns whether all was clean."""
     with tempfile.TemporaryDirectory(prefix="coldrow-sanitizers-") as scratch:
         folder, results = Path(scratch), []
-        for kinds in ("thread", "address,undefined"):
+        for kinds in KINDS:
             program = build(folder, kinds, HERE / "stress.cpp", "stress")
             results.append(passes(kinds, [program, folder, str(seed), str(SECONDS_A_ROUND * scale)]))
 

@@ -4,10 +4,14 @@
 
 #include "stress_tables.h"
 
+#ifndef BATCHES_A_ROUND
+#define BATCHES_A_ROUND 300
+#endif
+
 namespace {
 
 constexpr std::chrono::milliseconds kPatience(120'000);
-constexpr int64_t kBatches = 300;
+constexpr int64_t kBatches = BATCHES_A_ROUND;
 constexpr size_t kChangesATable = 6, kIdsWithoutRows = 40;
 
 struct Totals {

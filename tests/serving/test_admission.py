@@ -17,9 +17,6 @@ class HeldModel:
     def __init__(self):
         self.batches, self.may_finish = [], threading.Event()
 
-    def can_merge(self, request):
-        return False
-
     def run(self, requests, dense_gate, deadlines):
         self.batches.append(requests)
         self.may_finish.wait()
@@ -31,7 +28,7 @@ def test_a_wait_that_would_miss_the_deadline_is_refused():
     model, answers = HeldModel(), []
 
     def submit(ids, seconds=None):
-        request = SimpleNamespace(call="lookup", sequence=None, ids=ids, sparse=SimpleNamespace(samples=1))
+        request = SimpleNamespace(call="lookup", can_merge=False, ids=ids, sparse=SimpleNamespace(samples=1))
         deadline = seconds and time.monotonic() + seconds
         batcher.submit(Job(model, request, deadline, lambda: True, lambda _, answer: answers.append(answer)))
 

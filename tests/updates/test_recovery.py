@@ -101,6 +101,18 @@ def test_a_new_writer_trims_nothing_before_all_readers_are_back(local):
     assert held.changes.superseded and local.model.open(old).changes.used == 30
 
 
+def test_an_export_that_older_updates_overwrite_is_warned_of(local, caplog, monkeypatch):
+    origin = local.export()
+    local.model.open(origin)
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", lambda: 1e9)
+        local.send(origin, 2)
+    local.model.open(local.export(update_sequence=2))
+    assert not caplog.records
+    local.model.open(local.export())
+    assert "update_sequence=2" in caplog.records[-1].remedy
+
+
 def test_a_log_that_has_failed_takes_no_more(local):
     origin = local.export()
     local.model.open(origin)

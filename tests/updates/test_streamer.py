@@ -36,7 +36,7 @@ def test_two_ranks_keep_a_server_level_with_them(tmp_path):
 
 def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
     configs = [EmbeddingConfig(name=n, num_embeddings=20, embedding_dim=DIM, feature_names=["seen"]) for n in "ab"]
-    model = EmbeddingCollection(configs)
+    model = EmbeddingCollection(configs).eval()  # As for fine-tuning with frozen statistics.
     weights = {name: own.weight for name, own in model.embeddings.items()}
     coldrow.export_tables(tmp_path / "models/m", [coldrow.Table(name, own) for name, own in weights.items()])
     with serve(tmp_path) as server, connect(server) as client:

@@ -88,7 +88,7 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{- if not $v.image.repository -}}
 {{ fail "Set image.repository to where you pushed the image of deploy/Dockerfile." }}
 {{- else if eq (empty $v.source.url) (empty $v.source.volume) -}}
-{{ fail "Set one of source.url and source.volume to a folder of models." }}
+{{ fail "Set one of source.url and source.volume, and not both, to a folder of models." }}
 {{- else if and $v.tls.clientCertificates (not (and $v.tls.secret $v.tls.caKey)) -}}
 {{ fail "tls.clientCertificates needs tls.secret, with the authority under tls.caKey." }}
 {{- else if and $v.tokens.readKey (not $v.tokens.secret) -}}
