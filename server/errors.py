@@ -59,6 +59,10 @@ class UnavailableError(ColdrowError, ConnectionError):
     status = "UNAVAILABLE"
 
 
+class NotLoadedError(UnavailableError):
+    """The writer does not have the version that a batch was to be checked against. Nothing was changed."""
+
+
 class NotYetError(ColdrowError):
     """A version cannot be loaded until other servers answer. It is tried again soon."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..errors import BundleError, InvalidArgumentError
+from ..errors import BundleError, InvalidArgumentError, NotLoadedError
 from ..links import Links
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
@@ -34,8 +34,14 @@ class Updates:
 
     def commit(self, model: str, request: bytes) -> bytes:
         # The model is not kept: the batch may have to wait until everybody has let go of its overlay.
-        writer, digest = self.writer(), self._repository.find(model).get().digest
-        return writer.ask("update", model, digest, request)
+        writer, served = self.writer(), self._repository.find(model)
+        while True:
+            digest = served.get().digest
+            try:
+                return writer.ask("update", model, digest, request)
+            except NotLoadedError:
+                if served.get().digest == digest:  # Otherwise a swap has overtaken the batch.
+                    raise
 
     def discard(self, model: str, after: int) -> None:
         served = self._repository.find(model)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..bundle.documents import make_folder, sync_folder
 from ..bundle.folder import Bundle
-from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
+from ..errors import InvalidArgumentError, NotLoadedError, ResourceExhaustedError, StorageError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from . import feed as feeds
@@ -122,7 +122,7 @@ class LiveModel:
             raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
         serving = next((feed for feed in list(self.feeds) if feed.digest == digest), None)
         if serving is None:
-            raise UnavailableError("The server is reopening this model's updates. Try again.")
+            raise NotLoadedError("The server is reopening this model's updates. Try again.")
         batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest), publisher, sequence)
         self._check_size(batch, serving)
 

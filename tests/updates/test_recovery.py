@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import itertools
 import shutil
 import tempfile
 from multiprocessing.connection import Listener
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,6 +19,7 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
+from coldrow.rpc.updates import Updates
 from coldrow.settings import Settings
 from coldrow.system import sockets
 from coldrow.updates.batch import Batch
@@ -109,8 +112,18 @@ def test_an_export_that_older_updates_overwrite_is_warned_of(local, caplog, monk
         local.send(origin, 2)
     local.model.open(local.export(update_sequence=2))
     assert not caplog.records
-    local.model.open(local.export())
+    local.model.open(local.export(ZEROS + 1))
     assert "update_sequence=2" in caplog.records[-1].remedy
+
+
+def test_a_batch_that_a_swap_overtakes_goes_to_the_new_version(local):
+    old, new = local.export(), local.export(ZEROS + 1)
+    local.model.open(new)
+    versions = itertools.chain([old], itertools.repeat(new))
+    served = SimpleNamespace(get=lambda: SimpleNamespace(digest=next(versions).manifest.digest()))
+    writer = SimpleNamespace(ask=lambda _, name, digest, request: local.model.commit(digest, request))
+    updates = Updates(SimpleNamespace(find=lambda _: served), writer, None)
+    assert updates.commit("items", update_request("", {"item": ([0], ONE)}, None, None, None)).update_sequence == 1
 
 
 def test_a_log_that_has_failed_takes_no_more(local):
