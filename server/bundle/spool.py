@@ -8,6 +8,8 @@ import numpy as np
 from .. import _native
 from ..errors import StorageError
 
+_BYTES_AT_ONCE = 1 << 20  # The checksum holds the GIL, and updates go on meanwhile.
+
 
 class Spool:
     """The file has no name, and goes with this object and its mapping."""
@@ -31,7 +33,10 @@ class Spool:
 
     def check(self) -> None:
         """Call it once the rows have been used, and before their copies count: those have new checksums."""
-        if _native.crc32c(self.rows.reshape(-1), 0) != self._checksum:
+        data, checksum = self.rows.reshape(-1), 0
+        for first in range(0, len(data), _BYTES_AT_ONCE):
+            checksum = _native.crc32c(data[first : first + _BYTES_AT_ONCE], checksum)
+        if checksum != self._checksum:
             raise StorageError(f"A scratch file in {self._folder} did not read back as written. Check that disk.")
 
     def close(self) -> None:
