@@ -95,7 +95,8 @@ class BundleCheck:
             return None
         groups: dict[object, list[str]] = {}
         for name in (name for name in features if name in unpooled):
-            is_free = self._keeps_apart(self._uneven(size, [name]))
+            # Two, as one of them may start as the example's bags of another feature do.
+            is_free = all(self._keeps_apart(self._uneven(size, [name], own)) for own in ((1, 2, 3), (2, 3, 1)))
             groups.setdefault(name if is_free else features[name].lengths.tobytes(), []).append(name)
 
         rules = []

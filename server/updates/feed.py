@@ -120,7 +120,9 @@ class Feed:
         if not os.path.exists(self.folder):
             self.changes.supersede()
         is_awaited = time.monotonic() < self._kept_until and not self.changes.superseded
-        return not is_awaited and _remove_if_unlocked(self.folder, self._folder_fd)
+        if is_removed := not is_awaited and _remove_if_unlocked(self.folder, self._folder_fd):
+            self.changes.supersede()  # A late reader may still find the index.
+        return is_removed
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

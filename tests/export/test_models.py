@@ -239,15 +239,21 @@ ASSUMPTIONS = {
 }
 
 
-@pytest.mark.parametrize("assumption", ASSUMPTIONS)
-def test_no_request_that_may_be_merged_changes_anothers_answer(tmp_path, assumption):
+@pytest.mark.parametrize(
+    ("assumption", "example"),
+    [
+        *((name, [2, 3]) for name in ASSUMPTIONS),
+        *((name, own) for name in ("equal lengths", "the other's offsets") for own in ([1, 2, 3], [1, 3], [1, 1])),
+    ],
+)
+def test_no_request_that_may_be_merged_changes_anothers_answer(tmp_path, assumption, example):
     random = np.random.default_rng(0)
 
     def inputs(*lengths):
         sparse = {n: (random.integers(50, size=sum(own)), np.array(own)) for n, own in zip("ab", lengths, strict=True)}
         return random.random((len(lengths[0]), 2), np.float32), sparse
 
-    dense, sparse = inputs([1, 1] if assumption == "one id" else [2, 3], [2, 3])
+    dense, sparse = inputs([1, 1] if assumption == "one id" else example, example)
     coldrow.export(Bags(ASSUMPTIONS[assumption]), tmp_path, (torch.from_numpy(dense), reference.kjt(sparse)))
     model = LoadedModel(ModelFolder.at(tmp_path).open(), Host(RowStore(0)))
     requests = [
