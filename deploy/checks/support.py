@@ -7,11 +7,12 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 import urllib.request
 from pathlib import Path
 
 import pytest
+
+from tests.serving import support as serving
 
 DEPLOY = Path(__file__).parents[1]
 CHART = DEPLOY / "helm" / "coldrow"
@@ -31,11 +32,7 @@ def run(program, *arguments, **keywords):
 
 def eventually(condition):
     """Slower and more patient than the tests' own, as a dozen processes start at once here."""
-    deadline = time.monotonic() + 240
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.2)
-    return result
+    return serving.eventually(condition, patience=240, pause=0.2)
 
 
 def free_port():

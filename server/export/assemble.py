@@ -12,6 +12,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
+from ..bundle.graph import InputKind
 from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from .check import BundleCheck, Reference
 from .deltas import Lineage, write_deltas
@@ -92,21 +93,23 @@ def _checked(manifest: Manifest, contents: Contents, check: BundleCheck, lineage
     )
     if not (contents.dense and manifest.dense):
         return manifest
-    feature_of = {embedding.name: embedding.feature for embedding in contents.embeddings}
-    direct = [item for item in contents.dense.graph.inputs if item.kind not in ("dense", "pooled")]
-    unpooled = {feature_of[item.source] if item.kind == "rows" else item.source for item in direct}
-    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(unpooled)) is not None:
+    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(_unpooled(contents))) is not None:
         dense = manifest.dense.model_copy(update={"batchable": True, "merge_rules": rules})
         return manifest.model_copy(update={"dense": dense})
     log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
     return manifest
 
 
+def _unpooled(contents: Contents, kinds: Sequence[InputKind] = ("rows", "values", "lengths", "weights")) -> set[str]:
+    """The features of which the dense part reads any of those."""
+    feature_of = {embedding.name: embedding.feature for embedding in contents.embeddings}
+    inputs = [item for item in contents.dense.graph.inputs if item.kind in kinds] if contents.dense else []
+    return {feature_of[item.source] if item.kind == "rows" else item.source for item in inputs}
+
+
 def _features(contents: Contents) -> list[FeatureSpec]:
-    direct = [item for item in contents.dense.graph.inputs if item.kind != "dense"] if contents.dense else []
-    read = {e.feature for e in contents.embeddings} | {item.source for item in direct if item.kind != "rows"}
-    weighted = {e.feature for e in contents.embeddings if e.weighted}
-    weighted |= {item.source for item in direct if item.kind == "weights"}
+    read = {e.feature for e in contents.embeddings} | _unpooled(contents)
+    weighted = {e.feature for e in contents.embeddings if e.weighted} | _unpooled(contents, ["weights"])
     return [
         FeatureSpec(name=f, required=f in read, weighted=f in weighted, example_length=float(bags.lengths.mean()))
         for f, bags in contents.example.sparse.items()

@@ -13,7 +13,7 @@ from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError,
 from ..runtime.footprint import Provision
 from ..settings import Settings
 from ..system.limits import host_memory, memory_limit
-from ..updates.writer import folder_of
+from ..updates.state_folder import folder_of
 from .memory import costs_of
 from .placement import place
 from .probe import Task, run_probe

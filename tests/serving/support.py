@@ -53,12 +53,12 @@ def wipe_rows(file):
         opened.write(bytes(file.stat().st_size - 4096))
 
 
-def eventually(condition):
+def eventually(condition, patience=90, pause=0.01):
     """The bound only ends a test that has failed."""
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
