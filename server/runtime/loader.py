@@ -10,16 +10,14 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..devices.remote import require_version
-from ..errors import InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
-from ..inputs import gather_inputs
+from ..errors import StorageError, UnavailableError
 from ..updates.link import WriterLink
 from .hot_set import HotSet, hot_set_path
 from .model import Host, LoadedModel
+from .warm_up import warm_up
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +50,7 @@ class Loader:
             require_version(bundle, self.host.shard_servers)
         model = LoadedModel(bundle, self.host, self._writer.open_overlay(bundle) if self._writer else None, like)
         _mark_in_use(model)
-        _rehearse(model)
+        warm_up(model)
         return model
 
     def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
@@ -151,16 +149,3 @@ def _mark_in_use(model: LoadedModel) -> None:
         folder = os.open(model.origin.path, os.O_RDONLY)
         weakref.finalize(model, os.close, folder)
         fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-
-def _rehearse(model: LoadedModel) -> None:
-    """Runs the dense part on empty bags, so that the first request does not pay for its set-up."""
-    if model.manifest.dense is None:
-        return
-    for samples in (1, 64):
-        empty = (np.empty(0, np.int64), np.zeros(samples, np.int64), np.empty(0, np.float32))
-        dense = {s.name: np.zeros([samples, *s.shape[1:]], s.dtype) for s in model.manifest.dense.inputs}
-        sparse = {feature.name: empty for feature in model.manifest.features}
-        # A model need not accept a made-up batch, and the server's limits may be below it. A shard may fail now.
-        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError, UnavailableError):
-            model.run([model.check("predict", gather_inputs(dense, sparse, None))])
