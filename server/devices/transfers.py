@@ -30,7 +30,7 @@ def resolve_device(name: str) -> torch.device:
             cause = "CUDA does not start, most often because the NVIDIA driver is too old"
         raise InvalidArgumentError(
             f"The device {quoted(name)} was asked for, but {cause}. Use the device 'cpu' or 'auto', "
-            "or install coldrow[cuda] on a host with an NVIDIA GPU."
+            "or, on a host with an NVIDIA GPU, run `pip install '.[cuda]'` in coldrow's source folder."
         )
     return torch.device("cuda", index)
 

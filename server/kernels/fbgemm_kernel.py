@@ -25,7 +25,7 @@ def import_fbgemm(needed_for: str) -> Any:
     except (ImportError, OSError) as error:
         raise BundleError(
             f"{needed_for} needs FBGEMM, which cannot be imported ({error}). "
-            "Install coldrow with the extra [cpu], or [cuda] on a GPU host."
+            "Run `pip install '.[cpu]'` in coldrow's source folder, or `pip install '.[cuda]'` on a GPU host."
         ) from None
     return inference
 
@@ -43,7 +43,7 @@ def _check_cuda_build() -> None:
     if not torch._C._dispatch_has_kernel_for_dispatch_key(_LOOKUP_OPERATOR, "CUDA"):
         raise BundleError(
             "The model has `cuda` tables, but this FBGEMM is built for the CPU only. "
-            "Uninstall fbgemm-gpu-cpu and install coldrow[cuda], or use the device 'cpu'."
+            "Uninstall fbgemm-gpu-cpu and run `pip install '.[cuda]'` in coldrow's source folder, or use device 'cpu'."
         )
 
 

@@ -20,7 +20,7 @@ _VERSION = re.compile(r"[1-9][0-9]{0,17}")
 _CHUNK_BYTES = 8 << 20
 _SYNC_BYTES = 64 << 20
 _STAMPS = ("ETag", "etag", "mtime", "LastModified", "last_modified")
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 class Entry(NamedTuple):
@@ -42,7 +42,7 @@ class Source:
             else:
                 self._store, root = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(location))
         except (ImportError, ValueError) as error:
-            extra = f" Install coldrow with the extra [{_EXTRAS[protocol]}]." if protocol in _EXTRAS else ""
+            extra = f" Run `pip install {_PACKAGES[protocol]}`." if protocol in _PACKAGES else ""
             raise InvalidArgumentError(f"{_public(location)} cannot be read: {error}.{extra}") from None
         except Exception as error:
             raise UnavailableError(_public(f"{location} cannot be reached: {error}")) from None
