@@ -5,22 +5,23 @@ checksums, so that stays off the disk, in memory that every worker maps. It is m
 restart keeps it.
 """
 
-import fcntl
+import contextlib
 import hashlib
 import mmap
 import os
-import weakref
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
 
 from .. import _native
-from ..system import memory_files
 from .folder import Bundle
 from .manifest import TableSpec
 from .table_file import Geometry, TableFile
 
 MOST_ROWS = 1 << 36
+_LOOK_SECONDS = 0.01  # Far less than a writer takes to start.
 
 
 def rows_file(folder: Path, number: int, table: TableSpec, band: int) -> tuple[Path, Geometry]:
@@ -30,36 +31,46 @@ def rows_file(folder: Path, number: int, table: TableSpec, band: int) -> tuple[P
     return folder / name, Geometry(file_id, table.dtype, MOST_ROWS, table.band_spans()[band][1])
 
 
-def make_index(folder: Path, size_bytes: int) -> _native.ChangeIndex:
-    with open(memory_files.create(_index_name(folder)), "r+b") as file:
-        file.truncate(size_bytes)
-        return _mapped(file.fileno(), os.O_RDWR)
-
-
-def open_index(folder: Path, flags: int) -> _native.ChangeIndex:
-    """From its writer or from any reader, as a mapping keeps a descriptor."""
-    with open(memory_files.find(_index_name(folder), flags), "rb") as file:
-        return _mapped(file.fileno(), flags)
-
-
-def _index_name(folder: Path) -> str:
-    return f"coldrow-overlay-{folder.name}"
-
-
-def _mapped(fd: int, flags: int) -> _native.ChangeIndex:
-    access = mmap.ACCESS_WRITE if flags == os.O_RDWR else mmap.ACCESS_READ
+def map_index(fd: int, access: int) -> _native.ChangeIndex:
     return _native.ChangeIndex(np.frombuffer(mmap.mmap(fd, 0, access=access), np.uint8))
 
 
 class Overlay:
-    """A reader's hold on one. The writer goes on feeding an overlay for as long as anybody holds it."""
+    """A reader's hold on one. The writer goes on feeding an overlay until every hold has been closed.
 
-    def __init__(self, base: Bundle, folder: Path) -> None:
+    It owns the three descriptors that the writer hands over: the folder with a shared `lock` on it, the `index`, and
+    the `lifeline`, a pipe that ends when the writer does.
+    """
+
+    def __init__(self, base: Bundle, folder: Path, lock: int, index: int, lifeline: int) -> None:
         self.base, self.folder = base, folder
-        lock = os.open(folder, os.O_RDONLY)
-        weakref.finalize(self, os.close, lock)
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        self.changes = open_index(folder, os.O_RDONLY)
+        self._lock, self._lifeline, self._closing = lock, lifeline, threading.Lock()
+        self._is_closed = self._is_orphan = False
+        self._look_at = 0.0
+        try:
+            self.changes = map_index(index, mmap.ACCESS_READ)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            os.close(index)
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether to move on to another, because it has been replaced or its writer has died."""
+        if (now := time.monotonic()) >= self._look_at:  # A system call would let go of the GIL, so they are few.
+            self._look_at = now + _LOOK_SECONDS
+            with self._closing, contextlib.suppress(BlockingIOError):
+                self._is_orphan = self._is_closed or not os.read(self._lifeline, 1)
+        return self._is_orphan or self.changes.superseded
+
+    def close(self) -> None:
+        """Call it once no request reads it any more: later updates may pass it by. A second call does nothing."""
+        with self._closing:
+            if not self._is_closed:
+                self._is_closed = self._is_orphan = True
+                os.close(self._lock)
+                os.close(self._lifeline)
 
     def open_rows(self, number: int, table: TableSpec, band: int) -> TableFile:
         return TableFile(*rows_file(self.folder, number, table, band), growing=True)

@@ -48,7 +48,15 @@ class Loader:
     def open(self, bundle: Bundle, like: LoadedModel | None = None) -> LoadedModel:
         if self.host.shard_servers:
             require_version(bundle, self.host.shard_servers)
-        model = LoadedModel(bundle, self.host, self._writer.open_overlay(bundle) if self._writer else None, like)
+        overlay = self._writer.open_overlay(bundle, self.stopping) if self._writer else None
+        try:
+            model = LoadedModel(bundle, self.host, overlay, like)
+        except BaseException:
+            if overlay:
+                overlay.close()
+            raise
+        if overlay:
+            weakref.finalize(model, overlay.close)
         _mark_in_use(model)
         warm_up(model)
         return model
@@ -124,7 +132,7 @@ class Loader:
 def _holds_updates_up(model: LoadedModel) -> bool:
     """Its overlay has been replaced and is nearly full. Updates would wait for a warm-up, which may take minutes."""
     changes = model.overlay.changes if model.overlay else None
-    return changes is not None and changes.superseded and changes.used > _HURRY_FROM * changes.capacity
+    return changes is not None and model.is_superseded and changes.used > _HURRY_FROM * changes.capacity
 
 
 def _on_ssd(model: LoadedModel) -> list[tuple[TableSpec, ShardSpec]]:

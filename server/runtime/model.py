@@ -80,7 +80,7 @@ class LoadedModel:
 
     @property
     def is_superseded(self) -> bool:
-        return self.overlay is not None and self.overlay.changes.superseded
+        return self.overlay is not None and self.overlay.is_superseded
 
     @property
     def is_shard(self) -> bool:

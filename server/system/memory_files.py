@@ -27,22 +27,5 @@ def reopen(link: Path, name: str, flags: int) -> int | None:
     return None
 
 
-def find(name: str, flags: int) -> int:
-    """Opens one that a process of this process group holds."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        for link in _links_of(int(pid)):
-            with contextlib.suppress(OSError):
-                if os.readlink(link) == _target_of(name) and (fd := reopen(link, name, flags)) is not None:
-                    return fd
-    raise FileNotFoundError(f"No process holds {name}.")
-
-
-def _links_of(pid: int) -> list[Path]:
-    try:
-        return list(Path(f"/proc/{pid}/fd").iterdir()) if os.getpgid(pid) == os.getpgid(0) else []
-    except OSError:
-        return []
-
-
 def _target_of(name: str) -> str:
     return f"/memfd:{name} (deleted)"

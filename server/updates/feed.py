@@ -3,11 +3,11 @@
 import contextlib
 import fcntl
 import logging
+import mmap
 import os
 import secrets
 import shutil
 import time
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,8 +18,10 @@ import numpy as np
 from ..bundle.encoding import select_columns
 from ..bundle.folder import Bundle
 from ..bundle.manifest import TableSpec
-from ..bundle.overlay import MOST_ROWS, make_index, open_index, rows_file
-from ..bundle.table_file import Geometry, bypass_page_cache, write_at
+from ..bundle.overlay import MOST_ROWS, map_index, rows_file
+from ..bundle.table_file import bypass_page_cache, write_at
+from ..errors import NotLoadedError
+from ..system import memory_files
 from .batch import Batch, TableChange
 
 log = logging.getLogger(__name__)
@@ -36,17 +38,11 @@ class _Entries(NamedTuple):
     rows: np.ndarray
 
 
-class _RowsFile:
-    """Written directly, or a reader's direct read would have to wait for the page cache to be written out."""
-
-    def __init__(self, path: Path, geometry: Geometry) -> None:
-        self.geometry, self.fd = geometry, os.open(path, os.O_RDWR)
-        weakref.finalize(self, os.close, self.fd)
-        bypass_page_cache(self.fd)
-
-
 class Feed:
-    """Adding a batch has two steps, so that all that can fail comes before the log's write."""
+    """Adding a batch has two steps, so that all that can fail comes before the log's write.
+
+    It has three descriptors, whatever the number of tables, until it is closed.
+    """
 
     def __init__(self, parent: Path, origin: Bundle, base: Bundle, index_bytes: int) -> None:
         self.origin, self.base, self.digest = origin, base, origin.manifest.digest()
@@ -56,26 +52,47 @@ class Feed:
         self._next_row: Counter[str] = Counter()
         self._row_bytes, self._most_row_bytes = 0, ROW_BYTES_AN_INDEX_BYTE * index_bytes
         self._skipped: set[str] = set()
-        self._files: dict[str, list[_RowsFile]] = {}
         self.hand_over()
 
         self.folder.mkdir(parents=True)
+        self._files = contextlib.ExitStack()
         try:
             for number, table in self._tables.values():
                 for band in range(len(table.band_spans())):
                     path, geometry = rows_file(self.folder, number, table, band)
                     path.write_bytes(geometry.header_page().tobytes())
-            self.changes = make_index(self.folder, index_bytes)
+            self._index_fd = memory_files.create(f"coldrow-overlay-{self.folder.name}")
+            self._files.callback(os.close, self._index_fd)
+            os.ftruncate(self._index_fd, index_bytes)
+            self.changes = map_index(self._index_fd, mmap.ACCESS_WRITE)
             self._folder_fd = os.open(self.folder, os.O_RDONLY)  # Readers' locks show on it even if it is deleted.
-            weakref.finalize(self, os.close, self._folder_fd)
+            self._files.callback(os.close, self._folder_fd)
         except BaseException:
             self.remove()
             raise
         self.changes.publish(base.manifest.update_sequence)
 
     def hand_over(self) -> None:
-        """A reader is about to take hold."""
+        """A hold is about to be taken."""
         self._kept_until = time.monotonic() + _HAND_OVER_SECONDS
+
+    def hold(self, lifeline: int) -> list[int]:
+        """New descriptors for an `Overlay`. The lock counts from now on, so also while it is on its way to a reader."""
+        with contextlib.ExitStack() as undo:
+
+            def own(fd: int) -> int:
+                undo.callback(os.close, fd)
+                return fd
+
+            with contextlib.suppress(FileNotFoundError, BlockingIOError):
+                lock = own(os.open(self.folder, os.O_RDONLY))
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if not self.changes.superseded:  # So it has not been closed, and the lock now keeps it open.
+                    files = [lock, own(os.dup(self._index_fd)), own(os.dup(lifeline))]
+                    self._kept_until = 0
+                    undo.pop_all()
+                    return files
+        raise NotLoadedError("The server is reopening this model's updates. Try again.")
 
     def move_to(self, origin: Bundle) -> None:
         """A copy of a version has the same overlay, and the first folder may go."""
@@ -116,15 +133,22 @@ class Feed:
             self.changes.add(own.table, own.ids, own.rows, own.sequence)
         self.changes.publish(sequence)
 
-    def remove_if_unheld(self) -> bool:
+    def close_if_unheld(self) -> bool:
+        """Its folder is left for the caller to remove."""
         if not os.path.exists(self.folder):
             self.changes.supersede()
         is_awaited = time.monotonic() < self._kept_until and not self.changes.superseded
-        if is_removed := not is_awaited and _remove_if_unlocked(self.folder, self._folder_fd):
-            self.changes.supersede()  # A late reader may still find the index.
-        return is_removed
+        if is_unheld := not is_awaited and _lock_alone(self._folder_fd):
+            self.close()
+        return is_unheld
+
+    def close(self) -> None:
+        self.changes.supersede()
+        self._files.close()
 
     def remove(self) -> None:
+        """For one that no reader has been given."""
+        self._files.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _fitted(self, given: TableChange) -> TableChange | None:
@@ -141,25 +165,27 @@ class Feed:
         first = end = self._next_row[table.name]
         if not len(rows):
             return first
-        spans = table.band_spans()
-        if table.name not in self._files:
-            self._files[table.name] = [_RowsFile(*rows_file(self.folder, number, table, n)) for n in range(len(spans))]
-        for file, span in zip(self._files[table.name], spans, strict=True):
-            block, gap = divmod(first, file.geometry.rows_per_block)
+        for band, span in enumerate(table.band_spans()):
+            path, geometry = rows_file(self.folder, number, table, band)
+            block, gap = divmod(first, geometry.rows_per_block)
             own = select_columns(rows, table.dtype, *span)
             # Bands may differ in their rows a block. The rows before `first` in this one are only padding.
-            blocks = file.geometry.sealed_blocks(np.pad(own, ((gap, 0), (0, 0))) if gap else own, block)
-            write_at(file.fd, file.geometry.offset_of(block), blocks)
-            end = max(end, (block + len(blocks)) * file.geometry.rows_per_block)
+            blocks = geometry.sealed_blocks(np.pad(own, ((gap, 0), (0, 0))) if gap else own, block)
+            _write_directly(path, geometry.offset_of(block), blocks)
+            end = max(end, (block + len(blocks)) * geometry.rows_per_block)
             self._row_bytes += blocks.nbytes
         self._next_row[table.name] = end
         return first
 
 
-def supersede(folder: Path) -> None:
-    """Tells the readers of an overlay that a dead writer has left to move on."""
-    with contextlib.suppress(OSError):
-        open_index(folder, os.O_RDWR).supersede()
+def _write_directly(path: Path, offset: int, blocks: np.ndarray) -> None:
+    """Or a reader's direct read would have to wait for the page cache to be written out."""
+    fd = os.open(path, os.O_RDWR)
+    try:
+        bypass_page_cache(fd)
+        write_at(fd, offset, blocks)
+    finally:
+        os.close(fd)
 
 
 def remove_if_unheld(folder: Path) -> bool:
@@ -169,16 +195,16 @@ def remove_if_unheld(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
-        return _remove_if_unlocked(folder, fd)
+        if is_unheld := _lock_alone(fd):
+            shutil.rmtree(folder, ignore_errors=True)
+        return is_unheld
     finally:
         os.close(fd)
 
 
-def _remove_if_unlocked(folder: Path, fd: int) -> bool:
+def _lock_alone(fd: int) -> bool:
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
-    shutil.rmtree(folder, ignore_errors=True)
-    fcntl.flock(fd, fcntl.LOCK_UN)
     return True

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import multiprocessing
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -17,8 +16,10 @@ from ..bundle.overlay import Overlay
 from ..errors import ColdrowError, UnavailableError
 from ..settings import Settings
 from ..system import sockets
+from ..system.patience import StuckError
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder
+from ..system.sockets import Caller
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +31,23 @@ _OPEN_ATTEMPTS = 20
 class WriterLink:
     socket: Path
 
-    def ask(self, question: str, *arguments: Any, patience_seconds: float | None = None) -> Any:
-        return sockets.ask(
-            self.socket, "The writer of updates", question, *arguments, patience_seconds=patience_seconds
-        )
+    def ask(
+        self, question: str, *arguments: Any, patience_seconds: float | None = None, caller: Caller | None = None
+    ) -> Any:
+        whom = "The writer of updates"
+        return sockets.ask(self.socket, whom, question, *arguments, patience_seconds=patience_seconds, caller=caller)
 
-    def open_overlay(self, origin: Bundle) -> Overlay:
-        for _ in range(_OPEN_ATTEMPTS):
-            with contextlib.suppress(FileNotFoundError, UnavailableError):
-                overlay = Overlay(*self.ask("open", origin))
-                # Checked once it is held: a new writer waits for the holders of the old one's overlays.
-                if not overlay.changes.superseded:
-                    return overlay
-                del overlay
-            time.sleep(_CHECK_SECONDS)
-        raise UnavailableError("The writer of updates does not answer. Its log lines tell why.")
+    def open_overlay(self, origin: Bundle, stopping: threading.Event) -> Overlay:
+        """The caller closes it. A writer that is restarting is waited for."""
+        caller, attempts = Caller(lambda: not stopping.is_set()), 0
+        while True:
+            try:
+                (base, folder), files = self.ask("open", origin, caller=caller)
+                return Overlay(base, folder, *files)
+            except UnavailableError as error:
+                attempts += 1
+                if isinstance(error, StuckError) or attempts == _OPEN_ATTEMPTS or stopping.wait(_CHECK_SECONDS):
+                    raise
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import secrets
 import shutil
 import threading
@@ -66,8 +67,19 @@ class LiveModel:
         self._works: list[_Work] = []
         self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # By version.
         self.upkeep_error = ""
+        self._lifeline = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # Nothing is written to it. Readers see it end.
         with contextlib.suppress(OSError):
             self.tidy()  # The first overlay may need the space.
+
+    def close(self) -> None:
+        """Leaves things as the end of its process would."""
+        for fd in self._lifeline:
+            os.close(fd)
+        self.log.close()
+
+    def hold(self, feed: Feed) -> list[int]:
+        """The descriptors that an `Overlay` takes over."""
+        return feed.hold(self._lifeline[0])
 
     def current(self, digest: str) -> Feed | None:
         return next((f for f in list(self.feeds) if f.digest == digest and not f.changes.superseded), None)
@@ -217,22 +229,21 @@ class LiveModel:
             if self.log.has_failed:  # It may have recorded a base that its state lacks.
                 return
             self._orphans = [folder for folder in self._orphans if not feeds.remove_if_unheld(folder)]
-            for orphan in self._orphans:  # Each time, as a reader may have been on its way to one.
-                feeds.supersede(orphan)
             # A version's next overlay waits for its readers, who still hold the one before.
             waited_for = {feed.digest for feed in self.feeds if feed.changes.superseded}
-            self.feeds = [
+            closed = [
                 feed
                 for feed in self.feeds
-                if (feed.digest in waited_for and not feed.changes.superseded) or not feed.remove_if_unheld()
+                if (feed.digest not in waited_for or feed.changes.superseded) and feed.close_if_unheld()
             ]
+            self.feeds = [feed for feed in self.feeds if feed not in closed]
             self._lock.notify_all()
             if not self._works:  # A removal that has failed leaves a folder that nothing knows.
                 for folder in {*self._overlays.iterdir()} - {*self._orphans, *(feed.folder for feed in self.feeds)}:
                     feeds.remove_if_unheld(folder)
             in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in self._works))
             leftovers = self._bases.leftovers(in_use)
-        for path in leftovers:
+        for path in (*(feed.folder for feed in closed), *leftovers):
             shutil.rmtree(path, ignore_errors=True)
 
     def _needed_after(self) -> int:

@@ -32,7 +32,7 @@ from ..system import sockets
 from ..system.allocator import keep_freed_memory
 from ..system.logs import configure_logging
 from . import snapshots
-from .feed import remove_if_unheld, supersede
+from .feed import remove_if_unheld
 from .live import LiveModel
 from .replica import Replica
 from .safeguards import Reserve
@@ -56,8 +56,6 @@ class Writer:
         lock_state_dir(self._state_dir)
         snapshots.remove_leftovers(self._state_dir / "snapshots")
         orphans = list(self._state_dir.glob("updates/*/overlays/*"))
-        for orphan in orphans:
-            supersede(orphan)  # Its readers then open the model here.
         self._reserve = Reserve(self._state_dir)
         is_short = self._reserve.is_short()
         # While readers remain, predictions go on, and the reserve is kept for a start without any.
@@ -69,9 +67,9 @@ class Writer:
         for_peers = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
         return {method.__name__: _explaining_disk_errors(method) for method in (*methods, *for_peers, self.figures)}
 
-    def open(self, origin: Bundle) -> tuple[Bundle, Path]:
+    def open(self, origin: Bundle) -> sockets.WithFiles:
         feed = self._entrance(origin.name).open(origin)
-        return feed.base, feed.folder
+        return sockets.WithFiles((feed.base, feed.folder), self._model(origin.name).hold(feed))
 
     def update(self, model: str, digest: str, request: bytes) -> bytes:
         return self._entrance(model).commit(digest, pb.UpdateRequest.FromString(request)).SerializeToString()

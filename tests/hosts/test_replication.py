@@ -138,18 +138,19 @@ def test_a_first_server_with_an_older_log_catches_up_from_whoever_answers(runnin
 def test_no_batch_is_acknowledged_while_a_dead_writers_readers_lack_it(running, monkeypatch):
     first, second, _ = running.links
     feed = running.open(second.to)
-    reader, model = Overlay(feed.base, feed.folder), second.to._model
+    model = second.to._model
+    reader = Overlay(feed.base, feed.folder, *model.hold(feed))
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(feed, "publish", lambda *_: sys.exit())
         running.commit(first.to, 1)
-    model.log.close()
+    model.close()
     successor = LiveModel(model.folder, running.settings(replicas="a:1,b:1", replica=0))
     running.start_on(second, successor)
     monkeypatch.setattr(live, "_PATIENCE_SECONDS", 0)
     with pytest.raises(coldrow.UnavailableError, match="reopen"):
         running.commit(first.to, 1)
-    assert reader.changes.superseded and reader.changes.sequence == 0
-    del reader
+    assert reader.is_superseded and reader.changes.sequence == 0
+    reader.close()
     successor.tidy()
     assert running.commit(first.to, 1).duplicate
 

@@ -4,8 +4,8 @@ import contextlib
 import errno
 import itertools
 import shutil
+import socket
 import tempfile
-from multiprocessing.connection import Listener
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -47,7 +47,7 @@ class Local:
 
     def hold(self, origin):
         feed = self.model.open(origin)
-        return Overlay(feed.base, feed.folder)
+        return Overlay(feed.base, feed.folder, *self.model.hold(feed))
 
     def send(self, origin, batches):
         for _ in range(batches):
@@ -62,7 +62,7 @@ class Local:
 def local(tmp_path):
     made = Local(tmp_path)
     yield made
-    made.model.log.close()
+    made.model.close()
 
 
 def test_the_log_is_trimmed_when_a_version_starts_past_it(local):
@@ -97,11 +97,26 @@ def test_a_new_writer_trims_nothing_before_all_readers_are_back(local):
     old, new = local.export(), local.export(update_sequence=30)
     held = local.hold(old)
     local.send(old, 30)
-    local.model.log.close()
+    local.model.close()
     local.model = LiveModel(local.folder / "state", local.settings)
     local.model.open(new)
     local.keep_up()
-    assert held.changes.superseded and local.model.open(old).changes.used == 30
+    assert held.is_superseded and local.model.open(old).changes.used == 30
+
+
+def test_an_overlay_is_fed_until_its_last_hold_is_closed(local):
+    origin, before = local.export(), psutil.Process().num_fds()
+    first, second = local.hold(origin), local.hold(origin)
+    for _ in range(2):
+        first.close()
+    local.model.tidy()
+    local.send(origin, 1)
+    assert second.changes.sequence == 1 and not second.is_superseded
+    second.close()
+    local.model.tidy()
+    assert not local.model.feeds and not second.folder.exists()
+    del first, second  # Their mappings.
+    assert psutil.Process().num_fds() <= before
 
 
 def test_an_export_that_older_updates_overwrite_is_warned_of(local, caplog, monkeypatch):
@@ -164,14 +179,14 @@ def test_an_entry_of_a_newer_format_is_refused():
 
 
 def test_a_failed_accept_does_not_end_the_answers(tmp_path, monkeypatch):
-    accept, errors = Listener.accept, [OSError(errno.EMFILE, "Too many open files")]
+    accept, errors = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")]
 
     def failing_once(listener):
         if errors:
             raise errors.pop()
         return accept(listener)
 
-    monkeypatch.setattr(Listener, "accept", failing_once)
+    monkeypatch.setattr(socket.socket, "accept", failing_once)
     sockets.answer(tmp_path / "s", {"echo": str})
     assert sockets.ask(tmp_path / "s", "It", "echo", 1, patience_seconds=5) == "1"
 
