@@ -12,6 +12,7 @@ from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
 from ..client import Client
 from ..connection import result_of
+from .trace_summary import TraceSummary, summarize
 from .traffic import Requests, Traffic
 
 _KEPT_VALUES = 250_000
@@ -46,6 +47,7 @@ class Comparison(BaseModel):
     requests: int
     outputs: dict[str, Movement]
     notes: list[str]
+    trace: TraceSummary | None = None
 
 
 class Pairs:
@@ -131,6 +133,7 @@ class CompareClient(Client):
             requests=sent,
             outputs=movements,
             notes=notes,
+            trace=summarize(source.trace) if source.trace else None,
         )
 
     def _answer(self, method: str, message: Any, version: int) -> Result:

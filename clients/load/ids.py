@@ -1,6 +1,7 @@
-"""Random ids for many tables at once, in memory that does not grow with their rows."""
+"""Bags of ids, and random ids for many tables at once, in memory that does not grow with their rows."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,16 @@ from ...errors import InvalidArgumentError
 
 MAX_EXPONENT = 10
 _ODD_MULTIPLIERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))
+
+
+class Bags(NamedTuple):
+    """A feature's int64 ids for some samples, end to end, and the number of ids in each sample."""
+
+    values: np.ndarray
+    lengths: np.ndarray
+
+
+Block = dict[str, Bags]
 
 
 class IdSampler:

@@ -1,11 +1,11 @@
 """A report as one HTML page that needs no scripts and no network."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
 from string import Template
 
-from . import summary
+from . import summary, trace_summary
 from .plots import Point, Series, line_chart
 from .results import Report, Step
 from .summary import figure
@@ -24,11 +24,11 @@ def render(report: Report) -> str:
     return document(
         title=f"Load test: {report.model}, version {report.version}",
         facts=facts,
-        verdict=summary.verdict(report),
+        verdict=" ".join([*summary.unknown_ids(report), summary.verdict(report)]),
         tiles=_tiles(summary.best_step(report)),
         notes=summary.warnings(report),
         charts=_charts(report),
-        tables=table_figure("Steps, in the order run", _table(report), _STEPS_CAPTION),
+        tables=table_figure("Steps, in the order run", _table(report), _STEPS_CAPTION) + trace_figure(report.trace),
     )
 
 
@@ -60,6 +60,21 @@ def document(
 def table_figure(title: str, rows: str, caption: str = "") -> str:
     table = f'<div class="scroll"><table>{rows}</table></div>'
     return f'<figure class="wide"><h2>{title}</h2>{table}<figcaption>{caption}</figcaption></figure>'
+
+
+def table_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def row(tag: str, cells: Sequence[object]) -> str:
+        texts = (f"{cell:,}" if type(cell) is int else str(cell) for cell in cells)
+        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
+
+    return row("th", [header.lstrip(">") for header in headers]) + "".join(row("td", own) for own in rows)
+
+
+def trace_figure(trace: trace_summary.TraceSummary | None) -> str:
+    if trace is None:
+        return ""
+    caption = escape(" ".join([trace.title, *trace.notes]))
+    return table_figure("The trace", table_rows(trace_summary.HEADERS, trace.rows), caption)
 
 
 def _tiles(step: Step | None) -> dict[str, str]:

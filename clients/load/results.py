@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from ..admin import Metrics
 from .sender import Histogram, Tally
+from .trace_summary import TraceSummary
 from .traffic import Traffic
 
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
@@ -21,6 +22,7 @@ class ServerCost(BaseModel):
     hit_rate: float | None = None  # None without lookups in SSD tables.
     reads_per_request: float | None = None
     cpu_ms_per_request: float | None = None
+    unknown_ids: dict[str, float] = {}  # For each virtual table that lacked some, their share of its lookups.
 
     @classmethod
     def between(cls, before: Metrics | None, after: Metrics | None, model: str) -> "ServerCost":
@@ -29,7 +31,9 @@ class ServerCost(BaseModel):
         gained = after.since(before)
         names = ("cache_hits_total", "cache_misses_total", "request_seconds_count")
         hits, misses, answered = (gained.total(name, model=model) for name in names)
+        lookups, unknown = (gained.by("table", name, model=model) for name in ("lookups_total", "unknown_ids_total"))
         return cls(
+            unknown_ids={table: n / max(n, lookups.get(table, 0)) for table, n in unknown.items() if n > 0},
             hit_rate=hits / (hits + misses) if hits + misses > 0 else None,
             reads_per_request=gained.mean("reads_per_request", model=model) if answered > 0 else None,
             cpu_ms_per_request=1e3 * gained.total("cpu_seconds_total") / answered if answered > 0 else None,
@@ -105,6 +109,7 @@ class Report(BaseModel):
     version: int
     method: str
     traffic: Traffic
+    trace: TraceSummary | None = None
     processes: int
     connections: int
     p99_bound_ms: float | None = None  # Of a search,

@@ -16,6 +16,7 @@ from ...protos import coldrow_v1_pb2 as pb
 from ..admin import AdminClient, Metrics
 from .results import Reading, Report, ServerCost, Step, load_name
 from .sender import Schedule, Sender, Tally
+from .trace_summary import summarize
 from .traffic import Requests, Traffic, trace_notes
 
 _LEAD_SECONDS = 0.05
@@ -74,6 +75,7 @@ class LoadRunner:
                 traffic=traffic,
                 processes=processes,
                 connections=connections,
+                trace=summarize(requests.trace) if requests.trace else None,
             )
             self._traffic_notes = requests.notes()
             keywords = {**connection, "connections": connections, "timeout": timeout}

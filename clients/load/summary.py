@@ -1,10 +1,15 @@
 """A report in words and rows, as both the terminal and the page show it."""
 
+from collections import defaultdict
+
+from ...errors import listed
 from .results import Report, Step
 from .traffic import Traffic
 
 HEADERS = ["Load", ">OK/s", ">p50 ms", ">p99 ms", ">Errors", ">Hit rate", ">Reads", ">CPU ms"]
 _FEW_REQUESTS = 300
+_MOSTLY_UNKNOWN = 0.5
+_KEPT_UP = 0.95
 
 
 def figure(value: float | None, form: str = "") -> str:
@@ -47,12 +52,44 @@ def verdict(report: Report) -> str:
     if not best:
         return "No request succeeded."
     if not bound:
-        p99 = figure(best.latency_ms["p99"])
-        return f"Highest throughput: {figure(best.throughput)} requests/s, at {best.load}, with p99 {p99} ms."
+        return _throughput_verdict(best, max(report.steps, key=lambda step: step.rate or step.concurrency or 0))
     above = [step for step in report.steps if (step.rate or 0) > (best.rate or 0)]
     nearest = min(above, key=lambda step: step.rate or 0, default=None)
     at_least = "at least " if nearest is None or nearest.client_limit or nearest.trace_ended else ""
     return f"Highest rate with p99 within {bound:g} ms and no errors: {at_least}{figure(best.rate)} requests/s."
+
+
+def _throughput_verdict(best: Step, heaviest: Step) -> str:
+    """In an open loop, throughput is only what was offered until the server falls behind."""
+
+    def figures(step: Step) -> str:
+        return f"{figure(step.throughput)} requests/s, at {step.load}, with p99 {figure(step.latency_ms['p99'])} ms."
+
+    answered_in_time = heaviest.throughput * heaviest.seconds
+    if heaviest.rate and not heaviest.errors and answered_in_time >= _KEPT_UP * heaviest.succeeded > 0:
+        return (
+            f"The server kept up with the highest rate that was sent: {figures(heaviest)} "
+            "That is not its limit. To find it, raise --rate or give --p99-ms."
+        )
+    more = " More in flight may give more." if best is heaviest and best.concurrency and not best.errors else ""
+    return f"Highest throughput of these steps: {figures(best)}{more}"
+
+
+def unknown_ids(report: Report) -> list[str]:
+    """To be said before any figure, as it makes them all too good."""
+    shares: dict[str, float] = defaultdict(float)
+    answered = sum(step.succeeded for step in report.steps)
+    for step in report.steps if answered else ():
+        for table, share in step.server.unknown_ids.items():
+            shares[table] += share * step.succeeded / answered
+    if not (tables := {table: share for table, share in shares.items() if share >= _MOSTLY_UNKNOWN}):
+        return []
+    amount = " to ".join(dict.fromkeys(f"{pick(tables.values()):.0%}" for pick in (min, max)))
+    fix = "Check the trace's columns and bases." if report.traffic.trace else "Give a --trace of ids that it stores."
+    return [
+        f"{amount} of the ids were unknown to the virtual table(s) {listed(tables, 5)}. Such ids cost no read and are "
+        f"left out of the hit rate, so these figures are not those of stored ids. {fix}"
+    ]
 
 
 def warnings(report: Report) -> list[str]:

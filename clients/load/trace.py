@@ -1,34 +1,41 @@
-"""Reads traces of ids in blocks: delimited text, Parquet and binary integers. A row is one sample."""
+"""Reads traces of ids in blocks. A row is one sample, and a column is a feature.
+
+Importing this loads pyarrow, which a server should not pay for. So it is imported where a trace is opened.
+"""
 
 import bz2
-import codecs
 import contextlib
 import functools
 import gzip
-import io
-import itertools
 import lzma
 import os
 import re
 import zlib
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from ...errors import ColdrowError, InvalidArgumentError, listed, quoted, suggestion
-from .trace_cells import Bags, guess_bases, parse_cells
-from .trace_text import Row, find_layout, folded, read_rows, take_rows
+from ...errors import ColdrowError, InvalidArgumentError, listed, quoted
+from .ids import Block
+from .names import check_names
+from .trace_binary import BINARY_FORMATS, ParquetColumns, RawColumn
+from .trace_cells import bags_of, hashes_in, words_in
+from .trace_summary import Column
+from .trace_text import TextColumns, folded, text_of
 
-BINARY_FORMATS = {"int32le": "<i4", "int32be": ">i4", "int64le": "<i8", "int64be": ">i8"}
-FORMATS = ("auto", "decimal", "hex", *BINARY_FORMATS)
+_BASES = {"auto": 0, "decimal": 10, "hex": 16}
+FORMATS = (*_BASES, *BINARY_FORMATS)
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _COMPRESSIONS |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
-_FOREIGN = {b"PK\3\4": "a zip archive or a workbook", b"\x93NUMPY": "a numpy file", b"\x28\xb5\x2f\xfd": "zstd data"}
-_CONTROL_CODES = re.compile(r"[\x00-\x08\x0e-\x19]")
+_FOREIGN = {
+    b"PK\3\4": "a zip archive or a workbook. Unpack it, or save it as CSV or Parquet",
+    b"\x93NUMPY": "a numpy file. Save the ids with array.astype('<i8').tofile(path), and pass --trace-format int64le",
+    b"\x28\xb5\x2f\xfd": "zstd data. Unpack it",
+}
 _SAMPLE_ROWS = 1000
-Block = dict[str, Bags]
 
 
 class Trace:
@@ -36,126 +43,116 @@ class Trace:
 
     Columns are matched to features by name, or else by position when there are as many of each.
     `columns` overrides that, as "user=uid,item=3" (names, or numbers from 1) or as "15-40" (one for
-    each feature). Ids come as the file has them: see `fold_ids` for those beyond a table.
+    each feature). `format` is one of `FORMATS`, and may give features their own base, as "hex,hour=decimal".
+    Ids come as the file has them: see `fold_ids` for those beyond a table.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], features: Sequence[str], *, format: str = "auto", columns: str = ""
     ) -> None:
-        self.path, self._format = Path(path).expanduser(), format.strip().lower()
-        if self._format not in FORMATS:
-            raise InvalidArgumentError(f"The trace format {quoted(format)} is none of {listed(FORMATS)}.")
+        self.path, formats = Path(path).expanduser(), _formats(format, features)
+        chosen = _chosen(columns, features) if columns else {}
+        self._source = self._source_for(formats, features, chosen)
+        self.kind, self.header = self._source.kind, [name.strip() for name in self._source.header]
+        self._numbers = {feature: self._column(name) for feature, name in chosen.items()} or self._matched(features)
+        self.features = list(self._numbers)
         with self._open() as file:
-            head = file.read(4096)
-        header: list[str] | None = None
-        if self._format in BINARY_FORMATS:
-            self._kind, width = "binary", 1
-        elif head.startswith(b"PAR1"):
-            from .trace_parquet import column_names
-
-            with self._open() as file:
-                header = column_names(file, str(self.path))
-            self._kind, width = "parquet", len(header)
-        else:
-            self._encoding = self._find_encoding(head)
-            names = [*features, *(part.partition("=")[2] for part in columns.split(",") if "=" in part)]
-            with self._open_text() as text:
-                self._layout = find_layout(text, str(self.path), names, self._format == "hex")
-            self._kind, width, header = "text", self._layout.width, self._layout.header
-        self._header = header
-        self._columns = self._chosen(columns, features, width) if columns else self._matched(features, width)
-        self.features = list(self._columns)
-        with contextlib.closing(self.blocks(_SAMPLE_ROWS)) as blocks:
-            if next(blocks, None) is None:
-                raise InvalidArgumentError(f"{self.path} has no rows. A trace has one sample a row.")
+            for arrays, rows in self._source.batches(file, [*self._numbers.values()], _SAMPLE_ROWS, slice(0, None, 1)):
+                self.columns = self._understood(arrays, rows, formats)
+                self._block(arrays, rows)
+                return
+        raise InvalidArgumentError(f"{self.path} has no rows. A trace has one sample a row.")
 
     def blocks(self, rows: int = 16384, part: int = 0, parts: int = 1) -> Generator[Block, None, None]:
         """Blocks of up to `rows` rows, in order. Readers that share a trace each take one `part` of the blocks."""
-        reader = {"binary": self._binary, "parquet": self._parquet, "text": self._text}[self._kind]
-        yield from reader(rows, part, parts)
-
-    def _binary(self, rows: int, part: int, parts: int) -> Iterator[Block]:
-        dtype = np.dtype(BINARY_FORMATS[self._format])
         with self._open() as file:
-            for data in itertools.islice(iter(lambda: file.read(rows * dtype.itemsize), b""), part, None, parts):
-                if len(data) % dtype.itemsize:
-                    raise InvalidArgumentError(
-                        f"{self.path} ends in the middle of an {dtype.name}. Check --trace-format, and the file's size."
-                    )
-                ids = np.frombuffer(data, dtype).astype(np.int64)
-                yield dict.fromkeys(self._columns, Bags(ids, np.ones(len(ids), np.int32)))
+            for batch in self._source.batches(file, [*self._numbers.values()], rows, slice(part, None, parts)):
+                yield self._block(*batch)
 
-    def _parquet(self, rows: int, part: int, parts: int) -> Iterator[Block]:
-        from .trace_parquet import read_blocks
+    def _block(self, arrays: list[pa.Array], rows: Sequence[int]) -> Block:
+        return {
+            feature: bags_of(array, column.base, feature, functools.partial(self._place, feature, rows))
+            for (feature, column), array in zip(self.columns.items(), arrays, strict=True)
+        }
 
-        assert self._header
-        names = {feature: self._header[column] for feature, column in self._columns.items()}
+    def _understood(self, arrays: list[pa.Array], rows: Sequence[int], formats: dict[str, str]) -> dict[str, Column]:
+        """A column is hexadecimal if its first ids all start with 0x, or are hashes with a letter among them."""
+        given = {f: _BASES.get(formats.get(f, formats[""])) for f in self.features}
+        sample, columns = dict(zip(self.features, arrays, strict=True)), {}
+        words = {f: words_in(sample[f], f, functools.partial(self._place, f, rows), not given[f]) for f in sample}
+        hashes = {f: found for f, own in words.items() if (found := hashes_in(own))}
+        widths = {f: len(own[0]) for f, own in hashes.items() if not "".join(own).isdigit()}
+        for f, own in words.items():
+            # Digits alone may be either when zeros pad them to the width of the file's hashes.
+            is_padded = f not in widths and any(h[0] == "0" and len(h) in widths.values() for h in hashes.get(f, ()))
+            base = given[f] or (16 if f in widths or is_padded or {word[:2] for word in own} == {"0x"} else 10)
+            is_signed = any(word[0] == "-" for word in own) if own else "uint64" not in str(sample[f].type)
+            columns[f] = Column(self._name(f), base, is_signed, is_unsure=is_padded and not given[f])
+        return columns
+
+    def _name(self, feature: str) -> str | int:
+        number = self._numbers[feature]
+        return (self.header and self.header[number]) or number + 1
+
+    def _place(self, feature: str, rows: Sequence[int], row: int) -> str:
+        return f"{self.path}, {self._source.unit} {rows[row]}, column {quoted(self._name(feature))}"
+
+    def _source_for(
+        self, formats: dict[str, str], features: Sequence[str], chosen: dict[str, str]
+    ) -> TextColumns | ParquetColumns | RawColumn:
         with self._open() as file:
-            yield from read_blocks(file, str(self.path), names, self._format, rows, slice(part, None, parts))
+            head, label = file.peek(32), str(self.path)
+            for magic, what in _FOREIGN.items():
+                if head.startswith(magic):
+                    raise InvalidArgumentError(f"{label} is {what}.")
+            if head.startswith(b"PAR1"):
+                return ParquetColumns(file, label)
+            if formats[""] in BINARY_FORMATS:
+                if re.fullmatch(rb"([\t\r -~]*+\n){2,}+[\t\r -~]*", head):
+                    raise InvalidArgumentError(f"{label} is text, not {formats['']}. Leave --trace-format out.")
+                return RawColumn(label, formats[""])
+            text = text_of(file).read(4096)
+        if 20 * len(re.findall(r"[\0-\x08\x0e-\x19]", text)) > len(text) or 2 * sum(map(str.isascii, text)) < len(text):
+            first = head[: min(24, len(head) // 8 * 8)]
+            readings = "; ".join(
+                f"{n}: {listed(np.frombuffer(first, t)[:3].tolist())}" for n, t in BINARY_FORMATS.items()
+            )
+            raise InvalidArgumentError(
+                f"{label} is not text, and binary ids do not tell their width or byte order. "
+                f"Pass --trace-format. The first ids would be, as {readings}."
+            )
+        with self._open() as file:
+            names = [name for name in (*features, *chosen.values()) if not name.isdecimal()]
+            return TextColumns(file, label, names, "hex" in formats.values(), by_number=bool(chosen))
 
-    def _text(self, rows: int, part: int, parts: int) -> Iterator[Block]:
-        columns = list(self._columns.values())
-        with self._open_text() as file:
-            records = read_rows(file, str(self.path), self._layout, columns)
-            sample = take_rows(records, _SAMPLE_ROWS)
-            if self._format == "auto":
-                cells = [[row[index] for _, row in sample] for index in range(len(columns))]
-                bases = guess_bases(cells, lambda index, row: self._place(sample, columns[index], row))
-            else:
-                bases = [16 if self._format == "hex" else 10] * len(columns)
-            records = itertools.chain(sample, records)
-            for block in itertools.islice(iter(lambda: take_rows(records, rows), []), part, None, parts):
-                yield {
-                    feature: parse_cells([row[i] for _, row in block], base, functools.partial(self._place, block, c))
-                    for i, (feature, c, base) in enumerate(zip(self._columns, columns, bases, strict=True))
-                }
-
-    def _place(self, records: list[Row], column: int, row: int) -> str:
-        name = quoted(self._header[column].strip()) if self._header else column + 1
-        return f"{self.path}, line {records[row][0]}, column {name}"
-
-    def _matched(self, features: Sequence[str], width: int) -> dict[str, int]:
+    def _matched(self, features: Sequence[str]) -> dict[str, int]:
         found = {feature: self._named(feature, features) for feature in features}
         if named := {feature: column for feature, column in found.items() if column is not None}:
             return named
-        if width == len(features) and (width == 1 or not self._header):
-            return {feature: column for column, feature in enumerate(features)}
-        has = f"the columns {listed(self._header)}" if self._header else f"{width} column(s) and no header"
+        width, spare = self._source.width, self._source.spare
+        columns = [column for column in range(width) if width == len(features) or column != spare]
+        if len(columns) == len(features) and (width == 1 or not self.header):
+            return dict(zip(features, columns, strict=True))
+        has = f"the columns {listed(self.header)}" if self.header else f"{width} column(s) and no header"
         raise InvalidArgumentError(
-            f"{self.path} has {has}, and the model has the features {listed(features)}. "
+            f"{self.path} has {has}, and the features are {listed(features)}. "
             f"Say which is which, as in --trace-columns {next(iter(features), 'FEATURE')}=1."
         )
 
-    def _chosen(self, columns: str, features: Sequence[str], width: int) -> dict[str, int]:
-        pairs: Mapping[str, str]
-        if span := re.fullmatch(r"\s*(\d{1,6})\s*-\s*(\d{1,6})\s*", columns):
-            numbers = range(int(span[1]), int(span[2]) + 1)
-            if len(numbers) != len(features):
-                raise InvalidArgumentError(
-                    f"--trace-columns {columns} is {len(numbers)} columns, but the model has {len(features)} features."
-                )
-            pairs = dict(zip(features, map(str, numbers), strict=True))
-        else:
-            pairs = {name.strip(): own.strip() for name, _, own in (p.partition("=") for p in columns.split(","))}
-        chosen = {}
-        for feature, name in pairs.items():
-            if feature not in features or not name:
-                raise InvalidArgumentError(
-                    f"--trace-columns takes FEATURE=COLUMN,... or FIRST-LAST, and has {quoted(feature)}."
-                    f"{suggestion(feature, set(features) - {feature})} The features are {listed(features)}."
-                )
-            column = int(name) - 1 if name.isdecimal() and len(name) < 19 else self._named(name, ())
-            if column is None or not 0 <= column < width:
-                names = f", or one of {listed(self._header)}" if self._header else ""
-                raise InvalidArgumentError(f"{self.path} has no column {quoted(name)}. Give 1 to {width}{names}.")
-            chosen[feature] = column
-        return chosen
+    def _column(self, name: str) -> int:
+        if name.isdecimal() and len(name) < 19 and 1 <= int(name) <= self._source.width:
+            return int(name) - 1
+        if (column := self._named(name, ())) is None:
+            names = f", or one of {listed(self.header)}" if self.header else ""
+            raise InvalidArgumentError(
+                f"{self.path} is {self.kind}, and has no column {quoted(name)}. Give 1 to {self._source.width}{names}."
+            )
+        return column
 
     def _named(self, name: str, taken: Collection[str]) -> int | None:
         """The column of this name. A loose match never takes one that is exactly another of `taken`."""
-        header = [own.strip() for own in self._header or ()]
-        found = [column for column, own in enumerate(header) if own == name]
-        found = found or [c for c, own in enumerate(header) if folded(own) == folded(name) and own not in taken]
+        found = [column for column, own in enumerate(self.header) if own == name]
+        found = found or [c for c, own in enumerate(self.header) if folded(own) == folded(name) and own not in taken]
         if len(found) > 1:
             raise InvalidArgumentError(
                 f"{self.path} has {len(found)} columns named {quoted(name)}. "
@@ -163,45 +160,43 @@ class Trace:
             )
         return found[0] if found else None
 
-    def _find_encoding(self, head: bytes) -> str:
-        for magic, what in _FOREIGN.items():
-            if head.startswith(magic):
-                raise InvalidArgumentError(f"{self.path} is {what}. Unpack it, or save it as CSV or Parquet.")
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encodings = ["utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"]
-        else:
-            encodings = ["utf-16-le", "utf-16-be"] if b"\0" in head else ["utf-8-sig"]
-        for encoding in encodings:
-            text = head.decode(encoding, "replace")
-            if not _CONTROL_CODES.search(text) and 2 * len(text.encode("ascii", "ignore")) >= len(text):
-                return encoding
-        readings = "; ".join(
-            f"{name}: {', '.join(map(str, np.frombuffer(head[: min(24, len(head) // 8 * 8)], dtype)[:3]))}"
-            for name, dtype in BINARY_FORMATS.items()
-        )
-        raise InvalidArgumentError(
-            f"{self.path} is not text, and binary ids do not tell their width or byte order. "
-            f"Pass --trace-format. The first ids would be, as {readings}."
-        )
-
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
         try:
             if self.path.exists() and not self.path.is_file():
                 raise InvalidArgumentError(f"The trace {self.path} is a folder or a pipe. Give one file.")
             with self.path.open("rb") as file:
-                head = file.peek(8)
-                opener = next((own for magic, own in _COMPRESSIONS.items() if head.startswith(magic)), None)
+                opener = next((own for magic, own in _COMPRESSIONS.items() if file.peek(8).startswith(magic)), None)
                 with (opener or contextlib.nullcontext)(file) as stream:
                     yield stream
         except ColdrowError:
             raise
-        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, pa.ArrowException) as error:
             reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
             raise InvalidArgumentError(f"The trace {self.path} cannot be read: {reason}.") from None
 
-    @contextlib.contextmanager
-    def _open_text(self) -> Iterator[TextIO]:
-        # Ids are ASCII, so a legacy encoding can only spoil text that is not read, or is refused.
-        with self._open() as file, io.TextIOWrapper(file, self._encoding, errors="replace") as text:
-            yield text
+
+def _formats(text: str, features: Sequence[str]) -> dict[str, str]:
+    """By feature, with "" for all others."""
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    formats = {"": "auto"} | {feature.strip(): name.strip().lower() for feature, _, name in pairs}
+    check_names("--trace-format", formats.keys() - {""}, features)
+    for feature, name in formats.items():
+        if name not in (choices := _BASES if feature else FORMATS):
+            raise InvalidArgumentError(f"The trace format {quoted(name)} is none of {listed(choices)}.")
+    return formats
+
+
+def _chosen(text: str, features: Sequence[str]) -> dict[str, str]:
+    """The name or the number of each feature's column."""
+    if span := re.fullmatch(r"\s*(\d{1,6})\s*-\s*(\d{1,6})\s*", text):
+        if len(numbers := range(int(span[1]), int(span[2]) + 1)) != len(features):
+            raise InvalidArgumentError(
+                f"--trace-columns {text} is {len(numbers)} columns, but the model has {len(features)} features."
+            )
+        return dict(zip(features, map(str, numbers), strict=True))
+    chosen = {name.strip(): own.strip() for name, _, own in (item.partition("=") for item in text.split(","))}
+    if not all(chosen.values()):
+        raise InvalidArgumentError(f"--trace-columns takes FEATURE=COLUMN,... or FIRST-LAST, not {quoted(text)}.")
+    check_names("--trace-columns", chosen, features)
+    return chosen

@@ -1,32 +1,29 @@
-"""Finds the separator, the header and the rows of a trace that is text."""
+"""A trace that is text. Its first lines tell the separator and the header, and pyarrow reads the columns."""
 
-import csv
+import io
 import itertools
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, TextIO, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
 
 from ...errors import InvalidArgumentError, quoted
-from .trace_cells import holds_ids
+from .trace_cells import hashes_in, holds_ids, words_of
 
-_SEPARATORS = "\t,;| "
+_SEPARATORS = ("\t", "::", ",", ";", "|", " ")
 _SAMPLE_LINES = 200
 _MAX_TITLE_LINES = 20
 _MAX_LINE = 1 << 24
-_BLANK = ' \t\r\n,;|"\ufeff\x1a\xa0'
+_BLANK = ' \t\n,;|"`\ufeff\x1a\xa0'
+_QUOTED = r'"(?:[^"]++|"")*+"'
+_LIBSVM = re.compile(r"([-+.,0-9]++)((?:\s++(?:qid|[0-9]++):[-+.0-9eE]++)*+)\s*+(?:#.*)?")
 _CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # A spreadsheet's, as in #DIV/0!, which starts no comment.
 _UNITS = re.compile(r'(?:[\s,;|"%$€£-]|[(\[][^\W\d][^\d()\[\]]{0,20}[)\]])+')  # A row such as ",,$,(ms)".
 Line = tuple[int, str]
-Row = tuple[int, list[str]]
-_Item = TypeVar("_Item")
-
-
-class Layout(NamedTuple):
-    separator: str  # Empty when a whole line is one cell.
-    width: int
-    header: list[str] | None
-    first_line: int  # Of the rows.
 
 
 def folded(name: str) -> str:
@@ -34,143 +31,172 @@ def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\xa0#\"'").casefold())
 
 
-def find_layout(file: TextIO, label: str, names: Collection[str], hexadecimal: bool) -> Layout:
-    """A line that has some of `names` is the header. Failing that, it is the last line before the ids."""
-    lines = _take(_lines(file, label), _SAMPLE_LINES, lambda line: len(line[1]))
-    known = {folded(name) for name in names if not name.isdigit()}
-
-    def fit(line: Line, separator: str) -> tuple[int, int]:
-        cells = _split(line[1], separator)
-        return len(known.intersection(map(folded, cells))), len(cells)
-
-    start = next((i for i, (_, text) in enumerate(lines) if _is_data(text, hexadecimal)), len(lines))
-    # Where a title and the header fit equally well, the header is the later one.
-    choices = [(line, separator) for line in reversed(lines[:_MAX_TITLE_LINES]) for separator in ("", *_SEPARATORS)]
-    choices = [(line, s) for line, s in choices if not any(holds_ids(c, False) for c in _split(line[1], s))]
-    best = max(choices, key=lambda choice: (fit(*choice)[0], choice[1] != " ", fit(*choice)[1]), default=None)
-    if best and fit(*best)[0] and (best[1] != " " or _is_table(lines[lines.index(best[0]) + 1 :], *best)):
-        (_, text), separator = best
-        header = _split(text, separator)
-        below = lines[[own for _, own in lines].index(text) + 1 :]
-        if below and _UNITS.fullmatch(below[0][1]):
-            del below[0]
-        return Layout(separator, len(header), header, below[0][0] if below else lines[-1][0] + 1)
-
-    if start == len(lines):
-        hint = f" Line {lines[-1][0]} is {quoted(lines[-1][1])}." if lines else ""
-        raise InvalidArgumentError(
-            f"{label} has no rows of integer ids.{hint} If the ids are hexadecimal, pass --trace-format hex."
-        )
-    rows = [line for line in lines[start:] if not _is_comment(line[1])]
-    above = lines[start - 1][1] if start else ""
-    separator, width = _find_separator(rows, above, label)
-    header = _split(above, separator)
-    # A spreadsheet pads a title to the width of its table.
-    is_header = len(header) == width and sum(bool(name.strip()) for name in header) >= min(2, width)
-    if not is_header and width > 1 and not any("".join(_split(text, separator)[width - 1 :]) for _, text in rows):
-        width -= 1  # Every line ends in a separator.
-    return Layout(separator, width, header if is_header else None, lines[start][0])
+def text_of(file: Any) -> io.TextIOWrapper:
+    # Ids are ASCII, so a legacy encoding can only spoil text that is not read, or is refused.
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="replace")
 
 
-def read_rows(file: TextIO, label: str, layout: Layout, columns: Sequence[int]) -> Iterator[Row]:
-    """Each row's line number and its cells in `columns`. Blank rows, comments and repeated headers are left out."""
-    separator, width, header, first_line = layout
-    named = max((column + 1 for column, name in enumerate(header or ()) if name), default=0)
-    lines = _lines(file, label)
-    for number, text in lines:
-        if number < first_line or _is_comment(text):
-            continue
-        cells = _split(text, separator)
-        if separator and text.count('"') % 2:  # A quoted cell that goes on in the next lines.
-            text = _whole_record(text, lines, f"{label}, line {number}")
+class TextColumns:
+    """`separator` is also "libsvm", or empty when a line is one cell. `spare` is a column that is no feature's."""
+
+    unit = "line"
+
+    def __init__(self, file: Any, label: str, names: Collection[str], hexadecimal: bool, by_number: bool) -> None:
+        self._label, self._hex = label, hexadecimal
+        self.header: list[str] = []
+        self.spare: int | None = None
+        if not (lines := _take(self._lines(file), _SAMPLE_LINES)):
+            raise InvalidArgumentError(f"{label} is empty, and so has no rows.")
+        start = self._named_header(lines, names) or self._unnamed_table(lines, by_number)
+        self._first_line = lines[start][0] if start < len(lines) else lines[-1][0] + 1
+        self._delimiter = self.separator if self.separator in ("\t", ",", ";", "|") else "\x1f"
+        kinds = {"": "one column of text", "libsvm": "LIBSVM text"}
+        self.kind = kinds.get(self.separator, f"{self.separator!r}-separated text")
+
+    def batches(self, file: Any, columns: list[int], rows: int, share: slice) -> Iterator[tuple[Any, Sequence[int]]]:
+        names, records = [str(column) for column in range(self.width)], self._rows(self._lines(file), columns)
+        parse = csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False)
+        types = {names[column]: pa.string() for column in columns}
+        convert = csv.ConvertOptions(column_types=types, include_columns=list(types))
+        for block in itertools.islice(iter(lambda: _take(records, rows), []), share.start, None, share.step):
+            data = "".join(f"{text}\n" for _, text in block).encode()
+            read = csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names)
+            table = csv.read_csv(pa.BufferReader(data), read, parse, convert)
+            yield [table[names[column]].combine_chunks() for column in columns], [number for number, _ in block]
+
+    def _named_header(self, lines: list[Line], names: Collection[str]) -> int:
+        """Where the rows start, below the line that has the most of `names` and no ids. 0 without such a line."""
+        known, choices = {folded(name) for name in names}, []
+        for (at, (_, text)), separator in itertools.product(enumerate(lines[:_MAX_TITLE_LINES]), (*_SEPARATORS, "")):
+            cells, below = _split(text, separator), [_split(own, separator) for _, own in lines[at + 1 : at + 2]]
+            is_sentence = separator == " " and [len(cells)] != [len(own) for own in below]
+            if (found := len(known & set(map(folded, cells)))) and not (is_sentence or any(map(holds_ids, cells))):
+                choices.append((found, separator != " ", len(cells), at, not separator, separator))
+        if not choices:
+            return 0
+        *_, self.width, at, _, self.separator = max(choices)
+        self.header = _split(lines[at][1], self.separator)
+        start = [text for _, text in lines].index(lines[at][1]) + 1
+        return start + any(_UNITS.fullmatch(text) for _, text in lines[start : start + 1])
+
+    def _unnamed_table(self, lines: list[Line], by_number: bool) -> int:
+        """Where the rows start. The separator is the one that cuts nearly all of them into as many cells."""
+        start = next((at for at, (_, text) in enumerate(lines) if self._is_data(text)), None)
+        if start is None:
+            raise InvalidArgumentError(
+                f"{self._label} has no rows of integer ids. Line {lines[-1][0]} is {quoted(lines[-1][1])}. "
+                "If the ids are hexadecimal, pass --trace-format hex."
+            )
+        texts = [text for _, text in lines[start:] if text[0] != "#"] or [lines[start][1]]
+        if all(map(_LIBSVM.fullmatch, texts)) and any(":" in text.partition("#")[0] for text in texts):
+            self.separator, self.width, self.spare = "libsvm", 2, 0
+            return start
+        above = lines[start - 1][1] if start else ""
+        usual = {own: Counter(len(_split(text, own)) for text in texts).most_common(1)[0] for own in _SEPARATORS}
+        widths = {own: width for own, (width, count) in usual.items() if width > 1 and count >= 0.9 * len(texts)}
+        found = [own for own, width in widths.items() if len(_split(above, own)) == width] or list(widths) or [""]
+        where, fix = f"{self._label}, line {lines[start][0]}", "Add a header line that names the columns."
+        if len(set(found) - {" "}) > 1 and found[0] not in ("\t", "::"):
+            raise InvalidArgumentError(f"{where}: either {found[0]!r} or {found[1]!r} may separate the columns. {fix}")
+        self.separator, self.width = found[0], widths.get(found[0], 1)
+        rows, titles = [_split(text, self.separator) for text in texts], _split(above, self.separator)
+        # A spreadsheet pads a title to the width of its table, so one cell makes no header.
+        if len(titles) == self.width and sum(bool(words_of(name)) for name in titles) >= min(2, self.width):
+            self.header = titles
+        elif len(set(rows[0])) == self.width and self._starts_with_header(rows):
+            self.header, start = rows[0], start + 1
+        elif by_number and not self.separator and any(len(words_of(own)) > 1 and own[0] not in '"[({' for own in texts):
+            raise InvalidArgumentError(f"{where}: rows differ in length, so a column may be one id or a line. {fix}")
+        elif self.width > 1 and not any("".join(cells[self.width - 1 :]).strip() for cells in rows):
+            self.spare = self.width - 1
+        return start
+
+    def _is_data(self, text: str) -> bool:
+        """A title may hold a number too, so words set apart by spaces alone must be mostly ids."""
+        cells = re.split(r"[\t,;|]|::", text)
+        words = [holds_ids(word, self._hex) for word in text.split()] if len(cells) == 1 else []
+        has_ids = 2 * sum(words) > len(words) or any(holds_ids(cell, self._hex) for cell in cells)
+        return not text.startswith("# ") and (has_ids or bool(":" in text and _LIBSVM.fullmatch(text)))
+
+    def _starts_with_header(self, rows: list[list[str]]) -> bool:
+        """Some names may be numbers, but none is a hash, and one is a word with only ids below it."""
+        for top, *below in zip(*rows, strict=False):
+            is_word = top.strip()[:1].isalpha() and words_of(top) and not holds_ids(top, self._hex)
+            if is_word and {holds_ids(cell, self._hex) for cell in below if words_of(cell)} == {True}:
+                return not any(hashes_in([name]) for name in rows[0] if not name.isdigit())
+        return False
+
+    def _lines(self, file: Any) -> Iterator[Line]:
+        reader = text_of(file)
+        for number, text in enumerate(iter(lambda: reader.readline(_MAX_LINE), ""), 1):
+            if len(text) == _MAX_LINE:
+                raise InvalidArgumentError(f"{self._label}, line {number} is over 16 MiB. Give each sample a line.")
+            if text.strip(_BLANK):
+                yield number, text.strip("\n\ufeff")
+
+    def _rows(self, lines: Iterator[Line], columns: list[int]) -> Iterator[Line]:
+        """Each row as one line of strict CSV, which is all that pyarrow takes. Most are that already."""
+        separator, delimiter, width = self.separator, self._delimiter, self.width
+        header = [name for name in self.header if name]
+        pairs = itertools.pairwise(itertools.chain(lines, [(0, "")]))
+        for (number, text), (_, following) in pairs:
+            if number < self._first_line:
+                continue
+            is_marked = text[0] == "#" and not _CELL_ERROR.match(text)
+            if is_marked and (0 in columns or text[1:2] == " " or len(_split(text, separator)) != width):
+                continue
+            if header and header[0] in text and header == [name for name in _split(text, separator) if name]:
+                continue
+            if separator in (delimiter, "") and '"' not in text and text.count(delimiter) == width - 1:
+                yield number, text
+                continue
+            if separator and text.count('"') % 2 and self._goes_on(text, following):
+                text = self._whole_row(number, text, (line for line, _ in pairs))
             cells = _split(text, separator)
-        if len(cells) > width:
-            if any(cell.strip() for cell in cells[width:]):
+            if "".join(cells[width:]).strip():
                 raise InvalidArgumentError(
-                    f"{label}, line {number} has {len(cells)} cells, but the table has {width} columns. "
-                    f"Put quotes around a cell that holds {quoted(separator)}."
+                    f"{self._label}, line {number} has {len(cells)} cells, but the table has {width} columns. "
+                    f"Put quotes around a cell that holds {separator!r}."
                 )
-            del cells[width:]
-        if not (header and len(cells) >= named and cells == header[: len(cells)]):
-            yield number, [cells[column] if column < len(cells) else "" for column in columns]
+            if any(cells[at].count('"') % 2 for at in columns if at < len(cells)):
+                raise InvalidArgumentError(f"{self._label}, line {number} opens a quote among its ids. Remove it.")
+            row = delimiter.join('"' + cell.replace('"', '""') + '"' for cell in cells[:width])
+            yield number, row + delimiter * (width - len(cells))
+
+    def _goes_on(self, text: str, following: str) -> bool:
+        """A quote that opens a cell is a stray one if this line and the next are both whole rows."""
+        cells, below = _split(text, self.separator), _split(following, self.separator)
+        is_above_row = not following or (len(below) == self.width and self._is_data(following))
+        return any(cell.lstrip().startswith('"') for cell in cells) and not (len(cells) == self.width and is_above_row)
+
+    def _whole_row(self, number: int, text: str, lines: Iterator[Line]) -> str:
+        for _, more in itertools.islice(lines, _SAMPLE_LINES):
+            if len(text := f"{text} {more}") > _MAX_LINE:
+                break
+            if more.count('"') % 2:
+                return text
+        raise InvalidArgumentError(f"{self._label}, line {number} opens a quote that is never closed. Remove it.")
 
 
-def take_rows(rows: Iterator[Row], most: int) -> list[Row]:
-    return _take(rows, most, lambda row: sum(map(len, row[1])))
-
-
-def _take(items: Iterator[_Item], most: int, length_of: Callable[[_Item], int]) -> list[_Item]:
+def _take(lines: Iterator[Line], most: int) -> list[Line]:
     """Fewer if they are long, since a small compressed file can hold gigabytes of text."""
     taken, length = [], 0
-    for item in itertools.islice(items, most):
-        taken.append(item)
-        if (length := length + length_of(item)) > _MAX_LINE:
+    for line in itertools.islice(lines, most):
+        taken.append(line)
+        if (length := length + len(line[1])) > _MAX_LINE:
             break
     return taken
 
 
-def _lines(file: TextIO, label: str) -> Iterator[Line]:
-    for number, text in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
-        if len(text) == _MAX_LINE:
-            raise InvalidArgumentError(
-                f"{label}, line {number} is longer than 16 MiB. Put each sample on its own line."
-            )
-        if text.strip(_BLANK):
-            yield number, text.strip("\n\ufeff")
-
-
-def _whole_record(text: str, lines: Iterable[Line], where: str) -> str:
-    for _, more in itertools.islice(lines, _SAMPLE_LINES):
-        text += " " + more
-        if more.count('"') % 2:
-            return text
-        if len(text) > _MAX_LINE:
-            break
-    raise InvalidArgumentError(f"{where} opens a quote that is never closed. Close or remove it.")
-
-
 def _split(text: str, separator: str) -> list[str]:
-    if not separator:
-        return [text]
+    """Quotes count only around a whole cell."""
+    if separator == "libsvm":
+        row = _LIBSVM.fullmatch(text)
+        return [row[1], " ".join(re.findall(r"\s([0-9]+):", row[2]))] if row else [text, text]
     if separator == " ":
-        text = " ".join(text.lstrip("#").split())
-    if '"' in text:
-        try:
-            return next(csv.reader([text], delimiter=separator, skipinitialspace=True))
-        except csv.Error:  # A cell past the csv module's limit, which is global and so not ours to raise.
-            pattern = re.escape(separator)
-            return re.findall(rf'(?:^|{pattern}) *("[^"]*"|[^{pattern}]*)', text)
-    return text.split(separator)
-
-
-def _is_comment(text: str) -> bool:
-    return text.startswith("#") and not _CELL_ERROR.match(text)
-
-
-def _is_data(text: str, hexadecimal: bool) -> bool:
-    """A title may hold a number too, so words set apart by spaces alone must be mostly ids."""
-    cells = re.split(r"[\t,;|]", text)
-    words = text.split() if len(cells) == 1 else []
-    mostly_ids = 2 * sum(holds_ids(word, hexadecimal) for word in words) > len(words)
-    return not _is_comment(text) and (mostly_ids or any(holds_ids(cell, hexadecimal) for cell in cells))
-
-
-def _is_table(rows: list[Line], header: Line, separator: str) -> bool:
-    return bool(rows) and len(_split(rows[0][1], separator)) == len(_split(header[1], separator))
-
-
-def _find_separator(rows: list[Line], above: str, label: str) -> tuple[str, int]:
-    """The one that cuts nearly every row into the same number of cells, and that number."""
-    widths = {}
-    for separator in _SEPARATORS:
-        ((width, count),) = Counter(len(_split(text, separator)) for _, text in rows).most_common(1)
-        if width > 1 and count >= 0.9 * len(rows):
-            widths[separator] = width
-    in_header = [separator for separator, width in widths.items() if len(_split(above, separator)) == width]
-    found = in_header or list(widths)
-    if len(set(found) - {" "}) > 1 and found[0] != "\t":
-        raise InvalidArgumentError(
-            f"{label}, line {rows[0][0]}: either {quoted(found[0])} or {quoted(found[1])} may separate the columns. "
-            "Add a header line that names them."
-        )
-    return (found[0], widths[found[0]]) if found else ("", 1)
+        text = " ".join(text.removeprefix("#").split())
+    if not separator or '"' not in text:
+        return text.split(separator) if separator else [text]
+    mark = re.escape(separator)
+    cells = re.findall(rf"{mark}(?: *+({_QUOTED}) *?(?={mark}|$)|(.*?)(?={mark}|$))", separator + text)
+    return [inside[1:-1].replace('""', '"') or bare for inside, bare in cells]

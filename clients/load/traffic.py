@@ -6,17 +6,19 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import InvalidArgumentError, listed, quoted, suggestion
+from ...errors import InvalidArgumentError, listed, quoted
 from ...inputs import FeatureGroup, Inputs
 from ...protos import coldrow_v1_pb2 as pb
 from ...wire import NUMPY_TYPES, write_inputs
-from .ids import IdSampler, fold_ids
-from .trace import Block, Trace
-from .trace_cells import Bags
+from .ids import Bags, Block, IdSampler, fold_ids
+from .names import check_names
+
+if TYPE_CHECKING:
+    from .trace import Trace
 
 # A block is made between two sends, so it must take no more than a millisecond or two.
 _BLOCK_VALUES = 8192
@@ -36,6 +38,12 @@ class Traffic:
     trace_columns: str = ""
     seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))
 
+    def open_trace(self, features: list[str]) -> "Trace":
+        from .trace import Trace
+
+        assert self.trace
+        return Trace(self.trace, features, format=self.trace_format, columns=self.trace_columns)
+
     def without_trace(self, seed: int) -> "Traffic":
         return dataclasses.replace(self, trace=None, trace_format="auto", trace_columns="", seed=seed)
 
@@ -54,10 +62,8 @@ class Requests:
         names = [feature.name for feature in model.features]
         check_names("--shared", traffic.shared, [*names, *(tensor.name for tensor in model.dense_inputs)])
         check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
-        self.trace = None
-        if traffic.trace:
-            self.trace = Trace(traffic.trace, names, format=traffic.trace_format, columns=traffic.trace_columns)
-        elif traffic.trace_columns or traffic.trace_format != "auto":
+        self.trace = traffic.open_trace(names) if traffic.trace else None
+        if not traffic.trace and (traffic.trace_columns or traffic.trace_format != "auto"):
             raise InvalidArgumentError("--trace-columns and --trace-format describe a trace. Give --trace too.")
 
         # The features of one group on the wire agree in being shared and in having weights.
@@ -196,14 +202,6 @@ def bag_length(name: str, usual: float, longest: int, wanted: Mapping[str, float
     if not 0 <= length <= longest:
         raise InvalidArgumentError(f"Feature {quoted(name)} takes bags of 0 to {longest} ids, not {length:g}.")
     return float(length)
-
-
-def check_names(flag: str, given: Any, known: list[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise InvalidArgumentError(
-                f"{flag} names {quoted(name)}, which the model lacks.{suggestion(name, known)} It has {listed(known)}."
-            )
 
 
 def trace_notes(trace_ids: int, folded_ids: int, cut_bags: int) -> list[str]:

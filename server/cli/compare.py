@@ -46,6 +46,8 @@ def compare(
     def figures(*values: float | None) -> list[str]:
         return [figure(value, ".4g") for value in values]
 
+    if result.trace:
+        print(result.trace)
     show(f"{result.model} version {old} against {new}: {result.requests:,} requests, {describe(traffic)}")
     quantiles = ("p1", "p50", "p99")
     show_table(

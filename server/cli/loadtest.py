@@ -35,7 +35,9 @@ Zipf = Annotated[float, _traffic("The exponent of the ids' popularity. 0 is unif
 BagLength = Annotated[str, _traffic("Mean ids a bag: N, FEATURE=N, or several with commas. Default: as exported.")]
 Shared = Annotated[str, _traffic("Features and dense inputs to send once a request, with commas.")]
 TracePath = Annotated[Path | None, _traffic("Take ids from this CSV, TSV, Parquet or raw integer file.")]
-TraceFormat = Annotated[str, _traffic("auto, decimal, hex, int32le, int32be, int64le or int64be.")]
+TraceFormat = Annotated[
+    str, _traffic("auto, decimal, hex, int32le, int32be, int64le or int64be. FEATURE=hex,... sets single columns.")
+]
 TraceColumns = Annotated[str, _traffic("FEATURE=COLUMN,... by name or number, or FIRST-LAST for all features.")]
 Seed = Annotated[int | None, _traffic("Repeat the requests of an earlier run.", min=0, max=2**63)]
 JsonPath = Annotated[Path | None, typer.Option("--json", help="Write the results to this file as JSON.")]
@@ -92,6 +94,10 @@ def loadtest(
             run.report.notes.append("The test was interrupted. These are the steps that had finished.")
 
     report = run.report
+    for line in summary.unknown_ids(report):
+        show(line)
+    if report.trace:
+        print(report.trace)
     show(f"{report.model} version {report.version}, {report.method}: {summary.describe(traffic)}")
     show_table(summary.HEADERS, map(summary.row_of, report.steps))
     for line in (summary.verdict(report), *summary.warnings(report)):
@@ -117,12 +123,12 @@ def traffic_of(
     from ..clients.load.traffic import Traffic
 
     lengths = bag_lengths(bag_length)
-    traffic = Traffic(batch, zipf, lengths, tuple(_items(shared)), trace, trace_format, trace_columns)
+    traffic = Traffic(batch, zipf, lengths, tuple(items_of(shared)), trace, trace_format, trace_columns)
     return traffic if seed is None else dataclasses.replace(traffic, seed=seed)
 
 
 def bag_lengths(text: str) -> dict[str, float]:
-    pairs = [item.rpartition("=") for item in _items(text)]
+    pairs = [item.rpartition("=") for item in items_of(text)]
     lengths = {name.strip(): _number("--bag-length", length, zero=True) for name, _, length in pairs}
     if len(lengths) < len(pairs):
         raise InvalidArgumentError("--bag-length sets a length twice. Give one N, and FEATURE=N for those that differ.")
@@ -149,7 +155,7 @@ def write_file(path: Path, text: str, quietly: bool = False) -> None:
         show(f"Wrote {path}")
 
 
-def _items(text: str) -> list[str]:
+def items_of(text: str) -> list[str]:
     return [item.strip() for item in text.split(",") if item.strip()]
 
 

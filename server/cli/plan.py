@@ -108,6 +108,7 @@ def layout(
         batch=batch,
         trace_format=trace_format,
         trace_columns=trace_columns,
+        on_trace=print,
     )
     show("Reads a request, on the last fifth of the trace, which the layout has not seen:")
     show_table(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..bundle.folder import Bundle, ModelFolder, geometry_of, versions_in
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.packing import index_of
 from ..choices import choices_of
+from ..clients.load.trace_summary import TraceSummary
 from ..errors import InvalidArgumentError, quoted
 from ..export.layouts import add_layout
 from ..export.staging import staged
@@ -57,11 +59,13 @@ def lay_out(
     batch: int = DEFAULT_BATCH,
     trace_format: str = "auto",
     trace_columns: str = "",
+    on_trace: Callable[[TraceSummary], object] = lambda _: None,
 ) -> Layout:
     """Adds a version to the model's folder `path`, with the rows of the newest. A `plan` may say what is on SSD.
 
     The layout learns from the first 80% of the trace and is judged on the rest, with a cache of `cache_size`, by
     default 5% of the SSD tables. A shard keeps its layout only if that saves reads, its memory taken from the cache.
+    `on_trace` is given what was understood of the trace, before anything is written.
     """
     bundle = ModelFolder.at(path).open()
     choices = choices_of(plan)
@@ -80,6 +84,8 @@ def lay_out(
     cache_bytes = int(_CACHE_SHARE * manifest.stored_bytes("ssd")) if cache_size is None else parse_size(cache_size)
     traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
     sample = traced(bundle.name, manifest, bundle, traffic, draws_others=False)
+    assert sample.trace
+    on_trace(sample.trace)
     if sample.samples < max(_LEAST_SAMPLES, 5 * batch):
         raise InvalidArgumentError(
             f"{trace} has {sample.samples} samples. Learning and judging a layout takes at least "

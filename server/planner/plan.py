@@ -102,6 +102,7 @@ def plan(
         curve=[expected if size == cache else point(size) for size in _curve_sizes(placed, costs, cache)],
         speed=_speed(costs, expected, cores),
         notes=[*sample.notes, *probe.notes, *_notes(bundle, expected, hbm_bytes, costs.useful_cache_bytes(placed))],
+        trace=sample.trace,
     )
     choices = {n: _choice(table, is_exported=bundle is not None) for n, table in tables.items()}
     return Plan(model=name, memory=budget, cache_size=cache, tables=choices, estimate=estimate)

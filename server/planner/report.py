@@ -1,7 +1,6 @@
 """A plan as text, and as one HTML page."""
 
 from collections.abc import Sequence
-from html import escape
 from typing import NamedTuple
 
 from ..clients.load import page, plots
@@ -14,11 +13,19 @@ class _Table(NamedTuple):
     title: str
     headers: list[str]
     rows: list[Sequence[object]]
+    caption: str = ""
 
 
 def as_text(plan: Plan) -> str:
-    parts = [f"{own.title}\n{table_as_text(own.headers, own.rows)}" for own in _tables(plan) if own.rows]
-    return "\n".join([*parts, *_verdict(plan), *(f"Note: {note}" for note in plan.estimate.notes)])
+    parts = [
+        f"{own.title}\n{table_as_text(own.headers, own.rows)}{own.caption}".rstrip() + "\n"
+        for own in _tables(plan)
+        if own.rows
+    ]
+    trace = [f"{plan.estimate.trace}\n"] if plan.estimate.trace else []
+    return "\n".join(
+        [*trace, *parts, _settings(plan), *_verdict(plan), *(f"Note: {note}" for note in plan.estimate.notes)]
+    )
 
 
 def as_html(plan: Plan) -> str:
@@ -34,7 +41,7 @@ def as_html(plan: Plan) -> str:
         chosen = [point for point in points if point.x == expected.memory_bytes / unit]
         series = [plots.Series("other cache sizes", points), plots.Series("this plan", chosen, 2)]
         caption = "At hollow points, the trace is too short to tell." if any(p.hollow for p in points) else ""
-        return title, plots.line_chart(series, f"Memory, {name}", axis, y_max=y_max), caption, empty
+        return title, plots.line_chart(series, f"Least --memory, {name}", axis, y_max=y_max), caption, empty
 
     hits = [None if own.hit_rate is None else 100 * own.hit_rate for own in estimate.curve]
     rates = [own.requests_a_second for own in estimate.curve]
@@ -43,29 +50,23 @@ def as_html(plan: Plan) -> str:
         chart("Throughput against memory", "Requests a second", rates, "The speed takes an exported model."),
     ]
     tiles = {
-        "peak memory": format_size(estimate.peak_bytes),
-        "row cache": format_size(expected.cache_bytes),
+        "set --memory": _memory_flag(plan),
+        "set --cache-size": _cache_flag(plan),
         **dict(zip(("cache hit rate", "reads a request", "requests a second"), _cells(expected)[2:], strict=False)),
         "disk": format_size(estimate.disk_bytes),
     }
+    tables = [
+        page.table_figure(t.title, page.table_rows(t.headers, t.rows), t.caption) for t in _tables(plan) if t.rows
+    ]
     return page.document(
         title=f"Plan: {plan.model or 'a model'} in {format_size(plan.memory or 0)}",
         facts=f"Requests of {estimate.batch} sample(s). Every figure is an estimate.",
-        verdict=" ".join(_verdict(plan)),
+        verdict=" ".join([_settings(plan), *_verdict(plan)]),
         tiles=tiles,
         notes=estimate.notes,
         charts=charts,
-        tables="".join(_html_table(own) for own in _tables(plan) if own.rows),
+        tables="".join(tables) + page.trace_figure(estimate.trace),
     )
-
-
-def _html_table(table: _Table) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        texts = (f"{cell:,}" if type(cell) is int else str(cell) for cell in cells)
-        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
-
-    rows = [row("th", [header.lstrip(">") for header in table.headers]), *(row("td", own) for own in table.rows)]
-    return page.table_figure(table.title, "".join(rows))
 
 
 def _tables(plan: Plan) -> list[_Table]:
@@ -77,26 +78,31 @@ def _tables(plan: Plan) -> list[_Table]:
             (name, own.rows, own.dim, own.dtype, format_size(own.bytes), round(own.ids_a_request), where, own.shards)
         )
     curve = [(*_cells(own), "this plan" if own == estimate.expected else "") for own in estimate.curve]
+    left = (plan.memory or 0) - sum(item.bytes for item in estimate.memory)
+    spare = Item(name="What this plan does not need", bytes=max(0, left), reserved=True)
     return [
         _Table(
             "Tables", ["Table", ">Rows", ">Dim", "Type", ">Size", ">Ids a request", "Storage", ">Shards"], [*tables]
         ),
-        _Table("Memory", ["Item", ">Size"], _item_rows(estimate.memory, "Peak while serving")),
-        _Table("Disk", ["Item", ">Size"], _item_rows(estimate.disk, "In use")),
+        _Table(
+            "Memory",
+            ["Item", ">Size"],
+            _item_rows([*estimate.memory, spare], "Peak while serving", "--memory"),
+            "Set the last line, as the peak leaves no room for a swap. The cache's items add up to --cache-size.",
+        ),
+        _Table("Disk", ["Item", ">Size"], _item_rows(estimate.disk, "In use", "Total")),
         _Table(
             "With other cache sizes",
-            [">Memory", ">Cache", ">Hit rate", ">Reads a request", ">Requests a second", "Limit", ""],
+            [">Least --memory", ">--cache-size", ">Hit rate", ">Reads a request", ">Requests a second", "Limit", ""],
             [*curve] if len(curve) > 1 else [],
         ),
     ]
 
 
-def _item_rows(items: list[Item], used: str) -> list[Sequence[object]]:
+def _item_rows(items: list[Item], used: str, total: str) -> list[Sequence[object]]:
     serving = [(item.name, item.bytes) for item in items if not item.reserved]
     reserved = [(f"Kept free: {item.name[0].lower()}{item.name[1:]}", item.bytes) for item in items if item.reserved]
-    sums = [
-        (f"= {name}", sum(size for _, size in own)) for name, own in ((used, serving), ("Total", serving + reserved))
-    ]
+    sums = [(f"= {name}", sum(size for _, size in own)) for name, own in ((used, serving), (total, serving + reserved))]
     return [(name, format_size(size)) for name, size in (*serving, sums[0], *reserved, sums[1])]
 
 
@@ -111,13 +117,33 @@ def _cells(point: Point) -> tuple[str, ...]:
     )
 
 
+def _memory_flag(plan: Plan) -> str:
+    """Exact, as a rounded budget may not fit the plan, or the host."""
+    size = plan.memory or 0
+    units = {"GiB": 1 << 30, "GB": 10**9, "MiB": 1 << 20, "MB": 10**6, "KiB": 1 << 10, "": 1}
+    return next(f"{size // unit}{name}" for name, unit in units.items() if size % unit == 0)
+
+
+def _cache_flag(plan: Plan) -> str:
+    """Rounded down, so that it fits."""
+    size = plan.estimate.expected.cache_bytes
+    return f"{size >> 20}MiB" if size >= 100 << 20 else f"{size >> 10}KiB"
+
+
+def _settings(plan: Plan) -> str:
+    return (
+        f"Set --memory {_memory_flag(plan)} and --cache-size {_cache_flag(plan)}, which is part of that memory. "
+        "A container needs a limit of at least --memory. Serving with --plan sets both flags and the tables' storage."
+    )
+
+
 def _verdict(plan: Plan) -> list[str]:
-    estimate, (_, cache, hits, reads, rate, limit) = plan.estimate, _cells(plan.estimate.expected)
-    lines = [f"It fits in {format_size(plan.memory or 0)}, with a peak of {format_size(estimate.peak_bytes)}."]
+    estimate, (_, _, hits, reads, rate, limit) = plan.estimate, _cells(plan.estimate.expected)
+    lines = [f"It fits, and should use up to {format_size(estimate.peak_bytes)} between swaps."]
     if estimate.hbm_bytes:
         lines.append(f"It takes {format_size(estimate.hbm_bytes)} of GPU memory, with room for a swap.")
     if estimate.expected.hit_rate is not None:
-        lines.append(f"A cache of {cache} hits {hits}, leaving {reads} reads for {estimate.batch} sample(s).")
+        lines.append(f"The cache hits {hits}, leaving {reads} reads for {estimate.batch} sample(s).")
     if speed := estimate.speed:
         lines.append(
             f"Expect {rate} requests a second on {speed.cores} core(s). The limit is the {limit}: a request takes "

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from ..choices import Choices
+from ..clients.load.trace_summary import TraceSummary
 from ..errors import InvalidArgumentError
 
 
@@ -57,6 +58,7 @@ class Estimate(BaseModel):
     curve: list[Point]
     speed: Speed | None
     notes: list[str]
+    trace: TraceSummary | None = None
 
 
 class Plan(Choices):

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,15 @@ from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.manifest import EmbeddingSpec, Manifest, TableSpec
 from ..bundle.virtual import buckets_of
-from ..clients.load.ids import IdSampler, fold_ids
-from ..clients.load.trace import Trace
-from ..clients.load.trace_cells import Bags
-from ..clients.load.traffic import Traffic, bag_length, check_names, trace_notes
+from ..clients.load.ids import Bags, IdSampler, fold_ids
+from ..clients.load.names import check_names
+from ..clients.load.trace_summary import TraceSummary, summarize
+from ..clients.load.traffic import Traffic, bag_length, trace_notes
 from ..devices.remap import make_remap
 from ..errors import InvalidArgumentError, listed
+
+if TYPE_CHECKING:
+    from ..clients.load.trace import Trace
 
 MOST_TRACE_IDS = 1 << 25
 _MINIATURE_ROWS = 1 << 17
@@ -43,6 +46,7 @@ class Sample:
     notes: list[str] = field(default_factory=list)
     bag_lengths: Mapping[str, float] = field(default_factory=dict)  # Of a trace's features.
     ids: Mapping[TableKey, np.ndarray] = field(default_factory=dict)  # Of virtual tables, whose rows are not their ids.
+    trace: TraceSummary | None = None
 
     @property
     def is_drawn(self) -> bool:
@@ -115,9 +119,7 @@ def traced(
     draws_others: bool = True,
 ) -> Sample:
     """Features that the trace lacks are drawn. If the model `learns`, virtual tables are taken to have every id."""
-    assert traffic.trace
-    features = [feature.name for feature in manifest.features]
-    trace = Trace(traffic.trace, features, format=traffic.trace_format, columns=traffic.trace_columns)
+    trace = traffic.open_trace([feature.name for feature in manifest.features])
     others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
     lengths = {own.name: bag_length(own.name, own.example_length, 0, traffic.bag_lengths) for own in others}
     columns, samples, notes = _read(trace, sum(lengths.values()))
@@ -148,10 +150,12 @@ def traced(
     rates = {key: len(own.rows) / samples for key, own in uses.items()}
     means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
     notes += trace_notes(trace_ids, folded, 0)
-    return Sample(uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids)
+    return Sample(
+        uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=summarize(trace)
+    )
 
 
-def _read(trace: Trace, drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:
+def _read(trace: "Trace", drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:
     blocks, samples, ids, notes = [], 0, 0, []
     for block in trace.blocks():
         if ids + samples * max(1, drawn_a_sample) >= MOST_TRACE_IDS:

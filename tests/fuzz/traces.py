@@ -22,8 +22,12 @@ TEXTS = [
     "# user item\n 1   2\n30  40\n",
     "1.001000000000000000e+03|0.0|\n5|6|\n",
     "5\n6 7\n",
+    "5::31\n6::32\n",
+    "1 3:1 20:0.5\n0 qid:2 7:1 # note\n",
+    'tag,user,310\n#jazz,1,5" disk\n"open,2,3\n',
 ]
 PIECES = [*',;\t| "\n\r#[(-+.0179aex\0\ufeff\xa0−²٣İ', "0x", "e+99", ".0", "nan", "user", "item", '""', ',"', "1,234"]
+PIECES += [":", "::", "\x1f"]
 COLUMNS = ["1-2", "3-4", "0-1", "2-1", "user=1,item=1", "user=item", "user=²", "user=٣", "user=" + "9" * 5000, "=", ","]
 ARRAYS = [
     pa.array([2**64 - 1, None, 5], pa.uint64()),
@@ -51,7 +55,10 @@ class Traces:
         self.parquet = [_parquet([array, ARRAYS[0]], names) for array in ARRAYS for names in headers]
 
     def __call__(self, pick):
-        format, way = pick.choice(FORMATS[:3]) if pick.random() < 0.2 else "auto", pick.random()
+        format, way = (
+            pick.choice([*FORMATS[:3], "user=hex", "hex,user=decimal"]) if pick.random() < 0.2 else "auto",
+            pick.random(),
+        )
         if way < 0.75:
             data = _text(pick).encode(pick.choice([*["utf-8"] * 6, "utf-16", "utf-16-be", "utf-32"]))
         elif way < 0.93:

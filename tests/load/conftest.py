@@ -23,7 +23,7 @@ class Ranker(torch.nn.Module):
 
 @pytest.fixture(scope="package")
 def target(tmp_path_factory):
-    """A server of `ranker`, whose version 2 shifts one score and flips the other, and of `items`."""
+    """A server of `ranker`, whose version 2 shifts one score and flips the other, of `items` and of `keyed`."""
     folder, rng = tmp_path_factory.mktemp("models"), np.random.default_rng(0)
     users, items = (rng.standard_normal((rows, 16), np.float32) for rows in (USERS, ITEMS))
     tables = [coldrow.Table("user", users), coldrow.Table("item", items, weighted=True, storage="cpu")]
@@ -33,6 +33,7 @@ def target(tmp_path_factory):
     coldrow.export_tables(folder / "items", [coldrow.Table("other", items)])
     for rows in (USERS, ITEMS):
         coldrow.export_tables(folder / "items", [coldrow.Table("item", users[:rows], pooling="none")])
+    coldrow.export_tables(folder / "keyed", [coldrow.Table("key", items, ids=10**12 + np.arange(ITEMS))])
     with ServerProcess(folder, cache_size="16MiB", max_samples=1000) as server:
         yield server.target
 

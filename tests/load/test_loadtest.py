@@ -73,6 +73,21 @@ def test_a_search_stops_when_its_trace_ends(target, tmp_path):
     assert "The trace ended" in runner.report.notes[1]
 
 
+@pytest.mark.parametrize("first_id", [0, 10**12])
+def test_ids_that_a_virtual_table_lacks_are_said_first(cli, tmp_path, first_id):
+    (tmp_path / "ids").write_text("Key\n" + "".join(f"{first_id + n}\n" for n in range(100)))
+    done = cli(
+        "loadtest --model keyed --concurrency 1 --warm-up 0 --batch 5 --trace ids --json out.json --html out.html"
+    )
+    said = "100% of the ids were unknown to the virtual table(s) 'key'"
+    assert done.stdout.startswith("ids is one column of text with a header" if first_id else said), done.stderr
+    assert "100 sample(s)" in done.stdout
+    assert ('"verdict">100% of the ids' in (tmp_path / "out.html").read_text()) == (not first_id)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert report["steps"][0]["server"]["unknown_ids"] == ({} if first_id else {"key": 1})
+    assert report["trace"]["features"]["key"]["first_ids"][0] == first_id
+
+
 def test_a_trace_that_ends_in_the_warm_up_is_refused(target, tmp_path):
     (tmp_path / "ids").write_text("1\n2\n")
     with (
@@ -129,6 +144,6 @@ def test_bad_flags_are_refused_before_any_load(cli, flags, message):
 
 
 def test_the_client_needs_no_torch():
-    modules = ", ".join(f"coldrow.clients.load.{name}" for name in ("search", "page", "compare", "trace_parquet"))
+    modules = ", ".join(f"coldrow.clients.load.{name}" for name in ("search", "page", "compare", "trace"))
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

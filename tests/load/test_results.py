@@ -59,6 +59,18 @@ def test_a_limit_of_the_client_is_told_apart(symptom, reason):
         assert bound in summary.verdict(report_of([step_at(100), step], p99_bound_ms=60, best_rate=100))
 
 
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({}, "kept up with the highest rate that was sent: 1,000 requests/s, at 2,000/s.*not its limit"),
+        ({"errors": {"UNAVAILABLE": 1}}, "^Highest throughput of these steps: 1,000 requests/s[^.]*[.0-9]* ms.$"),
+        ({"succeeded": 2000}, "^Highest throughput of these steps"),
+    ],
+)
+def test_a_rate_that_was_only_offered_is_not_called_the_highest_throughput(change, said):
+    assert re.search(said, summary.verdict(report_of([step_at(2000).model_copy(update=change), step_at(100)])))
+
+
 def test_the_page_escapes_text_and_fetches_nothing():
     text = "<script>$title</script>"
     step = step_at(100, errors=1, examples={"UNAVAILABLE": text})

@@ -59,7 +59,9 @@ def test_unseen_traffic_takes_half_the_reads_for_the_same_bits(laid_out, path):
 
 def test_independent_ids_get_none(path, tmp_path):
     trace = write_trace(tmp_path / "trace.csv", np.random.default_rng(0).integers(ROWS, size=(1000, 8)))
-    assert "it would save no reads" in command("layout", path, "--trace", trace, "--batch", 1).stdout
+    shown = command("layout", path, "--trace", trace, "--batch", 1).stdout
+    assert "it would save no reads" in shown
+    assert shown.startswith(command("trace", trace, "--features", "t,keyed").stdout) and "1,000 sample(s)" in shown
     assert not any(path.glob("3/*.packed")) and ModelFolder.at(path).open(3).verify() == []
     with pytest.raises(coldrow.InvalidArgumentError, match="has 50 samples"):
         coldrow.lay_out(path, write_trace(trace, BAGS[:50]))

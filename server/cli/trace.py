@@ -1,0 +1,32 @@
+"""`coldrow trace`: what is understood of a trace."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import InvalidArgumentError, listed
+from .loadtest import TraceColumns, TraceFormat, items_of
+
+
+def trace(
+    file: Annotated[Path, typer.Argument(help="A CSV, TSV, Parquet or raw integer file, with a sample a row.")],
+    features: Annotated[str, typer.Option(help="The model's features, with commas and in its order.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    trace_format: TraceFormat = "auto",
+    trace_columns: TraceColumns = "",
+) -> None:
+    """Read a whole trace, and show each feature's column, base and first ids."""
+    from ..clients.load.trace import Trace
+    from ..clients.load.trace_summary import summarize
+
+    if not (names := list(dict.fromkeys(items_of(features)))):
+        raise InvalidArgumentError("--features is empty. Name the model's features, as in --features user,item.")
+    summary = summarize(Trace(file, names, format=trace_format, columns=trace_columns), whole=True)
+    if absent := [name for name in names if name not in summary.features]:
+        summary.notes.append(f"It has no column for {listed(absent)}. Choose columns with --trace-columns.")
+    print(summary.model_dump_json(indent=1) if as_json else summary)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(trace)
