@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ...errors import InvalidArgumentError, quoted
 from .ids import Bags
 
-_BETWEEN_IDS = "[\\s\xa0\u2009\u202f\u3000,;|\\[\\](){}\"']+"  # For both `re` and Arrow.
+_BETWEEN_IDS = "[\\s\x1c-\x1f\xa0\u2009\u202f\u3000,;|\\[\\](){}\"']+"  # For both `re` and Arrow.
 _NOTHING = ("", "-", "−", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")
 _GAPS = pa.array([*_NOTHING, None])
 _INTEGER = re.compile(r"[+-]?[0-9]{1,40}|0x[0-9a-f]+")

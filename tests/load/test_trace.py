@@ -101,6 +101,7 @@ def test_any_mix_of_habits_gives_the_same_ids(saved, seed):
         (NUMBERS_AS_NAMES, {"features": ["clicked", "470"]}, {"clicked": [[0], [1]], "470": [[8], [9]]}),
         ("ad,1,2\nweb,3,4\n", {"columns": "2-3"}, {"user": [[1], [3]], "item_id": [[2], [4]]}),
         ("inf,5,68fd1e64\n1,6,12345678\n", {"columns": "user=2"}, {"user": [[5], [6]]}),
+        ("user\n1\x1f2\n", {}, {"user": [[1, 2]]}),
         ("[0, 41]\n[1]\n", {"columns": "user=1"}, {"user": [[0, 41], [1]]}),
         ("5::31::4::1700000000\n6::32::3.5::1\n", {"columns": "1-2"}, {"user": [[5], [6]], "item_id": [[31], [32]]}),
         ("1 3:1 20:1\n", {"features": ["f"]}, {"f": [[3, 20]]}),
