@@ -85,7 +85,7 @@ def test_a_folder_of_models_from_an_object_store(source, tmp_path):
 
     assert sync(url, tmp_path / "all", keep=1, pins={"m": 1}) == []
     assert {p.name: versions_in(p) for p in (tmp_path / "all").iterdir()} == {"m": [1, 3], "7": [1], "a [b] é": [1]}
-    assert "absent has no versions" in sync(url, tmp_path / "some", models=["absent", "7"])[0]
+    assert "absent does not exist" in sync(url, tmp_path / "some", models=["absent", "7"])[0]
     assert [path.name for path in (tmp_path / "some").iterdir()] == ["7"]
 
 
@@ -215,3 +215,30 @@ def test_mistakes_are_named(source, copy):
             sync(location, copy, **wanted)
     refused = command("sync", source, copy, "--shard", "2", "--shards", "2")
     assert refused.returncode == 1 and "--shard below N" in refused.stderr and not copy.exists()
+
+
+def test_folders_with_zeros_in_front(source, copy, caplog, synced):
+    for version in (2, 3):
+        (source / str(version)).rename(source / f"000{version}")
+    shutil.copytree(source / "1", source / "000003")
+    shutil.copytree(source / "0002", copy / "02")
+    for root, target in ((source, copy), (source.parent, copy.parent)):
+        assert sync(root, target) == []
+        assert sorted(path.name for path in copy.glob("[0-9]*")) == ["02", "3"]
+    assert [record.version for record in synced()] == [3]
+    assert ModelFolder.at(copy).open(3).manifest == ModelFolder.at(source / "0003").open().manifest
+    assert "0003 is used, and 000003 is not" in caplog.text
+
+    (copy / "3").rename(copy / "03")
+    export_rows(source, item=4, user=0)
+    assert sync(source, copy, keep=1) == []
+    assert sorted(path.name for path in copy.glob("[0-9]*")) == ["02", "4"]  # It did not make the first.
+
+
+def test_a_source_without_a_model_says_why(tmp_path, copy):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "file").touch()
+    for name, cause in (("absent", "does not exist"), ("file", "is not a folder"), ("empty", "holds no model")):
+        assert f"{tmp_path / name} {cause}" in sync(tmp_path / name, copy)[0]
+    assert "does not exist" in sync(tmp_path / "empty", copy, models=["m"])[0]
+    assert "does not exist" in sync("memory://no-such-bucket/models", copy)[0]

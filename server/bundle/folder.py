@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import functools
+import logging
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,15 +23,44 @@ from .parts import part_of
 from .table_file import PAGE_BYTES, Geometry, TableFile
 from .virtual import TAIL
 
-_VERSION = re.compile(r"[1-9][0-9]{0,17}")
+log = logging.getLogger(__name__)
+
+_VERSION = re.compile(r"0*[1-9][0-9]{0,17}")
+
+
+def numbered(names: Iterable[str], place: object) -> dict[int, str]:
+    """The name of each version's folder in `place`, oldest first. Of `1` and `001`, the shorter one counts."""
+    found: dict[int, str] = {}
+    for name in sorted(filter(_VERSION.fullmatch, names), key=lambda name: (int(name), len(name))):
+        if (chosen := found.setdefault(int(name), name)) != name:
+            _warn_once(str(place), chosen, name)
+    return found
+
+
+@functools.lru_cache(1024)
+def _warn_once(place: str, chosen: str, other: str) -> None:
+    """Folders are polled. The names are in the message, as a command without a log format shows no fields."""
+    advice = "Remove one, or give it a number of its own."
+    log.warning("%r has two folders of one version: %s is used, and %s is not. %s", place, chosen, other, advice)
+
+
+def version_folders(folder: Path) -> dict[int, Path]:
+    """The numbered folders in a model's folder, oldest first, whether complete or not."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries if _VERSION.fullmatch(entry.name) and entry.is_dir()]
+    except OSError:
+        return {}
+    return {version: folder / name for version, name in numbered(names, folder).items()}
 
 
 def versions_in(folder: Path) -> list[int]:
-    """The numbered folders in a model's folder, oldest first, whether complete or not."""
-    try:
-        return sorted(int(e.name) for e in os.scandir(folder) if _VERSION.fullmatch(e.name) and e.is_dir())
-    except OSError:
-        return []
+    return list(version_folders(folder))
+
+
+def version_folder(folder: Path, version: int) -> Path:
+    """Where that version is, or else would be made."""
+    return version_folders(folder).get(version, folder / str(version))
 
 
 @dataclass(frozen=True)
@@ -54,7 +85,7 @@ class ModelFolder:
         return [self.lone_version] if self.lone_version else versions_in(self.path)
 
     def path_of(self, version: int) -> Path:
-        return self.path if self.lone_version else self.path / str(version)
+        return self.path if self.lone_version else version_folder(self.path, version)
 
     def open(self, version: int | None = None) -> "Bundle":
         """That version, or the newest."""
@@ -79,12 +110,15 @@ class ModelFolder:
             return f"{self.path} is not a folder. Give the folder that a model was exported to."
         if models := sorted(child.name for child in children if versions_in(child)):
             return f"{self.path} is a folder of models. Give one of them: {listed(models)}."
+        if zeros := [child for child in children if not child.name.strip("0")]:
+            return f"{zeros[0]} is no version, as versions count from 1. Rename it to 1."
         return f"{self.path} holds no model: it has neither numbered versions nor a {MANIFEST_NAME}."
 
 
 def holds_one_model(root: ModelFolder) -> bool:
     """A numbered folder that has versions of its own is a model named by a number."""
-    return any(not versions_in(root.path_of(version)) for version in root.versions())
+    folders = [root.path] if root.lone_version else version_folders(root.path).values()
+    return not all(map(versions_in, folders))
 
 
 def is_model_name(name: str) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import _native
 from ..bundle.documents import Document, sync_folder, write_file
-from ..bundle.folder import geometry_of, is_model_name, versions_in
+from ..bundle.folder import geometry_of, is_model_name, version_folder, version_folders, versions_in
 from ..bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
 from ..bundle.parts import part_of
 from ..bundle.table_file import Geometry, TableFile
@@ -116,11 +116,12 @@ class Sync:
         if MANIFEST_NAME in entries:
             raise InvalidArgumentError(f"{source.name_of()} is one version. Give the folder above it, and --pin.")
         # A numbered folder that has versions of its own is a model named by a number.
-        if any(not source.versions(str(version)) for version in source.versions()):
+        if not all(map(source.versions, source.versions().values())):
             return [""]
         names = [name for name in sorted(entries) if is_model_name(name) and name != "lost+found"]
         if names := [name for name in names if source.versions(name)]:
             return names
+        source.require_folder()
         raise NotFoundError(f"{source.name_of()} holds no model. Give a model's folder, or a folder of models.")
 
     def _pins_of(self, names: list[str]) -> dict[str, int]:
@@ -149,20 +150,21 @@ class _Model:
     def update(self, pinned: int | None) -> list[str]:
         offered = self._source.versions(self._name)
         if not offered:
+            self._source.require_folder(self._name)
             raise NotFoundError(f"{self._source.name_of(self._name)} has no versions.")
         self._work.mkdir(parents=True, exist_ok=True)
         with (self._work / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             return self._update(pinned, offered)
 
-    def _update(self, pinned: int | None, offered: tuple[int, ...]) -> list[str]:
+    def _update(self, pinned: int | None, offered: dict[int, str]) -> list[str]:
         path, startup = self._work / "pins.json", self._wanted.startup
         old = _Pins.read(path) if path.exists() else _Pins()
         had, faults = versions_in(self.folder), list[str]()
         self._staged.clear()
 
-        if pinned in offered:
-            self._try(pinned, faults, insist=True)
+        if pinned and pinned in offered:
+            self._try(pinned, offered[pinned], faults, insist=True)
         elif pinned and pinned not in had:
             faults.append(f"{self._source.name_of(self._name)} has no version {pinned}. It has: {listed(offered)}.")
         pins = old
@@ -173,12 +175,12 @@ class _Model:
 
         newest: list[int] = []
         # A restart does not wait for a download, while updates wait for it.
-        has_one = startup and any(_manifest_in(self.folder / str(own)) for own in had if own in offered)
-        for version in offered:
+        has_one = startup and any(_manifest_in(version_folder(self.folder, own)) for own in had if own in offered)
+        for version, remote in offered.items():
             if len(newest) < ((0 if pinned or has_one else 1) if startup else self._wanted.keep):
-                newest += [version] if self._try(version, faults) else []
+                newest += [version] if self._try(version, remote, faults) else []
         if not (newest or pinned or has_one or faults):
-            faults.append(f"{self._source.name_of(self._name)} has no complete version. {self._waiting[offered[0]]}")
+            faults.append(f"{self._source.name_of(self._name)} has no complete version. {self._waiting[max(offered)]}")
         if pins == old and old.before and not pinned and newest and newest[0] not in had:
             pins = _Pins()
             self._save(pins, path)
@@ -186,10 +188,10 @@ class _Model:
             self._prune(newest, offered, {pinned, pins.pinned, pins.before})
         return faults
 
-    def _try(self, version: int, faults: list[str], insist: bool = False) -> bool:
+    def _try(self, version: int, remote: str, faults: list[str], insist: bool = False) -> bool:
         """Whether the version is here now. A store that cannot be reached ends the round."""
         try:
-            self._fetch(version)
+            self._fetch(version, remote)
         except _IncompleteError as error:
             if insist:
                 faults.append(str(error))
@@ -202,8 +204,8 @@ class _Model:
             return True
         return False
 
-    def _fetch(self, version: int) -> None:
-        remote, target = f"{self._name}/{version}".lstrip("/"), self.folder / str(version)
+    def _fetch(self, version: int, remote: str) -> None:
+        target = version_folder(self.folder, version)
         entries, shown = self._source.list(remote), self._source.name_of(remote)
         if MANIFEST_NAME not in entries:
             raise _IncompleteError(f"{shown} has no {MANIFEST_NAME} yet.")
@@ -279,18 +281,17 @@ class _Model:
 
     def _local_files(self) -> dict[object, Path]:
         files: dict[object, Path] = {}
-        for folder in (self.folder / str(version) for version in versions_in(self.folder)):
+        for folder in version_folders(self.folder).values():
             if manifest := _manifest_in(folder):
                 files |= {_identity(c): folder / f for f, c in _contents(manifest).items() if (folder / f).exists()}
         return files
 
-    def _prune(self, newest: list[int], offered: tuple[int, ...], pinned: set[int | None]) -> None:
+    def _prune(self, newest: list[int], offered: dict[int, str], pinned: set[int | None]) -> None:
         """A newer version that has left the source was withdrawn. An older one may have merely expired there."""
-        local = versions_in(self.folder)[::-1]
-        standing = [v for v in local if v in newest or v < newest[0]][: self._wanted.keep]
+        local = version_folders(self.folder)
+        standing = [v for v in reversed(local) if v in newest or v < newest[0]][: self._wanted.keep]
         kept = {*standing, *newest, *pinned, *(v for v in offered if v > newest[0])}
-        for version in local:
-            folder = self.folder / str(version)
+        for version, folder in reversed(local.items()):
             if version not in kept and (folder / _MARK).exists() and not _is_in_use(folder):
                 shutil.rmtree(self._set_aside(folder))
                 log.info("removed version", extra=self._fields(version))

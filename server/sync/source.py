@@ -13,10 +13,10 @@ from typing import NamedTuple
 import fsspec
 
 from ..bundle.documents import MAX_DOCUMENT_BYTES, sync_file
+from ..bundle.folder import numbered
 from ..bundle.manifest import MANIFEST_NAME, Manifest
-from ..errors import InvalidArgumentError, StorageError, UnavailableError
+from ..errors import InvalidArgumentError, NotFoundError, StorageError, UnavailableError
 
-_VERSION = re.compile(r"[1-9][0-9]{0,17}")
 _CHUNK_BYTES = 8 << 20
 _SYNC_BYTES = 64 << 20
 _STAMPS = ("ETag", "etag", "mtime", "LastModified", "last_modified")
@@ -67,9 +67,22 @@ class Source:
             if (own := info["name"].rstrip("/")) != folder
         }
 
-    def versions(self, path: str = "") -> tuple[int, ...]:
-        """Newest first, whether complete or not."""
-        return tuple(sorted(map(int, filter(_VERSION.fullmatch, self.list(path))), reverse=True))
+    def versions(self, path: str = "") -> dict[int, str]:
+        """The path of each, newest first, whether complete or not."""
+        names = numbered(self.list(path), self.name_of(path))
+        return {version: f"{path}/{names[version]}".lstrip("/") for version in reversed(names)}
+
+    def require_folder(self, path: str = "") -> None:
+        """Raises if there is nothing at `path`, or a file. An object store has no empty folders."""
+        with self._reading(path):
+            try:
+                kind = self._store.info(f"{self._root}/{path}".rstrip("/") or "/")["type"]
+            except (FileNotFoundError, NotADirectoryError):
+                kind = None
+        if kind is None:
+            raise NotFoundError(f"{self.name_of(path)} does not exist. Check the path, or export a model to it.")
+        if kind == "file" and not self.list(path):  # A web server's index is a file too.
+            raise NotFoundError(f"{self.name_of(path)} is not a folder. Give a model's folder, or a folder of models.")
 
     def manifest(self, path: str) -> tuple[Manifest, bytes]:
         file = f"{path}/{MANIFEST_NAME}"

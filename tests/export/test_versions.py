@@ -47,6 +47,33 @@ def test_versions_are_numbered_after_the_newest(tmp_path):
         export(tmp_path / "1")
 
 
+def test_a_versions_folder_may_have_zeros_in_front(tmp_path):
+    export(tmp_path).rename(tmp_path / "0001")
+    assert_first_version_is_whole(tmp_path)
+    export(tmp_path, WEIGHTS + 1).rename(tmp_path / "00000002")
+    for base in (2, "00000002", tmp_path / "00000002"):
+        version = export(tmp_path, WEIGHTS + 1, base=base, changed={"item": [0]})
+    assert version == tmp_path / "5"
+    for path, version in ((tmp_path, 2), (tmp_path / "00000002", None)):
+        with coldrow.load(path, version=version) as served:
+            answer = served.lookup({"item": ([7], [1])})
+        assert answer.version == 2
+        np.testing.assert_array_equal(answer["item"], WEIGHTS[7:8] + 1)
+
+
+def test_two_folders_of_one_version_are_named_once(tmp_path, caplog):
+    export(tmp_path)
+    export(tmp_path, WEIGHTS + 1).rename(tmp_path / "001")
+    assert_first_version_is_whole(tmp_path)
+    assert caplog.text.count("two folders of one version: 1 is used, and 001 is not") == 1
+
+
+def test_there_is_no_version_0(tmp_path):
+    export(tmp_path).rename(tmp_path / "000")
+    with pytest.raises(coldrow.NotFoundError, match="000 is no version, as versions count from 1"):
+        coldrow.load(tmp_path)
+
+
 def test_unchanged_shards_are_hard_linked(tmp_path):
     changed = WEIGHTS.copy()
     changed[-1, 0] += 1
