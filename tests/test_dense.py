@@ -55,7 +55,7 @@ def test_every_layout_gives_torchrecs_answers(exported, monkeypatch, turn, is_sc
     layouts = tuple((4 * linear.layouts_here())[turn:][: len(linear.BATCH_SIZES)])
     monkeypatch.setattr(linear, "fastest_layouts", lambda *_: layouts)
     if not is_scripted:
-        monkeypatch.setattr(dense, "scripted", lambda _: None)
+        monkeypatch.setattr(dense, "scripted", lambda *_, **__: None)
     with coldrow.load(path) as model:
         for samples in (1, 3, 4, 17, 64, 65):
             values, sparse = batch(samples)
