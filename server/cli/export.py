@@ -1,9 +1,11 @@
 """`coldrow export`."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -59,8 +61,9 @@ def export(
         options |= {"base": base, "changed": _changed_ids(changed or [])}
     model, example_inputs = build_model(builder)
 
-    from ..export.layout import SSD_TABLES_KEY
-    from ..export.model import export as export_model
+    with _needing_torchrec():
+        from ..export.layout import SSD_TABLES_KEY
+        from ..export.model import export as export_model
 
     version = export_model(
         model,
@@ -117,6 +120,20 @@ def _sharding(text: str) -> Any:
     return kind, sizes if len(sizes) > 1 else sizes[0]
 
 
+@contextlib.contextmanager
+def _needing_torchrec() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := (error.name or "").partition(".")[0]) not in ("torchrec", "fbgemm_gpu"):
+            raise
+        raise ExportError(
+            f"Reading a TorchRec model needs TorchRec and FBGEMM, and {quoted(package)} is not installed. Run this "
+            "where the model was trained. For tables in arrays, coldrow.export_tables needs neither."
+        ) from None
+
+
+@_needing_torchrec()
 def build_model(builder: str) -> tuple[Any, Any]:
     """Errors in the user's own code keep their traceback."""
     name, _, function = builder.rpartition(":")

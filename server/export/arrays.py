@@ -194,7 +194,8 @@ def _embeddings(tables: Sequence[Table]) -> list[EmbeddingSpec]:
 
 
 def _example(embeddings: list[EmbeddingSpec], example_dense: Any) -> Samples:
-    dense = gather_inputs(example_dense, None, None).dense
+    given = gather_inputs(example_dense, None, None).dense
+    dense = {name: array.astype(array.dtype.newbyteorder("=")) for name, array in given.items()}
     # numpy's default type is not what a float32 module means by its example.
     dense = {name: a.astype(np.float32) if a.dtype == np.float64 else a for name, a in dense.items()}
     sizes = {len(array) if array.ndim else 0 for array in dense.values()} or {2}

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..errors import ExportError, listed, quoted
 from .checkpoint_files import open_checkpoint
 from .mosaic import whole
+from .stored_tensor import UnusableTensor
 
 # What wrappers put into keys, at any depth. A prefix, such as "module." or "model.", is worked out instead.
 _WRAPPERS = {"_dmp_wrapped_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
@@ -22,7 +24,10 @@ Key = tuple[str, ...]
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], model_keys: list[str], prefix: str | None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], model: torch.nn.Module, model_keys: list[str], prefix: str | None
+    ) -> None:
+        self._ties = _ties(model)
         self._path = Path(path).expanduser()
         stored = open_checkpoint(self._path)
         if prefix:
@@ -35,8 +40,13 @@ class Checkpoint:
         self._dropped, self._added = self._align([_parts(key) for key in model_keys])
 
     def find(self, key: str) -> Any:
-        """A handle, or None."""
-        return self._tensors.get(self._added + _parts(key)[self._dropped :])
+        """A handle, or None. Of weights that the model ties, the checkpoint needs just one name."""
+        names = [_parts(key), *self._ties.get(_parts(key), ())]
+        found = [self._tensors.get(self._added + name[self._dropped :]) for name in names]
+        found = sorted((own for own in found if own is not None), key=lambda own: isinstance(own, UnusableTensor))
+        if found and isinstance(found[0], UnusableTensor):
+            raise ExportError(f"{found[0].fault}.")
+        return found[0] if found else None
 
     def get(self, key: str, shape: tuple[int, ...] | None = None) -> Any:
         if (found := self.find(key)) is None:
@@ -49,8 +59,9 @@ class Checkpoint:
         return found
 
     def load_into(self, module: torch.nn.Module) -> None:
-        """Replaces every parameter and saved buffer. Of tied ones, the checkpoint needs just one name."""
+        """Replaces every parameter and saved buffer."""
         state = {key: t for key, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+        # Tied weights stay alike, with the values of their last name, as after `load_state_dict`.
         saved_as = {id(tensor): key for key, tensor in state.items() if self.find(key) is not None}
         if missing := [key for key, tensor in state.items() if id(tensor) not in saved_as]:
             raise self._missing(missing)
@@ -97,3 +108,25 @@ class Checkpoint:
 def _parts(key: str) -> Key:
     parts = key.replace("_dmp_wrapped_module.module.", "").split(".")
     return tuple(_SYNONYMS.get(part, part) for part in parts if part not in _WRAPPERS)
+
+
+def _ties(model: torch.nn.Module) -> dict[Key, list[Key]]:
+    """For each parameter and buffer, all the names of the same values. That includes tables, and the meta device."""
+    names: dict[object, list[Key]] = defaultdict(list)
+    for path, module in torch.nn.Module.named_modules(model, remove_duplicate=False):
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None:
+                names[_identity(tensor)].append(_parts(f"{path}.{name}".lstrip(".")))
+    return {name: tied for tied in names.values() for name in tied}
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return id(tensor)
+    return (
+        StorageWeakRef(tensor.untyped_storage()),
+        tensor.dtype,
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+    )

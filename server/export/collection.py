@@ -47,6 +47,7 @@ _COLLECTIONS = (
     *_QUANTIZED,
     *_HOLDERS,
 )
+_COLLECTION_NAMES = {kind.__name__ for kind in _COLLECTIONS}
 _FROM_CHECKPOINT = "Save a checkpoint, and export the unsharded model with checkpoint=."
 _REFUSED: dict[Any, str] = {
     (ITEPEmbeddingBagCollection, ITEPEmbeddingCollection): (
@@ -177,7 +178,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
         return unwrapped(module._dmp_wrapped_module)
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    compiled = module._modules.get("_orig_mod")
+    compiled = dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's is no dict.
     return module if compiled is None else unwrapped(compiled)
 
 
@@ -210,6 +211,11 @@ def find_collections(model: torch.nn.Module) -> list[Collection]:
     for path, module in walk(model):
         if isinstance(module, _COLLECTIONS):
             found.setdefault(id(module), Collection(path, module))
+        elif isinstance(module, torch.jit.ScriptModule) and module.original_name in _COLLECTION_NAMES:
+            raise ExportError(
+                f"The collection {quoted(path)} is compiled to TorchScript, which hides its tables' configs. "
+                "Export the model from before torch.jit.script. Modules of the dense part may stay scripted."
+            )
         elif reason := next((text for kinds, text in _REFUSED.items() if isinstance(module, kinds)), None):
             raise ExportError(f"{_title(path, module)} {reason}")
     if not found:

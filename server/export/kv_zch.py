@@ -77,7 +77,11 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
 def _handle(value: Any) -> Any:
     if hasattr(value, "local_shards"):
         raise ExportError("The state dict is sharded. Save it as a checkpoint, and give that to export as checkpoint=.")
-    return value if value is None or hasattr(value, "narrow") else torch.as_tensor(value)
+    if value is None or hasattr(value, "narrow"):
+        return value
+    if isinstance(value, np.ndarray):  # PyTorch takes only this host's byte order.
+        value = value.astype(value.dtype.newbyteorder("="), copy=False)
+    return torch.as_tensor(value)
 
 
 def _header_columns(weight: Any, ids: Any) -> int:

@@ -79,7 +79,7 @@ def export(
         stored = None
         if checkpoint is not None:
             tables = [table_key(collection, table) for collection in found for table in collection.configs]
-            stored = Checkpoint(checkpoint, [*copied.module.state_dict(), *tables], checkpoint_prefix)
+            stored = Checkpoint(checkpoint, model, [*copied.module.state_dict(), *tables], checkpoint_prefix)
             stored.load_into(copied.module)
 
         called = sorted(collections_in_use(copied, signature), key=found.index)

@@ -43,7 +43,8 @@ class FloatRows:
     def __init__(self, table: str, weights: Any, rows: int | None = None) -> None:
         self._table = table
         self._weights = weights if hasattr(weights, "narrow") else np.asanyarray(weights)
-        shape, dtype = tuple(self._weights.shape), str(self._weights.dtype)
+        # numpy's name for a type, unlike its text, is the same in either byte order.
+        shape, dtype = tuple(self._weights.shape), str(getattr(self._weights.dtype, "name", self._weights.dtype))
         if len(shape) != 2 or "float" not in dtype:
             raise ExportError(
                 f"The weights of table {quoted(table)} must be floats of the shape [rows, dim], "

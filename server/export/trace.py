@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -79,6 +80,7 @@ def trace_dense(
             columns[embedding.name] = slice(width, width := width + dims[embedding.table])
     inputs = _example_tensors(example, embeddings, dims, width)
     names: list[str] = []
+    _restore_parameters(model)
 
     def run(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         outputs = named_outputs(call(GraphValues(dict(zip(inputs, tensors, strict=True)), columns)))
@@ -86,7 +88,8 @@ def trace_dense(
         return tuple(outputs.values())
 
     try:
-        with _quiet(), torch.no_grad():
+        # TorchScript's optimizer would read the sizes, and so fix them.
+        with _quiet(), torch.no_grad(), torch.jit.optimized_execution(False):
             shapes = ([{0: torch.export.Dim.AUTO} for _ in inputs],)
             program = torch.export.export(_Flat(model, run), (list(inputs.values()),), dynamic_shapes=shapes)
             untraced_sizes = _untraced_sizes(program, list(inputs), embeddings)
@@ -100,7 +103,7 @@ def trace_dense(
     placeholders = [by_name[cast(str, name)] for name in program.graph_signature.user_inputs]
     sizes = {key: node.meta["val"].shape[0] for key, node in zip(inputs, placeholders, strict=True)}
     for key, size in sizes.items():
-        _check_is_free(program, key, size)
+        _check_is_free(program, key, size, model)
     batch_sizes = {str(size) for (kind, _), size in sizes.items() if kind in _BY_SAMPLE}
 
     declared = [GraphInput(name=n.name, kind=k, source=s) for (k, s), n in zip(inputs, placeholders, strict=True)]
@@ -116,6 +119,14 @@ def trace_dense(
         ),
         untraced_sizes,
     )
+
+
+def _restore_parameters(model: torch.nn.Module) -> None:
+    """A copied TorchScript module has plain tensors for its parameters, which torch.export refuses."""
+    for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            for name, tensor in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(tensor.detach(), requires_grad=False))
 
 
 def _example_tensors(
@@ -136,7 +147,9 @@ def _example_tensors(
     return {key: torch.tensor(array) for key, array in arrays.items()}
 
 
-def _check_is_free(program: torch.export.ExportedProgram, key: tuple[InputKind, str], size: Any) -> None:
+def _check_is_free(
+    program: torch.export.ExportedProgram, key: tuple[InputKind, str], size: Any, model: torch.nn.Module
+) -> None:
     """A trace that holds for some sizes only would give wrong answers for the others."""
     fixed = type(size) is int or size.node.expr.is_number
     if not fixed:
@@ -144,9 +157,16 @@ def _check_is_free(program: torch.export.ExportedProgram, key: tuple[InputKind, 
         fixed = any(bound and (bound.lower > 2 or bound.upper < 2**24) for bound in bounds)
     if fixed:
         what = "the batch size" if key[0] in _BY_SAMPLE else f"the number of ids of {quoted(key[1])}"
+        scripted = [path for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]
+        advice = (
+            f" TorchScript fixes any size that it reads, so give {quoted(scripted[0] or 'dense')} as it was before "
+            "torch.jit.script or torch.jit.trace."
+            if scripted
+            else ""
+        )
         raise ExportError(
             f"The model's forward fixes or branches on {what}, so its trace would not hold for other requests. "
-            "Use x.shape[0] instead of len(x) or a stored size, and torch.where instead of an `if` on a size."
+            f"Use x.shape[0] instead of len(x) or a stored size, and torch.where instead of an `if` on a size.{advice}"
         )
 
 
@@ -174,10 +194,17 @@ def _untraced_sizes(
             numbers, numbers if features else [0], (features, features[:1])
         ):
             sizes = Sizes(samples, dict.fromkeys(varied, count))
-            if not assumed.subs({s: sizes.ids.get(name or "", samples) for s, name in own.items()}):
+            if not _holds(assumed, {s: sizes.ids.get(name or "", samples) for s, name in own.items()}):
                 found += [] if sizes in found else [sizes]
                 break
     return found[:_MOST_PROBES]
+
+
+def _holds(assumed: Any, sizes: dict[Any, int]) -> bool:
+    try:
+        return bool(assumed.subs(sizes))
+    except ZeroDivisionError:  # Such as too few ids for one bag of a fixed length.
+        return False
 
 
 def _spec(name: str, tensor: torch.Tensor, by_sample: bool) -> TensorSpec:
@@ -196,7 +223,11 @@ def _explain(error: Exception, model: torch.nn.Module) -> str:
         if id(module) in paths and frame.f_code.co_name == "forward":
             name = f"module {quoted(paths[id(module)])}" if paths[id(module)] else "the model's forward"
             place = f"{name} ({type(module).__name__}, {frame.f_code.co_filename}:{line})"
-    reason = (str(error).strip().splitlines() or [""])[0][:300]
+    lines = str(error).strip().splitlines() or [""]
+    if "TorchScript interpreter" in lines[0]:  # Its own traceback comes first, and then the cause.
+        place += ", in TorchScript code"
+        lines = [line.removeprefix("RuntimeError: ") for line in lines if re.match(r"\w+Error: ", line)] or lines
+    reason = lines[0][:300]
     return (
         f"torch.export cannot trace {place}. {type(error).__name__}: {reason}\n"
         "The dense part must be tensor operations only: no `if` or loop on a tensor's values (use torch.where "

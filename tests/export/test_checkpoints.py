@@ -1,9 +1,14 @@
 """Models on the meta device, with their weights in a file."""
 
 import argparse
+import io
 import os
 import pickle
+import subprocess
+import sys
+import zipfile
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -120,10 +125,108 @@ def test_what_is_no_checkpoint(tmp_path):
         export(tmp_path, empty())
 
 
-def test_the_old_format_of_torch_save_is_named(tmp_path):
-    torch.save(Scorer().state_dict(), tmp_path / "saved", _use_new_zipfile_serialization=False)
-    with pytest.raises(coldrow.ExportError, match=r"before PyTorch 1\.6"):
+def packed_again(compression, byte_order="little"):
+    """As an archiver leaves the file, or as a big-endian host writes it."""
+
+    def save(state, path):
+        torch.save(state, saved := io.BytesIO())
+        with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w", compression) as new:
+            for name in old.namelist():
+                data = byte_order.encode() if name.endswith("/byteorder") else old.read(name)
+                swaps = byte_order == "big" and "/data/" in name
+                new.writestr(name, np.frombuffer(data, np.float32).byteswap().tobytes() if swaps else data)
+
+    return save
+
+
+def beside(extra):
+    return lambda state, path: torch.save({"model": state, "optimizer": {"state": {0: extra()}}}, path)
+
+
+ODD_SAVERS = {
+    "the old format": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "protocol 3": lambda state, path: torch.save(state, path, pickle_protocol=3),
+    "packed again": packed_again(zipfile.ZIP_STORED),
+    "compressed": packed_again(zipfile.ZIP_DEFLATED),
+    "big-endian": packed_again(zipfile.ZIP_STORED, "big"),
+    "beside a sparse tensor": beside(lambda: torch.eye(3).to_sparse()),
+    "beside a compressed sparse tensor": beside(lambda: torch.eye(3).to_sparse_csr()),
+    "beside a quantized tensor": beside(lambda: torch.quantize_per_tensor(torch.eye(3), 0.1, 0, torch.qint8)),
+    "beside a tensor without values": beside(lambda: torch.empty(3, device="meta")),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ODD_SAVERS)
+def test_what_pytorchs_safe_loader_reads_is_read(tmp_path, kind):
+    trained = Scorer()
+    ODD_SAVERS[kind](trained.state_dict(), tmp_path / "saved")
+    torch.load(tmp_path / "saved", weights_only=True)
+    assert_serves(export(tmp_path, empty()), quantized(trained))
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_protocol_that_the_safe_loader_lacks_is_named(tmp_path, protocol, is_zip):
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    torch.save(Scorer().state_dict(), tmp_path / "saved", **options)
+    with pytest.raises(coldrow.ExportError, match=f"pickle protocol {protocol}"):
         export(tmp_path, empty())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(torch.Tensor.to_sparse, "is a sparse"), (lambda own: own.to("meta"), "was on the meta")]
+)
+def test_a_needed_tensor_that_cannot_be_read_is_named(tmp_path, change, message):
+    state = Scorer().state_dict()
+    torch.save(state | {"top.weight": change(state["top.weight"])}, tmp_path / "saved")
+    with pytest.raises(coldrow.ExportError, match=f"'top.weight' in .* {message}"):
+        export(tmp_path, empty())
+
+
+def test_safetensors_of_eight_bit_floats(tmp_path):
+    trained = Scorer()
+    state = {key: tensor.to(torch.float8_e4m3fn) for key, tensor in trained.state_dict().items()}
+    safetensors.torch.save_file(state, tmp_path / "saved")
+    trained.load_state_dict(state)
+    assert_serves(export(tmp_path, empty()), quantized(trained))
+
+
+class Tied(torch.nn.Module):
+    """Two tables and an output layer with one weight, and two layers with another."""
+
+    def __init__(self, device, tied=True):
+        super().__init__()
+        self.tables = EmbeddingBagCollection([table("user", 50, 8), table("item", 50, 8)], device=torch.device(device))
+        self.first, self.second, self.a_head = (torch.nn.Linear(8, size, device=device) for size in (8, 8, 50))
+        if tied:
+            user, item = self.tables.embedding_bags.values()
+            item.weight = user.weight = self.a_head.weight
+            self.second.weight = torch.nn.Parameter(self.first.weight.data)
+
+    def forward(self, features):
+        pooled = self.tables(features)
+        return self.a_head(self.first(pooled["user"]) * self.second(pooled["item"]))
+
+
+def test_weights_that_are_stored_once_for_several_names(tmp_path):
+    trained = Tied("cpu")
+    safetensors.torch.save_model(trained, tmp_path / "saved")
+    assert not any(
+        key.startswith(("tables", "second.weight")) for key in safetensors.torch.load_file(tmp_path / "saved")
+    )
+    assert_serves(export(tmp_path, Tied("meta"), dtype="fp32"), trained)
+    with pytest.raises(coldrow.ExportError, match=r"stores 'second\.weight' only as 'first\.weight'.*Tie them"):
+        export(tmp_path, Tied("meta", tied=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_gets_its_weights_from_the_checkpoint(tmp_path):
+    trained, model = Scorer(), empty()
+    model.top = torch.jit.script(model.top)
+    torch.save(trained.state_dict(), tmp_path / "saved")
+    assert_serves(export(tmp_path, model), quantized(trained))
+    assert not torch.equal(model.top.weight, trained.top.weight)
 
 
 def test_pickles_in_a_checkpoint_are_not_run(tmp_path):
@@ -134,7 +237,7 @@ def test_pickles_in_a_checkpoint_are_not_run(tmp_path):
     (tmp_path / "dcp").mkdir()
     (tmp_path / "dcp" / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
     torch.save({"flags": argparse.Namespace(), "other": MakesAFolder()}, tmp_path / "saved")
-    for name, message in (("dcp", "damaged"), ("saved", r"Save only model.state_dict\(\)")):
+    for name, message in (("dcp", "damaged"), ("saved", r"argparse.Namespace.*Save only model.state_dict\(\)")):
         with pytest.raises(coldrow.ExportError, match=message):
             open_checkpoint(tmp_path / name)
     assert not (tmp_path / "made").exists()
@@ -185,6 +288,16 @@ def test_a_builder_file_may_have_any_name(tmp_path, monkeypatch, name):
     (tmp_path / name).write_text("def build():\n    return 'from the file', ()\n")
     with pytest.raises(coldrow.ExportError, match=r"must be a torch\.nn\.Module, not str"):
         export_command(f"{tmp_path / name}:build", tmp_path)
+
+
+@pytest.mark.parametrize("source", ["import torchrec", "def build():\n    return None, ()"])
+def test_the_command_without_torchrec(tmp_path, source):
+    (tmp_path / "model.py").write_text(source)
+    hidden = "import sys; sys.modules['torchrec'] = None; from coldrow.cli import main; main()"
+    line = [sys.executable, "-c", hidden, "export", f"{tmp_path / 'model.py'}:build", tmp_path / "m"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "'torchrec' is not installed" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_delta_from_the_command_line(tmp_path, monkeypatch):

@@ -206,6 +206,32 @@ def test_a_layer_with_weight_norm(tmp_path):
     assert_serves(tmp_path, reference)
 
 
+class Counting(torch.nn.Module):
+    def forward(self, rows):
+        return rows.view(rows.size(0), 2, 8).sum(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("compiled", [torch.jit.script, lambda top: torch.jit.trace(top.eval(), torch.rand(3, 16))])
+def test_a_submodule_in_torchscript(tmp_path, compiled):
+    model = Scorer()
+    model.top = torch.nn.Sequential(model.top, torch.nn.BatchNorm1d(2), torch.nn.Dropout())
+    reference = quantized(model).eval()
+    model.top = compiled(model.top)
+    coldrow.export(model, tmp_path, kjt(bags()))
+    assert_serves(tmp_path, reference)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_that_cannot_be_exported_is_named(tmp_path):
+    model = Scorer()
+    model.top = torch.jit.script(Counting())
+    with pytest.raises(coldrow.ExportError, match="TorchScript fixes any size that it reads, so give 'top'"):
+        coldrow.export(model, tmp_path, kjt(bags()))
+    with pytest.raises(coldrow.ExportError, match="collection 'tables' is compiled to TorchScript"):
+        coldrow.export(Scorer(torch.jit.script(two_tables())), tmp_path, kjt(bags()))
+
+
 def test_a_parameter_as_an_output(tmp_path):
     scale = torch.nn.Parameter(torch.tensor([2.0, 3.0]))
     model = Around(two_tables(), lambda tables, features: {"user": tables(features)["user"], "scale": scale})

@@ -204,3 +204,24 @@ def test_export_tables_with_a_dense_module(tmp_path):
     with coldrow.load(tmp_path) as served:
         answer = served.predict(dense, {"user": sparse["user"]})
     assert_close(answer["default"], run(head, dense, run(quantized(tables), kjt(sparse))))
+
+
+class Shifted(torch.nn.Module):
+    def forward(self, dense, embeddings):
+        return dense + embeddings["plain"] + embeddings["keyed"] + embeddings["saved"]
+
+
+@pytest.mark.parametrize("floats", [">f2", ">f4", ">f8"])
+def test_arrays_of_the_other_byte_order(tmp_path, floats):
+    rows, ids = np.arange(12).reshape(3, 4).astype(floats), np.array([7, 2**40, 9], ">i8")
+    np.save(tmp_path / "rows.npy", rows)
+    tables = [
+        coldrow.Table("plain", np.load(tmp_path / "rows.npy", mmap_mode="r"), dtype="fp32"),
+        coldrow.Table("keyed", rows, ids=ids, scores=rows[:, 0], timestamps=np.ones(3, ">u4"), dtype="fp16"),
+        coldrow.Table.from_state_dict("saved", {"weight": rows, "weight_id": ids}, dtype="fp32"),
+    ]
+    coldrow.export_tables(tmp_path / "m", tables, dense=Shifted(), example_dense=rows)
+    one_each = np.ones(3, ">i4")
+    sparse = {"plain": (np.arange(3, dtype=">i4"), one_each), "keyed": (ids, one_each), "saved": (ids, one_each)}
+    with coldrow.load(tmp_path / "m") as served:
+        np.testing.assert_array_equal(served.predict(rows, sparse)["default"], 4 * rows)
