@@ -83,21 +83,29 @@ def assemble(
             check.rehearse(contents.reference)
         for source in spread:
             source.fetch_asked_rows()
-        return team.share(staging.publish(_checked(draft.manifest, contents, check, lineage)))[0]
+        return team.share(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
 
 
-def _checked(manifest: Manifest, contents: Contents, check: BundleCheck, lineage: Lineage) -> Manifest:
+def _checked(
+    staging: Staging, manifest: Manifest, contents: Contents, check: BundleCheck, lineage: Lineage
+) -> Manifest:
     weights = contents.dense.weights.values() if contents.dense else ()
     check.compare(
         contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights), lineage.base is not None
     )
     if not (contents.dense and manifest.dense):
         return manifest
-    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(_unpooled(contents))) is not None:
-        dense = manifest.dense.model_copy(update={"batchable": True, "merge_rules": rules})
-        return manifest.model_copy(update={"dense": dense})
-    log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
-    return manifest
+    dense, unpooled = manifest.dense, _unpooled(contents)
+    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(unpooled)) is not None:
+        dense = dense.model_copy(update={"batchable": True, "merge_rules": rules})
+    else:
+        log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
+    if batch := check.warm_up_batch(unpooled, _unpooled(contents, ["values"])):
+        data = safetensors.torch.save(contents.dense.weights, batch.metadata())
+        dense = dense.model_copy(update={"weights": staging.add(dense.weights.file, data)})
+    else:
+        log.warning("The model takes no made-up batch, so a server will not warm it up before its first request.")
+    return manifest.model_copy(update={"dense": dense})
 
 
 def _unpooled(contents: Contents, kinds: Sequence[InputKind] = ("rows", "values", "lengths", "weights")) -> set[str]:

@@ -10,7 +10,8 @@ import torch
 
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MergeRule, ShardSpec, TableSpec
-from ..errors import ExportError, InvalidArgumentError, quoted
+from ..bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
+from ..errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ..kernels.store import RowStore
 from ..runtime.model import Answer, Host, LoadedModel
 from ..runtime.request import Call
@@ -20,6 +21,7 @@ from .samples import Samples, Sizes
 Reference = Callable[[Samples], Any]
 _MOST_EXAMPLE_SAMPLES = 32
 _MIXED_SAMPLES = 7
+_WARM_UP_IDS = 2048  # Of a batch of several samples. Attention over unpadded rows takes the square of that in memory.
 _LOADED_BYTES = 1 << 20
 # Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
 _TOLERANCE = 1e-3
@@ -112,6 +114,31 @@ class BundleCheck:
             else:
                 return None
         return None if rules and by_integers is None else rules
+
+    def warm_up_batch(self, unpooled: Collection[str], by_id: Collection[str]) -> WarmUpBatch | None:
+        """A made-up batch that the bundle takes, if there is one. `by_id` has the features whose ids the model reads.
+
+        Of the example it keeps one sample's lengths, as models take those for granted. Its ids name no row if they can.
+        """
+        lengths = {name: bags.lengths for name, bags in self._example.sparse.items() if name in unpooled}
+        fullest = max(range(self._example.size), key=lambda sample: sum(own[sample] > 0 for own in lengths.values()))
+        ids = sum(int(own[fullest]) for own in lengths.values())
+        if ids > MOST_IDS:
+            return None
+        sizes = sorted({1, max(1, min(MOST_SAMPLES, _WARM_UP_IDS // max(1, ids)))})
+        for value in (1, 0):
+            bags = {n: Bag(id=value if n in by_id else -1, length=int(own[fullest])) for n, own in lengths.items()}
+            batch = WarmUpBatch(sizes=sizes, dense_value=value, bags=bags)
+            if taken := [size for size in sizes if self._takes(batch, size)]:
+                return batch.model_copy(update={"sizes": taken})
+        return None
+
+    def _takes(self, batch: WarmUpBatch, samples: int) -> bool:
+        try:
+            self._model.run([self._model.check("predict", batch.inputs(self._model.manifest, samples))])
+        except ColdrowError:
+            return False
+        return True
 
     def _keeps_apart(self, pool: Samples) -> bool | None:
         """None if the model does not take these samples."""

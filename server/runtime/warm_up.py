@@ -1,22 +1,26 @@
-"""Runs a model before it gets traffic."""
+"""Runs a model before it gets traffic, so that the first request does not pay for its set-up."""
 
 import contextlib
+import logging
 
-import numpy as np
-
-from ..errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from ..inputs import gather_inputs
+from ..bundle.warm_up_batch import WarmUpBatch
+from ..errors import BundleError, InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
 from .model import LoadedModel
+
+log = logging.getLogger(__name__)
 
 
 def warm_up(model: LoadedModel) -> None:
-    """Runs the dense part on empty bags, so that the first request does not pay for its set-up."""
-    if model.manifest.dense is None:
+    """Only with a batch that export has run. On a GPU, an index out of range in another would lose the CUDA context."""
+    fields = {"model": model.name, "version": model.version}
+    try:
+        batch = WarmUpBatch.of(model.bundle)
+    except BundleError as error:  # Such as one of a newer format. The model serves without it.
+        log.warning("version is not warmed up", extra=fields | {"error": str(error)})
         return
-    for samples in (1, 64):
-        empty = (np.empty(0, np.int64), np.zeros(samples, np.int64), np.empty(0, np.float32))
-        dense = {s.name: np.zeros([samples, *s.shape[1:]], s.dtype) for s in model.manifest.dense.inputs}
-        sparse = {feature.name: empty for feature in model.manifest.features}
-        # A model need not accept a made-up batch, and the server's limits may be below it. A shard may fail now.
-        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError, UnavailableError):
-            model.run([model.check("predict", gather_inputs(dense, sparse, None))])
+    if batch is None:
+        return
+    for samples in batch.sizes:
+        # The server's limits may be below the batch, a shard or a page may fail now, and a row may have changed.
+        with contextlib.suppress(InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError):
+            model.run([model.check("predict", batch.inputs(model.manifest, samples))])

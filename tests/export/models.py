@@ -11,6 +11,9 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionColl
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.kernels.store import RowStore
+from coldrow.runtime.loader import Loader
+from coldrow.runtime.model import Host
 from tests.reference import assert_close, bag_collection, kjt, random_bags, run, table
 
 LIMITS = {"user": 50, "item": 31}
@@ -89,6 +92,11 @@ def build_trained():
 
 def manifest_of(path):
     return ModelFolder.at(path).open().manifest
+
+
+def opened_as_a_server(bundle):
+    """With the warm-up, but without a process."""
+    return Loader(Host(RowStore(1 << 20)), 0, None, lambda: False, None).open(bundle)
 
 
 def shards_of(path):

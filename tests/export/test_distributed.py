@@ -9,7 +9,17 @@ import pytest
 import torch.distributed.checkpoint as dcp
 
 import coldrow
-from tests.export.models import TRAINED_LIMITS, Scorer, Trained, assert_serves, build_trained, manifest_of, shards_of
+from coldrow.bundle.folder import ModelFolder
+from tests.export.models import (
+    TRAINED_LIMITS,
+    Scorer,
+    Trained,
+    assert_serves,
+    build_trained,
+    manifest_of,
+    opened_as_a_server,
+    shards_of,
+)
 from tests.gloo import run_two_ranks
 from tests.reference import quantized
 
@@ -21,6 +31,8 @@ LIMITS = TRAINED_LIMITS | {"raw": 20}  # With ids that training never saw.
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     run_two_ranks("tests.export.ranks", folder)
+    for name in ("live", "inside"):
+        opened_as_a_server(ModelFolder.at(folder / name).open())
     return folder
 
 
@@ -98,5 +110,6 @@ def test_export_from_a_shell(folder, reference, tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.strip() == str(tmp_path / "m" / "1")
+    opened_as_a_server(ModelFolder.at(tmp_path / "m").open())
     assert shards_of(tmp_path / "m")["rows"] == [(0, 11, 0, 8, "cpu"), (11, 30, 0, 8, "ssd")]
     assert_serves(tmp_path / "m", reference, LIMITS)
