@@ -176,7 +176,7 @@ def test_rows_too_wide_for_the_gpu_kernel_are_refused_at_load(dtype, widest):
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="needs a build without CUDA")
 def test_fbgemms_cpu_wheel_is_refused_for_a_gpu():
-    with pytest.raises(coldrow.BundleError, match=r"coldrow\[cuda\]"):
+    with pytest.raises(coldrow.BundleError, match=r"pip install '\.\[cuda\]'"):
         fbgemm_kernel.FbgemmKernel([Slot(0, "sum", False, "int8", 8, 0, 0, ())], torch.device("cuda"))
 
 
