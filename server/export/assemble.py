@@ -100,7 +100,7 @@ def _checked(
         dense = dense.model_copy(update={"batchable": True, "merge_rules": rules})
     else:
         log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
-    if batch := check.warm_up_batch(unpooled, _unpooled(contents, ["values"])):
+    if batch := check.warm_up_batch(dense, unpooled, _unpooled(contents, ["values"])):
         data = safetensors.torch.save(contents.dense.weights, batch.metadata())
         dense = dense.model_copy(update={"weights": staging.add(dense.weights.file, data)})
     else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from ..bundle.folder import Bundle
-from ..bundle.manifest import MergeRule, ShardSpec, TableSpec
+from ..bundle.manifest import DenseSpec, MergeRule, ShardSpec, TableSpec
 from ..bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
 from ..errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ..kernels.store import RowStore
@@ -115,7 +116,7 @@ class BundleCheck:
                 return None
         return None if rules and by_integers is None else rules
 
-    def warm_up_batch(self, unpooled: Collection[str], by_id: Collection[str]) -> WarmUpBatch | None:
+    def warm_up_batch(self, dense: DenseSpec, unpooled: Collection[str], by_id: Collection[str]) -> WarmUpBatch | None:
         """A made-up batch that the bundle takes, if there is one. `by_id` has the features whose ids the model reads.
 
         Of the example it keeps one sample's lengths, as models take those for granted. Its ids name no row if they can.
@@ -129,16 +130,19 @@ class BundleCheck:
         for value in (1, 0):
             bags = {n: Bag(id=value if n in by_id else -1, length=int(own[fullest])) for n, own in lengths.items()}
             batch = WarmUpBatch(sizes=sizes, dense_value=value, bags=bags)
-            if taken := [size for size in sizes if self._takes(batch, size)]:
+            if taken := [size for size in sizes if self._takes(dense, batch, size)]:
                 return batch.model_copy(update={"sizes": taken})
         return None
 
-    def _takes(self, batch: WarmUpBatch, samples: int) -> bool:
+    def _takes(self, dense: DenseSpec, batch: WarmUpBatch, samples: int) -> bool:
         try:
-            self._model.run([self._model.check("predict", batch.inputs(self._model.manifest, samples))])
+            (answer,), _ = self._model.run([self._model.check("predict", batch.inputs(self._model.manifest, samples))])
         except ColdrowError:
             return False
-        return True
+        # A server holds a batchable model to this, and the draft is not batchable yet.
+        return not dense.batchable or all(
+            answer[spec.name].size == samples * math.prod(spec.shape[1:]) for spec in dense.outputs
+        )
 
     def _keeps_apart(self, pool: Samples) -> bool | None:
         """None if the model does not take these samples."""

@@ -118,6 +118,7 @@ class _Builder:
         """The step's value, or a list of them if it has several."""
         if step.operator is torch.ops.aten._assert_scalar.default:
             return self._require(self._value(step.args[0]))
+        assert isinstance(step.operator, torch._ops.OpOverload)
         schema = step.operator._schema
         given = dict(zip((argument.name for argument in schema.arguments), step.args, strict=False)) | step.kwargs
         inputs = [self._value(given.get(own.name, own.default_value), own.type) for own in schema.arguments]

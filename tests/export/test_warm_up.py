@@ -17,7 +17,7 @@ from coldrow.export.from_snapshot import publish
 from coldrow.process import ServerProcess
 from coldrow.sync.copier import Sync, Wanted
 from coldrow.sync.source import Source
-from tests.export.models import assert_same, opened_as_a_server, sequence_table, two_tables
+from tests.export.models import Around, assert_same, opened_as_a_server, sequence_table, two_tables
 from tests.formats.stored import HERE as FORMATS
 from tests.reference import kjt, on_ssd, quantized, randomized, run
 
@@ -92,6 +92,14 @@ def test_a_model_is_run_only_on_a_batch_that_it_takes(folder, name):
     assert (batch_of(folder / name) is None) == (name == "counts-from-2")
     if name != "reads-ids":
         assert not any(counts["ssd_reads"] for counts in model.table_counters().values())
+
+
+def test_a_model_of_one_row_a_sample_and_nothing_else(tmp_path):
+    """No operator fails on its empty bags. The output just has no rows."""
+    rows = randomized(EmbeddingCollection([sequence_table("target", 40, 8)]))
+    model = Around(rows, lambda own, features: own(features)["target"].values().view(features.stride(), 8) * 2)
+    coldrow.export(model, tmp_path, kjt({"target": ([1, 2], [1, 1])}))
+    assert opened_as_a_server(ModelFolder.at(tmp_path).open()).totals()["requests"] == 2
 
 
 def test_a_bundle_holds_nothing_of_the_examples_ids_and_values(models, folder, tmp_path):
