@@ -67,8 +67,8 @@ class Streamer:
     """Other keywords are those of `Client`. Use it from one thread.
 
     `publisher` names this stream of batches, and no two live streamers may share one. `send` and `step`
-    wait while `max_pending` batches are unacknowledged. After `patience` seconds without an answer from
-    the server, or if it refuses a batch, every call raises.
+    wait while `max_pending` batches are unacknowledged. After `patience` seconds of a server that is absent
+    or has no room, or if it refuses a batch, every call raises.
     """
 
     def __init__(
@@ -272,12 +272,10 @@ class Streamer:
                 if change.rows.dtype == pb.DATA_TYPE_UINT8:
                     change.row_type = part.tables[change.table].dtype
             try:
-                self._publish(request)
-                done += part.size
-            except ResourceExhaustedError:
-                if part.size == 1:
-                    raise
-                most_rows = (part.size + 1) // 2
+                if self._publish(request, can_split=part.size > 1):
+                    done += part.size
+                else:
+                    most_rows = (part.size + 1) // 2
             except InvalidArgumentError:
                 if not self._row_types_have_changed():
                     raise
@@ -286,30 +284,54 @@ class Streamer:
         known, self._tables = self._tables, {table.name: table for table in self._client.metadata().tables}
         return any(table.dtype != known.get(name, table).dtype for name, table in self._tables.items())
 
-    def _publish(self, request: pb.UpdateRequest) -> None:
+    def _publish(self, request: pb.UpdateRequest, can_split: bool) -> bool:
+        """False if it should go in parts. A busy server refuses a batch with the same status as one that is too large,
+        so a batch counts as too large when it is refused again right after the server had room for an empty one.
+        """
+        deadline = time.monotonic() + self._patience
         if self._sequence is None:  # A trainer that restarts under its old name goes on from there.
-            place, _ = self._insist(pb.UpdateRequest(model=self._model, publisher=self._publisher))
-            self._sequence = place.publisher_sequence
+            self._sequence = self._place(deadline).publisher_sequence
         self._sequence += 1
         request.publisher, request.sequence = self._publisher, self._sequence
-        response, was_repeated = self._insist(request)
-        if response.duplicate and not was_repeated:
+        for refusals in itertools.count():
+            try:
+                response, was_repeated = self._insist(request, deadline, _PASSING_STATUSES)
+            except ResourceExhaustedError:
+                response, was_repeated = self._place(deadline), True
+                if response.publisher_sequence < self._sequence:  # Or an attempt whose answer was lost has landed.
+                    if refusals and can_split:
+                        return False
+                    if not self._pause(refusals, deadline):
+                        raise
+                    continue
+            break
+        if response.duplicate and not (was_repeated or refusals):
             raise InvalidArgumentError(
                 f"Another streamer publishes as {quoted(self._publisher)}. Give each its own name."
             )
         self._update_sequence = response.update_sequence
+        return True
 
-    def _insist(self, request: pb.UpdateRequest) -> tuple[pb.UpdateResponse, bool]:
-        deadline = time.monotonic() + self._patience
+    def _place(self, deadline: float) -> pb.UpdateResponse:
+        """An empty batch, which queues as any other, tells where this publisher stands."""
+        request = pb.UpdateRequest(model=self._model, publisher=self._publisher)
+        return self._insist(request, deadline, (*_PASSING_STATUSES, "RESOURCE_EXHAUSTED"))[0]
+
+    def _insist(
+        self, request: pb.UpdateRequest, deadline: float, passing: tuple[str, ...]
+    ) -> tuple[pb.UpdateResponse, bool]:
         for attempt in itertools.count():
             try:
                 return self._client._call(self._client._updates.Update, request, None, safe=False), attempt > 0
             except Exception as error:
-                may_pass = getattr(error, "status", "") in _PASSING_STATUSES
-                pause = min(_LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 10))
-                if not may_pass or time.monotonic() > deadline or self._closing.wait(pause):
+                if getattr(error, "status", "") not in passing or not self._pause(attempt, deadline):
                     raise
         raise AssertionError("the attempts never run out")
+
+    def _pause(self, attempt: int, deadline: float) -> bool:
+        """Returns whether to try again."""
+        pause = min(_LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 10))
+        return time.monotonic() <= deadline and not self._closing.wait(pause)
 
     def _raise_if_failed(self) -> None:
         if self._error:
