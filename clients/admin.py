@@ -78,8 +78,10 @@ class AdminClient(Client):
             self._change(self._admin.CompactModel, pb.CompactModelRequest(model=model, evict=evict)).evicted_rows
         )
 
-    def discard_updates(self, model: str, after: int) -> None:
-        self._change(self._admin.DiscardUpdates, pb.DiscardUpdatesRequest(model=model, after_sequence=after))
+    def discard_updates(self, model: str, after: int) -> int | None:
+        """Returns how many updates it has destroyed, or None from a server that does not tell."""
+        done = self._change(self._admin.DiscardUpdates, pb.DiscardUpdatesRequest(model=model, after_sequence=after))
+        return done.discarded_updates if done.HasField("discarded_updates") else None
 
     def create_snapshot(self, model: str, name: str = "") -> pb.SnapshotInfo:
         return self._change(self._admin.CreateSnapshot, pb.CreateSnapshotRequest(model=model, name=name))

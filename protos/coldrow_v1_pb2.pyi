@@ -349,10 +349,12 @@ class DiscardUpdatesRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., after_sequence: _Optional[int] = ...) -> None: ...
 
 class DiscardUpdatesResponse(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "discarded_updates")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    DISCARDED_UPDATES_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    discarded_updates: int
+    def __init__(self, name: _Optional[str] = ..., discarded_updates: _Optional[int] = ...) -> None: ...
 
 class CreateSnapshotRequest(_message.Message):
     __slots__ = ("model", "name")

@@ -111,10 +111,12 @@ class OrderRequest(_message.Message):
     def __init__(self, to: _Optional[_Union[Addressee, _Mapping]] = ..., update: _Optional[bytes] = ..., discard_after: _Optional[int] = ..., advance_to: _Optional[int] = ...) -> None: ...
 
 class OrderResponse(_message.Message):
-    __slots__ = ("update",)
+    __slots__ = ("update", "discarded_updates")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
+    DISCARDED_UPDATES_FIELD_NUMBER: _ClassVar[int]
     update: bytes
-    def __init__(self, update: _Optional[bytes] = ...) -> None: ...
+    discarded_updates: int
+    def __init__(self, update: _Optional[bytes] = ..., discarded_updates: _Optional[int] = ...) -> None: ...
 
 class LendSnapshotRequest(_message.Message):
     __slots__ = ("to", "name", "digest")

@@ -63,8 +63,18 @@ def rollback(
     """Pin the version before the one that is serving."""
     _change(remote, lambda client: client.roll_back(model))
     if discard_after is not None:
-        with remote.admin(timeout=None) as client:
-            client.discard_updates(model, discard_after)
+        discard_updates(remote, model, discard_after)
+
+
+def discard_updates(remote: Remote, model: str, after: int) -> None:
+    with remote.admin(timeout=None) as client:
+        count = client.discard_updates(model, after)
+    if count is None:
+        show(f"No update after {after} is left.")
+    elif count:
+        show(f"Discarded {count:,} {'update' if count == 1 else 'updates'} after {after}.")
+    else:
+        show(f"There was no update after {after}, so nothing was discarded.")
 
 
 def _change(remote: Remote, change: Callable[[AdminClient], pb.ModelStatus]) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from ..display import show, show_table
 from ..protos import coldrow_v1_pb2 as pb
-from .models import ModelName
+from .models import ModelName, discard_updates
 from .remote import Remote, remote_command
 
 updates = typer.Typer(no_args_is_help=True, help="Compact, evict from or discard a running server's live updates.")
@@ -42,9 +42,7 @@ def discard(
     model: ModelName = "",
 ) -> None:
     """Undo the updates after a given one, for good."""
-    with remote.admin(timeout=None) as client:
-        client.discard_updates(model, after)
-    show(f"No update after {after} is left.")
+    discard_updates(remote, model, after)
 
 
 @snapshot.command()

@@ -39,6 +39,7 @@ _UPDATE_GAUGES = {
     "sequence": ("sequence", "The last update."),
     "log_bytes": ("size_bytes", "The batches that the update log keeps."),
     "overlay_fullness": ("fullness", "From 0 to 1. Compaction starts at a half, and updates wait at 1."),
+    "queued": ("queued", "Updates that wait or are being written. Past 64, they are refused."),
 }
 _WRITER_PATIENCE_SECONDS = 2
 _CACHE_GAUGES = {

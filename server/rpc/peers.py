@@ -34,9 +34,16 @@ class Peers:
     def answer(self, worker: int, handlers: sockets.Handlers) -> None:
         sockets.answer(self._socket(worker), handlers)
 
-    def ask(self, worker: int, question: str, *arguments: Any, patience_seconds: float | None = None) -> Any:
+    def ask(
+        self,
+        worker: int,
+        question: str,
+        *arguments: Any,
+        patience_seconds: float | None = None,
+        caller: sockets.Caller | None = None,
+    ) -> Any:
         socket, whom = self._socket(worker), f"Worker {worker}"
-        return sockets.ask(socket, whom, question, *arguments, patience_seconds=patience_seconds)
+        return sockets.ask(socket, whom, question, *arguments, patience_seconds=patience_seconds, caller=caller)
 
     def is_any_ready(self) -> bool:
         for worker in range(self.count):

@@ -8,7 +8,7 @@ from ..errors import InvalidArgumentError
 from ..links import Link
 from ..protos import links_pb2 as pb
 from .calls import Call, Method
-from .updates import Updates
+from .updates import PROBE_SECONDS, Updates, caller_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Replication"]
 
@@ -19,8 +19,8 @@ class Replication:
 
     def methods(self) -> dict[str, Method]:
         handlers: dict[str, Callable[[Any, Call], Any]] = {
-            "GetPosition": lambda _, call: pb.Position.FromString(self._ask("position", call.model_name)),
-            "CatchUp": lambda _, call: pb.Position.FromString(self._ask("catch_up", call.model_name)),
+            "GetPosition": self._position,
+            "CatchUp": lambda _, call: pb.Position.FromString(self._ask(call, "catch_up", call.model_name)),
             "ReadLog": self._read_log,
             "Order": self._order,
             "LendSnapshot": self._lend,
@@ -40,26 +40,32 @@ class Replication:
         call.model_name = call.repository.find(to.model).folder.name
         return handle(request, call)
 
+    def _position(self, _: pb.Addressee, call: Call) -> pb.Position:
+        return pb.Position.FromString(self._ask(call, "position", call.model_name, patience_seconds=PROBE_SECONDS))
+
     def _read_log(self, request: pb.ReadLogRequest, call: Call) -> pb.ReadLogResponse:
-        reply = self._ask("read_log", call.model_name, request.after, request.with_publishers)
+        reply = self._ask(call, "read_log", call.model_name, request.after, request.with_publishers)
         return pb.ReadLogResponse.FromString(reply)
 
     def _order(self, request: pb.OrderRequest, call: Call) -> pb.OrderResponse:
         if request.HasField("update"):
-            return pb.OrderResponse(update=self._updates.commit(call.model_name, request.update))
+            return pb.OrderResponse(update=self._updates.commit(call.model_name, request.update, caller_of(call)))
         if request.HasField("discard_after"):
-            self._updates.discard(call.model_name, request.discard_after)
-        elif 0 < request.advance_to < 2**62:
-            self._ask("advance", call.model_name, request.advance_to)
-        else:
+            count = self._updates.discard(call.model_name, request.discard_after, caller_of(call))
+            return pb.OrderResponse(discarded_updates=count)
+        if not 0 < request.advance_to < 2**62:
             raise InvalidArgumentError("The request names no change.")
+        self._ask(call, "advance", call.model_name, request.advance_to)
         return pb.OrderResponse()
 
     def _lend(self, request: pb.LendSnapshotRequest, call: Call) -> pb.LendSnapshotResponse:
-        return pb.LendSnapshotResponse(manifest=self._ask("lend", call.model_name, request.digest, request.name))
+        return pb.LendSnapshotResponse(manifest=self._ask(call, "lend", call.model_name, request.digest, request.name))
 
-    def _read_snapshot(self, request: pb.ReadSnapshotRequest, _: Call) -> pb.ReadSnapshotResponse:
-        return pb.ReadSnapshotResponse(data=self._ask("read_snapshot", request.name, request.file, request.offset))
+    def _read_snapshot(self, request: pb.ReadSnapshotRequest, call: Call) -> pb.ReadSnapshotResponse:
+        return pb.ReadSnapshotResponse(
+            data=self._ask(call, "read_snapshot", request.name, request.file, request.offset)
+        )
 
-    def _ask(self, question: str, *arguments: Any) -> Any:
-        return self._updates.writer().ask(question, *arguments)
+    def _ask(self, call: Call, question: str, *arguments: Any, patience_seconds: float | None = None) -> Any:
+        writer = self._updates.writer()
+        return writer.ask(question, *arguments, patience_seconds=patience_seconds, caller=caller_of(call))

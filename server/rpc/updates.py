@@ -1,17 +1,23 @@
 """`coldrow.v1.Updates`. The writer process does the work, so that none of it holds this process's GIL."""
 
+import math
+import threading
+import time
 from typing import Any
 
 from ..errors import BundleError, InvalidArgumentError, NotLoadedError
-from ..links import Links
+from ..links import Link, Links
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
 from ..runtime.repository import Repository
+from ..system.sockets import Caller, current_caller
 from ..updates.link import WriterLink
 from .calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
 _ORDER_SECONDS = 120
+_LOOK_SECONDS = 0.02
+PROBE_SECONDS = 10  # For a question that the writer answers without waiting for anything.
 
 
 class Updates:
@@ -32,21 +38,22 @@ class Updates:
             "ClearSnapshot": Method("change", self._clear),
         }
 
-    def commit(self, model: str, request: bytes) -> bytes:
+    def commit(self, model: str, request: bytes, caller: Caller) -> bytes:
         # The model is not kept: the batch may have to wait until everybody has let go of its overlay.
         writer, served = self.writer(), self._repository.find(model)
         while True:
             digest = served.get().digest
             try:
-                return writer.ask("update", model, digest, request)
+                return writer.ask("update", model, digest, request, caller=caller)
             except NotLoadedError:
                 if served.get().digest == digest:  # Otherwise a swap has overtaken the batch.
                     raise
 
-    def discard(self, model: str, after: int) -> None:
+    def discard(self, model: str, after: int, caller: Caller) -> int:
         served = self._repository.find(model)
-        self.writer().ask("discard", served.get().origin, after)
+        count = self.writer().ask("discard", served.get().origin, after, caller=caller)
         served.refresh()
+        return count
 
     def writer(self) -> WriterLink:
         if self._is_front:
@@ -58,39 +65,65 @@ class Updates:
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
         model = call.model_name = self._repository.find(request.model).folder.name
         if self._orderer is None:
-            return pb.UpdateResponse.FromString(self.commit(model, request.SerializeToString()))
+            return pb.UpdateResponse.FromString(self.commit(model, request.SerializeToString(), caller_of(call)))
         order = links_pb2.OrderRequest(to=self._orderer.addressee(model), update=request.SerializeToString())
-        timeout = min(call.context.time_remaining() or _ORDER_SECONDS, _ORDER_SECONDS)
-        return pb.UpdateResponse.FromString(self._orderer.call("Order", order, timeout).update)
+        return pb.UpdateResponse.FromString(_order(self._orderer, order, caller_of(call)).update)
 
-    def _compact(self, request: pb.CompactModelRequest, _: object) -> pb.CompactModelResponse:
+    def _compact(self, request: pb.CompactModelRequest, call: Call | None) -> pb.CompactModelResponse:
         served = self._repository.find(request.model)
-        evicted = self.writer().ask("compact", served.get().origin, request.evict)
+        evicted = self.writer().ask("compact", served.get().origin, request.evict, caller=caller_of(call))
         served.refresh()
         return pb.CompactModelResponse(name=served.folder.name, evicted_rows=evicted)
 
-    def _discard(self, request: pb.DiscardUpdatesRequest, _: object) -> pb.DiscardUpdatesResponse:
+    def _discard(self, request: pb.DiscardUpdatesRequest, call: Call | None) -> pb.DiscardUpdatesResponse:
         if not request.HasField("after_sequence"):
             raise InvalidArgumentError("Give `after_sequence`, the last update to keep.")
         served = self._repository.find(request.model)
         model, after = served.folder.name, request.after_sequence
-        if self._orderer:
-            order = links_pb2.OrderRequest(to=self._orderer.addressee(model), discard_after=after)
-            self._orderer.call("Order", order, _ORDER_SECONDS)
-            served.refresh()
-        else:
-            self.discard(model, after)
-        return pb.DiscardUpdatesResponse(name=model)
+        if self._orderer is None:
+            return pb.DiscardUpdatesResponse(name=model, discarded_updates=self.discard(model, after, caller_of(call)))
+        order = links_pb2.OrderRequest(to=self._orderer.addressee(model), discard_after=after)
+        done = _order(self._orderer, order, caller_of(call))
+        served.refresh()
+        count = done.discarded_updates if done.HasField("discarded_updates") else None
+        return pb.DiscardUpdatesResponse(name=model, discarded_updates=count)
 
-    def _snapshot(self, request: pb.CreateSnapshotRequest, _: object) -> pb.SnapshotInfo:
-        return _info(self.writer().ask("snapshot", self._repository.find(request.model).get().origin, request.name))
+    def _snapshot(self, request: pb.CreateSnapshotRequest, call: Call | None) -> pb.SnapshotInfo:
+        origin = self._repository.find(request.model).get().origin
+        return _info(self.writer().ask("snapshot", origin, request.name, caller=caller_of(call)))
 
-    def _snapshots(self, *_: object) -> pb.ListSnapshotsResponse:
-        return pb.ListSnapshotsResponse(snapshots=map(_info, self.writer().ask("snapshots")))
+    def _snapshots(self, _: object, call: Call | None) -> pb.ListSnapshotsResponse:
+        found = self.writer().ask("snapshots", patience_seconds=PROBE_SECONDS, caller=caller_of(call))
+        return pb.ListSnapshotsResponse(snapshots=map(_info, found))
 
-    def _clear(self, request: pb.ClearSnapshotRequest, _: object) -> pb.ListSnapshotsResponse:
-        self.writer().ask("clear", request.name, list(request.tables))
-        return self._snapshots()
+    def _clear(self, request: pb.ClearSnapshotRequest, call: Call | None) -> pb.ListSnapshotsResponse:
+        self.writer().ask("clear", request.name, list(request.tables), caller=caller_of(call))
+        return self._snapshots(None, call)
+
+
+def caller_of(call: Call | None) -> Caller:
+    """There is no call here when another worker has passed it on."""
+    if call is None:
+        return current_caller()
+    remaining = call.context.time_remaining()
+    return Caller(call.context.is_active, math.inf if remaining is None else time.monotonic() + remaining, call.began)
+
+
+def _order(first: Link, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
+    """The first server gets the caller's deadline, and hears at once if the caller leaves."""
+    caller.check()
+    call, done = (
+        first.start("Order", request, min(caller.deadline - time.monotonic(), _ORDER_SECONDS)),
+        threading.Event(),
+    )
+    call.add_done_callback(lambda _: done.set())
+    try:
+        while not done.wait(_LOOK_SECONDS):
+            caller.check()
+    except BaseException:
+        call.cancel()
+        raise
+    return first.finish(call)
 
 
 def _info(metadata: dict[str, Any]) -> pb.SnapshotInfo:

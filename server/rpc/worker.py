@@ -22,10 +22,11 @@ from ..runtime.model import LoadedModel
 from ..runtime.versions import Wish
 from ..settings import Settings
 from ..updates.link import WriterLink
-from .calls import Method
+from .calls import Call, Method
 from .listen import Registry
 from .peers import Peers
 from .server import Server
+from .updates import caller_of
 
 log = logging.getLogger(__name__)
 
@@ -124,8 +125,8 @@ class Worker(Server):
         return Registry(self._peers.metrics)
 
     def _admin_methods(self) -> dict[str, Method]:
-        def forward(name: str, request: Any, _: object) -> Any:
-            return self._peers.ask(_LEADER, "admin", name, request)
+        def forward(name: str, request: Any, call: Call) -> Any:
+            return self._peers.ask(_LEADER, "admin", name, request, caller=caller_of(call))
 
         return {
             name: method if name == "GetMetrics" else Method(method.level, functools.partial(forward, name))

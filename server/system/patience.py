@@ -35,6 +35,10 @@ class PatientLock:
         self._what, self._lock = what, threading.Lock()
         self._holder: ThreadClock | None = None
 
+    @property
+    def is_free(self) -> bool:
+        return not self._lock.locked()
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         seen, moved_at = None, time.monotonic()

@@ -34,6 +34,10 @@ _PAUSE_AFTER_FAILURE_SECONDS = 0.5
 Handlers = Mapping[str, Callable[..., Any]]
 
 
+class AbsentError(UnavailableError):
+    """No process listens, or it has ended without an answer."""
+
+
 class WithFiles(NamedTuple):
     """An answer that hands descriptors over. The asker owns them from then on."""
 
@@ -112,7 +116,7 @@ def ask(
             raise UnavailableError(
                 f"{whom} cannot be asked, as the server has too many open files. Raise its limit (ulimit -n)."
             ) from None
-        raise UnavailableError(f"{whom} does not answer. It may be restarting: try again.") from None
+        raise AbsentError(f"{whom} does not answer. It may be restarting: try again.") from None
     if isinstance(frame.value, ColdrowError):
         raise type(frame.value)(*frame.value.args)  # The value itself would be in a cycle with the callers' frames.
     return WithFiles(frame.value, frame.files) if frame.files else frame.value

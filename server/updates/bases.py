@@ -1,6 +1,7 @@
 """The bases that compaction has made of a model's versions, in the state folder."""
 
 import contextlib
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -10,6 +11,7 @@ from ..bundle.documents import sync_folder, write_file
 from ..bundle.folder import Bundle
 from ..bundle.manifest import MANIFEST_NAME, Manifest
 from ..errors import BundleError
+from ..system.patience import rest
 from .batch import Batch
 from .changes import net_changes
 from .fold import Folding
@@ -35,7 +37,7 @@ class Bases:
                 f"{state.trimmed} have left the log (--update-log-size). Export it with update_sequence= set to the "
                 "last update that it stands for, or publish a snapshot."
             )
-        _require_files(base, origin)
+        require_files(base, origin)
         return base
 
     def start_of(self, digest: str, origin: Bundle) -> int:
@@ -66,7 +68,7 @@ class Bases:
             written_bytes += size_bytes
             early = started + written_bytes / self._bytes_a_second - time.monotonic()
             started -= min(0, early)  # Lost time is not made up in a burst.
-            time.sleep(max(0, early))
+            rest(early)
 
         path.mkdir()
         try:
@@ -99,7 +101,7 @@ class Bases:
         return [path for path in self.folder.iterdir() if path.name not in kept]
 
 
-def _require_files(base: Bundle, origin: Bundle) -> None:
+def require_files(base: Bundle, origin: Bundle) -> None:
     """A base on another disk points to the version's unchanged files, and follows a version that has moved."""
     for file in base.manifest.files():
         path = base.path / file
@@ -110,8 +112,7 @@ def _require_files(base: Bundle, origin: Bundle) -> None:
                 f"{origin.path} has gone, and updates need its rows. Put it back, or export a new version."
             )
         if base is not origin:
-            draft = base.path / ".link"
-            draft.unlink(missing_ok=True)
+            draft = base.path / f".{secrets.token_hex(8)}"
             with contextlib.suppress(FileNotFoundError):  # Whoever reads the file will name it.
                 origin.link(file, draft, may_point=True)
                 draft.replace(path)

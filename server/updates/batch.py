@@ -2,7 +2,7 @@
 
 import json
 import struct
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -76,10 +76,15 @@ class Batch(NamedTuple):
         head = json.dumps({"time": self.time, "tables": tables, **notes}).encode()
         return b"".join([_HEAD_SIZE.pack(len(head)), head, *(a.tobytes() for c in self.changes for a in c[3:])])
 
+    @staticmethod
+    def is_update(data: bytes) -> bool:
+        """Whether a client sent it. Among replicas, a discard or a version's jump is an entry too."""
+        head, _ = _head_of(data)
+        return bool(head["tables"]) or "publisher" in head
+
     @classmethod
     def from_bytes(cls, sequence: int, data: bytes) -> Self:
-        offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
-        head, changes = json.loads(data[_HEAD_SIZE.size : offset]), []
+        (head, offset), changes = _head_of(data), []
         if unknown := head.keys() - {"time", "tables", *_NOTES}:
             raise BundleError(f"Update {sequence} has {listed(sorted(unknown))}, of a newer format. Upgrade coldrow.")
         for table, dtype, dim, rows, deleted in head["tables"]:
@@ -93,6 +98,12 @@ class Batch(NamedTuple):
         notes = {name: head[name] for name in _NOTES if name in head}
         notes["follows"] = Mark(*head["follows"]) if "follows" in head else None
         return cls(sequence, head["time"], changes, **notes)
+
+
+def _head_of(data: bytes) -> tuple[dict[str, Any], int]:
+    """With the offset of what follows it."""
+    offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
+    return json.loads(data[_HEAD_SIZE.size : offset]), offset
 
 
 def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[TableChange]:

@@ -41,11 +41,17 @@ def net_changes(
     tables = {table.name: table for table in base.manifest.tables if only in (None, table.name)}
     with contextlib.ExitStack() as files:
         piles: dict[str, _Pile] = {}
+        spools: dict[int, Spool] = {}  # By the size of a row, so that many tables take few descriptors.
+
+        def spool_for(table: TableSpec) -> Spool:
+            if (width := row_bytes(table.dtype, table.dim)) not in spools:
+                spools[width] = files.enter_context(contextlib.closing(Spool(scratch, width)))
+            return spools[width]
 
         def add(change: TableChange, time: int) -> None:
             if change.table in tables and (fitted := change.fitted_to(tables[change.table])):
                 if change.table not in piles:
-                    piles[change.table] = _Pile(tables[change.table], files, scratch)
+                    piles[change.table] = _Pile(tables[change.table], spool_for(tables[change.table]))
                 piles[change.table].add(fitted, time)
 
         for table in tables.values():
@@ -55,15 +61,16 @@ def net_changes(
         for batch in batches:
             for change in batch.changes:
                 add(change, batch.time)
+        for spool in spools.values():
+            spool.finish()
         return {name: pile.net() for name, pile in piles.items() if pile.size}
 
 
 class _Pile:
     _ITEM = np.dtype([("id", "<i8"), ("place", "<i8"), ("time", "<u4"), ("score", "<f4")])
 
-    def __init__(self, table: TableSpec, files: contextlib.ExitStack, scratch: Path | None) -> None:
-        self._table, self._items, self.size = table, bytearray(), 0
-        self._spool = files.enter_context(contextlib.closing(Spool(scratch, row_bytes(table.dtype, table.dim))))
+    def __init__(self, table: TableSpec, spool: Spool) -> None:
+        self._table, self._spool, self._items, self.size = table, spool, bytearray(), 0
 
     def add(self, change: TableChange, time: int) -> None:
         count = len(change.ids)
@@ -85,7 +92,6 @@ class _Pile:
         counts = numbers > np.repeat(last_deletion, lasts + 1 - firsts)
         scores = np.add.reduceat(np.where(counts, items["score"], 0), firsts, dtype=np.float64)
 
-        self._spool.finish()
         last = items[lasts]
         return NetChange(keys[lasts], last["id"], last["place"], last["time"], scores, last_deletion >= 0, self._spool)
 

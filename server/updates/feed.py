@@ -17,12 +17,14 @@ import numpy as np
 
 from ..bundle.encoding import select_columns
 from ..bundle.folder import Bundle
-from ..bundle.manifest import TableSpec
+from ..bundle.manifest import MANIFEST_NAME, TableSpec
 from ..bundle.overlay import MOST_ROWS, map_index, rows_file
 from ..bundle.table_file import bypass_page_cache, write_at
-from ..errors import NotLoadedError
+from ..errors import NotLoadedError, UnavailableError
 from ..system import memory_files
 from .batch import Batch, TableChange
+from .copies import Copies
+from .presence import first_missing
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +48,18 @@ class Feed:
 
     def __init__(self, parent: Path, origin: Bundle, base: Bundle, index_bytes: int) -> None:
         self.origin, self.base, self.digest = origin, base, origin.manifest.digest()
+        self.copies, self.is_compacted = Copies(origin), base.path != origin.path
         self.folder = parent / secrets.token_hex(8)
         self.upserts: Counter[str] = Counter()
         self._tables = {table.name: (number, table) for number, table in enumerate(base.manifest.tables)}
         self._next_row: Counter[str] = Counter()
         self._row_bytes, self._most_row_bytes = 0, ROW_BYTES_AN_INDEX_BYTE * index_bytes
+        self._base_files = {MANIFEST_NAME, *base.manifest.files()}
         self._skipped: set[str] = set()
         self.hand_over()
 
-        self.folder.mkdir(parents=True)
+        parent.mkdir(exist_ok=True)
+        self.folder.mkdir()
         self._files = contextlib.ExitStack()
         try:
             for number, table in self._tables.values():
@@ -94,11 +99,13 @@ class Feed:
                     return files
         raise NotLoadedError("The server is reopening this model's updates. Try again.")
 
-    def move_to(self, origin: Bundle) -> None:
-        """A copy of a version has the same overlay, and the first folder may go."""
-        is_compacted = self.base.path != self.origin.path
-        self.base = Bundle(origin.name, self.base.path, origin.version, self.base.manifest) if is_compacted else origin
-        self.origin = origin
+    def base_for(self, origin: Bundle) -> Bundle:
+        """As a reader of that copy of the version sees it."""
+        return Bundle(origin.name, self.base.path, origin.version, self.base.manifest) if self.is_compacted else origin
+
+    def missing_from_base(self) -> Path | None:
+        """Of a compacted base, whose updates may have left the log."""
+        return first_missing(self.base.path, self._base_files) if self.is_compacted else None
 
     def fullness(self) -> float:
         numbered = 2 * max(self._next_row.values(), default=0) / MOST_ROWS  # With room for one batch's padding.
@@ -171,7 +178,11 @@ class Feed:
             own = select_columns(rows, table.dtype, *span)
             # Bands may differ in their rows a block. The rows before `first` in this one are only padding.
             blocks = geometry.sealed_blocks(np.pad(own, ((gap, 0), (0, 0))) if gap else own, block)
-            _write_directly(path, geometry.offset_of(block), blocks)
+            try:
+                _write_directly(path, geometry.offset_of(block), blocks)
+            except FileNotFoundError:
+                self.changes.supersede()
+                raise UnavailableError(f"{path} has gone. The server is making that overlay anew: try again.") from None
             end = max(end, (block + len(blocks)) * geometry.rows_per_block)
             self._row_bytes += blocks.nbytes
         self._next_row[table.name] = end

@@ -43,8 +43,8 @@ class Folding:
             eviction = EvictionPass(table, time.time()) if table.name in evict and table.eviction else None
             tables.append(self._table(merged, eviction))
             evicted |= {table.name: eviction.evicted} if eviction else {}
-        for change in changes.values():
-            change.spool.check()
+        for spool in {change.spool for change in changes.values()}:
+            spool.check()
         for spec in base.manifest.own_files():
             base.link(spec.file, self._target / spec.file)
         return Folded(base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence}), evicted)

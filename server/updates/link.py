@@ -4,9 +4,9 @@ import contextlib
 import logging
 import multiprocessing
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,18 @@ from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
 from ..errors import ColdrowError, UnavailableError
 from ..settings import Settings
-from ..system import sockets
+from ..system import patience, sockets
 from ..system.patience import StuckError
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder
-from ..system.sockets import Caller
+from ..system.sockets import AbsentError, Caller
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.25
 _OPEN_ATTEMPTS = 20
+_LISTEN_CHECK_SECONDS = 0.02
+_END_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
         return
     with scratch_folder() as folder:
         link, stop = WriterLink(folder / "writer.sock"), threading.Event()
-        process = _start(settings, link)
+        process = _start(settings, link, stop)
 
         def keep_alive() -> None:
             nonlocal process
@@ -67,9 +69,11 @@ def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
                 if not process.is_alive() and restarts.is_due:
                     log.error("writer ended, starting another", extra={"status": process.exitcode})
                     try:
-                        process = _start(settings, link)
+                        process = _start(settings, link, stop)
                         restarts.succeeded()
                     except (ColdrowError, OSError) as error:
+                        if stop.is_set():
+                            return
                         fields = {"error": str(error), "pause_seconds": restarts.failed()}
                         log.error("writer cannot start", extra=fields)
 
@@ -80,30 +84,41 @@ def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
         finally:
             stop.set()
             keeper.join()
-            process.kill()
-            process.join()
+            _end(process)
 
 
-def _start(settings: Settings, link: WriterLink) -> BaseProcess:
+def _start(settings: Settings, link: WriterLink, stop: threading.Event) -> BaseProcess:
     context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_write, args=(settings, link.socket, theirs), name="coldrow-writer")
+    process = context.Process(target=_write, args=(settings, link.socket), name="coldrow-writer")
     process.start()
-    theirs.close()
+    caller, end = Caller(lambda: not stop.is_set()), time.monotonic() + patience.STUCK_SECONDS
     try:
-        with ours:
-            if error := ours.recv():
-                raise error
-    except BaseException as error:
-        process.kill()
-        process.join()
-        if isinstance(error, EOFError):
-            raise UnavailableError("The writer of updates ended while it started. The log above tells why.") from None
+        while process.is_alive():
+            with contextlib.suppress(AbsentError):
+                link.ask("start", caller=caller)
+                return process
+            if time.monotonic() >= end:
+                raise StuckError(
+                    f"The writer of updates has not started in {patience.STUCK_SECONDS:g} seconds. "
+                    "Check the server's disks."
+                )
+            stop.wait(_LISTEN_CHECK_SECONDS)
+        raise UnavailableError("The writer of updates ended while it started. The log above tells why.")
+    except BaseException:
+        _end(process)
         raise
-    return process
 
 
-def _write(settings: Settings, socket: Path, report: Connection) -> None:
+def _end(process: BaseProcess) -> None:
+    """A process that waits for a disk may outlast SIGKILL. It keeps the state folder locked until it has gone."""
+    process.kill()
+    process.join(_END_SECONDS)
+    if process.is_alive():
+        log.error("the writer does not end, and is left behind", extra={"pid": process.pid})
+        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]  # Or Python's exit would wait.
+
+
+def _write(settings: Settings, socket: Path) -> None:
     from .writer import run
 
-    run(settings, socket, report)
+    run(settings, socket)

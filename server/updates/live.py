@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import shutil
-import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -18,19 +16,24 @@ from ..bundle.folder import Bundle
 from ..errors import InvalidArgumentError, NotLoadedError, ResourceExhaustedError, StorageError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
-from . import feed as feeds
-from .bases import Bases
+from ..system.patience import PatientLock
+from ..system.sockets import Caller
+from .bases import Bases, require_files
 from .batch import Batch, checked_changes
 from .feed import Feed
 from .log import BaseRecord, UpdateLog
+from .overlays import Overlays
+from .presence import Alarm, LogFiles
+from .queue import keep_waiting
 from .safeguards import Witness
+from .turns import Turns
 
 log = logging.getLogger(__name__)
 
 # Of an overlay. What is left when compaction starts takes the updates that come meanwhile.
 COMPACTED_FROM = 0.5
 _MOST_A_BATCH = 0.25
-_PATIENCE_SECONDS = 20
+_LOOK_SECONDS = 0.02
 _MOST_PUBLISHER_BYTES = 256
 _BATCHES_AT_ONCE = 64
 _SHARE_AT_ONCE = 1 / 512
@@ -51,42 +54,52 @@ class _Work:
 
 
 class LiveModel:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    """Reading its figures, and opening a version that has an overlay, take no lock."""
+
+    def __init__(self, folder: Path, settings: Settings, witness: Witness | None = None) -> None:
         self.folder, self._index_bytes = folder, settings.update_index_size
         self._is_replicated = settings.replicates
-        self._overlays = folder / "overlays"
-        for own in (self._overlays, folder / "bases", folder / "log"):
-            make_folder(own)
-        # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
-        self._orphans = list(self._overlays.iterdir())
-        self.log = UpdateLog(folder / "log", witness=Witness(folder))
+        for own in ("overlays", "bases", "log"):
+            make_folder(folder / own)
+        self.log = UpdateLog(folder / "log", witness=witness or Witness(folder))
+        try:
+            self._log_files = LogFiles(self.log.path, self.log.table_files)
+            self._overlays = Overlays(folder / "overlays")
+        except BaseException:
+            self.log.close()
+            raise
         self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, self._index_bytes // 32)
-        self._lock = threading.Condition()  # For the log's changes, and all that follows.
-        self.feeds: list[Feed] = []
+        self._lock = PatientLock("A write to the state folder")  # For the log's changes, and all that follows.
+        self._turns = Turns("A compaction")  # By version.
+        self._log_alarm, self._base_alarm = Alarm(), Alarm()
         self.counts: Counter[str] = Counter()
-        self._works: list[_Work] = []
-        self._turns: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # By version.
+        self._works: list[_Work] = []  # One may leave without the lock.
         self.upkeep_error = ""
-        self._lifeline = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # Nothing is written to it. Readers see it end.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, StorageError):
             self.tidy()  # The first overlay may need the space.
 
     def close(self) -> None:
-        """Leaves things as the end of its process would."""
-        for fd in self._lifeline:
-            os.close(fd)
+        self._overlays.close()
         self.log.close()
 
     def hold(self, feed: Feed) -> list[int]:
         """The descriptors that an `Overlay` takes over."""
-        return feed.hold(self._lifeline[0])
+        return self._overlays.hold(feed)
 
     def current(self, digest: str) -> Feed | None:
-        return next((f for f in list(self.feeds) if f.digest == digest and not f.changes.superseded), None)
+        return self._overlays.current(digest)
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return self._overlays.feeds
 
     @property
     def has_orphans(self) -> bool:
-        return bool(self._orphans)
+        return bool(self._overlays.orphans)
+
+    @property
+    def has_lost_its_log(self) -> bool:
+        return self._log_alarm.missing is not None
 
     @property
     def settled(self) -> int:
@@ -97,12 +110,10 @@ class LiveModel:
     def open(self, origin: Bundle) -> Feed:
         """The version's overlay, with every update in it."""
         digest = origin.manifest.digest()
-        with self._lock:
-            if feed := self._handed_over(digest, origin):
-                return feed
-            turn = self._turns[digest]
-        with turn:
-            with self._lock:
+        if not self.has_lost_its_log and (feed := self._handed_over(digest, origin)):
+            return feed
+        with self._turns.of(digest):
+            with self._writing():
                 if feed := self._handed_over(digest, origin):
                     return feed
                 if origin.manifest.update_sequence > self.log.state.sequence:
@@ -115,9 +126,7 @@ class LiveModel:
 
     def compact(self, origin: Bundle, evict: Collection[str] = ()) -> dict[str, int]:
         """Returns the rows evicted from each table."""
-        with self._lock:
-            turn = self._turns[origin.manifest.digest()]
-        with turn, self._working(origin) as (work, base):
+        with self._turns.of(origin.manifest.digest()), self._working(origin) as (work, base):
             started = time.monotonic()
             base, evicted = self._fold(origin, base, work, evict)
             self._make_feed(origin, base, work)
@@ -125,27 +134,26 @@ class LiveModel:
         log.info("compacted", extra=fields | {"evicted": evicted, "seconds": round(time.monotonic() - started, 3)})
         return evicted
 
-    def commit(self, digest: str, request: pb.UpdateRequest) -> pb.UpdateResponse:
+    def commit(self, digest: str, request: pb.UpdateRequest, caller: Caller | None = None) -> pb.UpdateResponse:
         """`digest` is that of the serving version, against which the batch is checked."""
         publisher, sequence = request.publisher, request.sequence if request.HasField("sequence") else None
         if len(publisher.encode()) > _MOST_PUBLISHER_BYTES:
             raise InvalidArgumentError(f"A publisher's name has up to {_MOST_PUBLISHER_BYTES} bytes.")
         if bool(publisher) != (sequence is not None) and (request.changes or not publisher):
             raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
-        serving = next((feed for feed in list(self.feeds) if feed.digest == digest), None)
+        serving = next((feed for feed in self.feeds if feed.digest == digest), None)
         if serving is None:
             raise NotLoadedError("The server is reopening this model's updates. Try again.")
         batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest), publisher, sequence)
         self._check_size(batch, serving)
 
-        with self._lock:
-            self._wait_for_room(batch)
+        with self._room_for(batch, caller or Caller()):
             last = self.log.last_of(publisher) if publisher else None
             is_duplicate = last is not None and sequence is not None and sequence <= last
             if is_duplicate:
                 self.counts["duplicates"] += 1
             elif batch.changes or sequence is not None:
-                self._apply(batch._replace(sequence=self.log.state.sequence + 1))
+                self._apply(batch._replace(sequence=self.log.state.sequence + 1), caller)
                 last = sequence
             return pb.UpdateResponse(
                 update_sequence=self.log.state.sequence, duplicate=is_duplicate, publisher_sequence=last
@@ -153,29 +161,46 @@ class LiveModel:
 
     def take(self, batch: Batch) -> None:
         """Applies an entry that has its sequence already."""
-        with self._lock:
-            self._wait_for_room(batch)
+        with self._room_for(batch, Caller()):
             self._apply(batch)
 
     def wait_for_readers(self) -> None:
         """A writer that died may have logged an entry that the readers of its overlays lack."""
-        with self._lock:
-            self._wait_for_room(Batch(0, 0, []))
+        with self._room_for(Batch(0, 0, []), Caller()):
+            pass
 
-    def discard_after(self, origin: Bundle, sequence: int) -> None:
-        with self._lock:
+    def why_waiting(self) -> str:
+        if self.has_orphans:
+            return "Updates wait for the server to reopen them. If this lasts, its log tells why."
+        if all(feed.fullness() < COMPACTED_FROM for feed in self.feeds):
+            cause = "the state folder's disk or another server" if self._is_replicated else "the state folder's disk"
+            return f"Updates wait behind earlier ones, which {cause} holds up. Try again."
+        if self.upkeep_error:
+            return f"Updates wait for a compaction, which fails: {self.upkeep_error.rstrip('.')}."
+        return "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
+
+    def require_log(self) -> None:
+        with self._writing():
+            pass
+
+    def discard_after(self, origin: Bundle, sequence: int, caller: Caller | None = None) -> int:
+        """Returns the number of updates that it has destroyed."""
+        with self._writing():
             if sequence < (oldest := self.oldest_discard(origin)):
                 raise InvalidArgumentError(
                     f"The updates up to {oldest} are part of version {origin.version}'s rows, or have left the "
                     "log. Discard after that one or a later one, or serve an older version first."
                 )
             if sequence >= self.log.state.sequence:
-                return
+                return 0
+            count = self.log.count_updates(sequence)
             if self._is_replicated:
-                self._apply(Batch(self.log.state.sequence + 1, int(time.time()), [], discard_after=sequence))
+                self._apply(Batch(self.log.state.sequence + 1, int(time.time()), [], discard_after=sequence), caller)
             else:
+                (caller or Caller()).confirm()
                 self.log.discard_after(sequence)
                 self._void_overlays()
+            return count
 
     def oldest_discard(self, origin: Bundle) -> int:
         state = self.log.state
@@ -184,7 +209,7 @@ class LiveModel:
 
     def mark_joined(self, origin: Bundle, base: Bundle | None, publishers: Mapping[str, int]) -> None:
         """`base` is what a peer has made of the version. Its folder moves among the bases."""
-        with self._lock:
+        with self._writing():
             records = []
             if base:
                 folder = base.path.rename(self._bases.folder / secrets.token_hex(8))
@@ -197,7 +222,7 @@ class LiveModel:
     def checkpointed(self, origin: Bundle, path: Path) -> Iterator[tuple[Bundle, int]]:
         """Checkpoints the log, and gives the base that goes with it, whose files stay meanwhile, and the sequence."""
         with self._working(origin) as (work, base):
-            with self._lock:
+            with self._writing():
                 work.check()
                 self.log.checkpoint(path)
                 sequence = self.log.state.sequence
@@ -205,56 +230,54 @@ class LiveModel:
 
     def trim(self, most_bytes: int) -> None:
         """Drops the oldest batches that every loaded version has folded in, if the log is too large."""
-        with self._lock:
+        with self._writing():
             excess = self.log.state.size_bytes - most_bytes
             # Whoever holds an orphan has yet to say which version it needs.
-            if excess <= 0 or self._orphans or not self.feeds or self._needed_after() <= self.log.state.trimmed:
+            if excess <= 0 or self.has_orphans or not self.feeds or self._needed_after() <= self.log.state.trimmed:
                 return
             work = _Work(set(), self._needed_after())
             self._works.append(work)
         try:
             through, size_bytes = self.log.oldest(excess + most_bytes // 8, work.after)
-            with self._lock:
+            with self._writing():
                 if work.is_void or through > self._needed_after() or not size_bytes:
                     return
                 self.log.trim(through, size_bytes)
         finally:
-            with self._lock:
-                self._works.remove(work)
+            self._works.remove(work)
         self.log.free_trimmed_space()
 
     def tidy(self) -> None:
         """Removes the overlays that no reader holds, and the bases that nothing needs."""
-        with self._lock:
+        with self._writing():
             if self.log.has_failed:  # It may have recorded a base that its state lacks.
                 return
-            self._orphans = [folder for folder in self._orphans if not feeds.remove_if_unheld(folder)]
-            # A version's next overlay waits for its readers, who still hold the one before.
-            waited_for = {feed.digest for feed in self.feeds if feed.changes.superseded}
-            closed = [
-                feed
-                for feed in self.feeds
-                if (feed.digest not in waited_for or feed.changes.superseded) and feed.close_if_unheld()
-            ]
-            self.feeds = [feed for feed in self.feeds if feed not in closed]
-            self._lock.notify_all()
-            if not self._works:  # A removal that has failed leaves a folder that nothing knows.
-                for folder in {*self._overlays.iterdir()} - {*self._orphans, *(feed.folder for feed in self.feeds)}:
-                    feeds.remove_if_unheld(folder)
-            in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in self._works))
-            leftovers = self._bases.leftovers(in_use)
-        for path in (*(feed.folder for feed in closed), *leftovers):
+            works = list(self._works)
+            leftovers = {*self._overlays.drop_unheld(), *(() if works else self._overlays.strays())}
+            in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in works))
+            with contextlib.suppress(FileNotFoundError):
+                leftovers.update(self._bases.leftovers(in_use))
+        for path in leftovers:
             shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Takes the lock. Nothing is written or removed unless the log is where a restart would look for it."""
+        with self._lock.held():
+            self._log_alarm.check(self._log_files.missing())
+            yield
 
     def _needed_after(self) -> int:
         """After a discard, a version may start from an older base than its overlay has."""
         starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
-        return min([self.settled, *starts, *(work.after for work in self._works)])
+        return min([self.settled, *starts, *(work.after for work in list(self._works))])
 
     def _handed_over(self, digest: str, origin: Bundle) -> Feed | None:
         if feed := self.current(digest):
-            feed.move_to(origin)
             feed.hand_over()
+            feed.copies.add(origin)
+            if feed.is_compacted:
+                require_files(feed.base, origin)
         return feed
 
     def _warn_of_older_updates(self, origin: Bundle, base: Bundle) -> None:
@@ -272,27 +295,29 @@ class LiveModel:
                 "Split it, or raise the server's --update-index-size."
             )
 
-    def _has_room(self, batch: Batch) -> bool:
-        return not self._orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds)
-
-    def _wait_for_room(self, batch: Batch) -> None:
-        if not self._lock.wait_for(lambda: self._has_room(batch), _PATIENCE_SECONDS):
-            if self._orphans:
-                raise UnavailableError("Updates wait for the server to reopen them. If this lasts, its log tells why.")
-            if self.upkeep_error:
-                raise UnavailableError(f"Updates wait for a compaction, which fails: {self.upkeep_error.rstrip('.')}.")
-            raise UnavailableError(
-                "Updates wait for a compaction. Try again, or raise --update-index-size or --compaction-rate."
-            )
+    @contextlib.contextmanager
+    def _room_for(self, batch: Batch, caller: Caller) -> Iterator[None]:
+        """Takes the lock, once every overlay that is read can take the batch."""
+        while True:
+            with self._writing():
+                lost = (feed.missing_from_base() for feed in self.feeds if not feed.changes.superseded)
+                self._base_alarm.check(next(filter(None, lost), None))
+                if not self.has_orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds):
+                    yield
+                    return
+            keep_waiting(caller, self.why_waiting)
+            time.sleep(_LOOK_SECONDS)
 
     def _void_overlays(self) -> None:
-        for work in self._works:
+        for work in list(self._works):
             work.is_void = True
         for feed in self.feeds:
             feed.changes.supersede()
 
-    def _apply(self, batch: Batch) -> None:
+    def _apply(self, batch: Batch, caller: Caller | None = None) -> None:
         written = [feed.write_rows([batch]) for feed in self.feeds]
+        if caller:
+            caller.confirm()
         try:
             self.log.append(batch)
         except StorageError as error:  # Nothing is lost: a full disk is the usual cause.
@@ -303,27 +328,27 @@ class LiveModel:
             feed.publish(entries, batch.sequence)
         upserts = sum(len(change.ids) for change in batch.changes)
         self.counts.update(batches=1, upserts=upserts, deletes=batch.size - upserts)
+        self._log_alarm.check(self._log_files.missing())
 
     @contextlib.contextmanager
     def _working(self, origin: Bundle) -> Iterator[tuple[_Work, Bundle]]:
-        with self._lock:
+        with self._writing():
             base = self._bases.newest_of(origin)
             work = _Work({base.path.name}, base.manifest.update_sequence, origin.manifest.digest())
             self._works.append(work)
         try:
             yield work, base
         finally:
-            with self._lock:
-                self._works.remove(work)
+            self._works.remove(work)
 
     def _fold(self, origin: Bundle, base: Bundle, work: _Work, evict: Collection[str]) -> tuple[Bundle, dict[str, int]]:
         name = secrets.token_hex(8)
-        with self._lock:
+        with self._writing():
             work.folders = {base.path.name, name}
         folded, evicted = self._bases.make(base, name, self.settled, evict, work.check)
-        with self._lock:
+        with self._writing():
             work.check()
-            loaded = {feed.digest for feed in self.feeds} | {own.digest for own in self._works}
+            loaded = {feed.digest for feed in self.feeds} | {own.digest for own in list(self._works)}
             self._bases.record(work.digest, folded, evicted, loaded)
         return folded, evicted
 
@@ -331,16 +356,14 @@ class LiveModel:
         """If the log has more than an overlay should start with, it is folded in first, if the disk has room."""
         most = 1 - _MOST_A_BATCH
         while True:
-            feed = Feed(self._overlays, origin, base, self._index_bytes)
+            feed = Feed(self._overlays.folder, origin, base, self._index_bytes)
             try:
                 if self._catch_up(feed, most):  # Most of it, while updates go on.
-                    with self._lock:
+                    with self._writing():
                         work.check()
                         if self._catch_up(feed, most):
-                            if old := self.current(feed.digest):
-                                old.changes.supersede()
                             feed.hand_over()
-                            self.feeds.append(feed)
+                            self._overlays.add(feed)
                             return feed
             except BaseException:
                 feed.remove()

@@ -95,6 +95,7 @@ class UpdateLog:
             self.state = LogState.from_bytes(stored, path) if stored else LogState()
             if witness and self.state.joined is not False:  # One that is being copied may start over.
                 witness.check(self.state.sequence)
+                witness.note(self.state.sequence)
         except BaseException:
             self.close()  # Or its lock would be the next attempt's error.
             raise
@@ -166,6 +167,13 @@ class UpdateLog:
             after = sequence
             yield sequence, data
         require_none(through)
+
+    def count_updates(self, after: int) -> int:
+        return sum(Batch.is_update(data) for _, data in self._stored(after, self.state.sequence))
+
+    def table_files(self) -> set[str]:
+        with self._errors():
+            return {Path(file["name"]).name for file in self._store.live_files()}
 
     def has_any(self, through: int) -> bool:
         return next(self._stored(self.state.trimmed, through), None) is not None
@@ -243,7 +251,9 @@ class UpdateLog:
         try:
             yield
         except Exception as error:  # rocksdict raises no narrower type.
-            raise StorageError(f"The update log {self.path} failed: {error}. Check the disk and its space.") from None
+            raise StorageError(
+                f"The update log {self.path} failed: {error}. Check the disk, its space and the limit of open files."
+            ) from None
 
 
 def _put_publisher(writes: Any, publisher: str, sequence: int) -> None:

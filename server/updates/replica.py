@@ -15,7 +15,9 @@ from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotYetErro
 from ..links import Link, Links, ask_all
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
+from ..system.sockets import Caller
 from .batch import Batch, Mark
+from .faults import explained
 from .feed import Feed
 from .joining import ASK_SECONDS, Joining, entries_of
 from .live import LiveModel
@@ -56,11 +58,11 @@ class Replica:
                 raise VersionNotYetError(f"The updates must first move on to sequence {sequence}. {error}") from None
         return self._model.open(origin)
 
-    def commit(self, digest: str, request: pb.UpdateRequest) -> pb.UpdateResponse:
+    def commit(self, digest: str, request: pb.UpdateRequest, caller: Caller | None = None) -> pb.UpdateResponse:
         with self._ordering():
-            return self._model.commit(digest, request)
+            return self._model.commit(digest, request, caller)
 
-    def discard_after(self, origin: Bundle, sequence: int) -> None:
+    def discard_after(self, origin: Bundle, sequence: int, caller: Caller | None = None) -> int:
         with self._ordering():
             for link, position in self._level("Nothing was changed.").items():
                 if sequence < position.oldest_discard:
@@ -68,7 +70,7 @@ class Replica:
                         f"On {link.name}, the updates up to {position.oldest_discard} are part of the rows, or have "
                         "left the log. Discard after that one or a later one, or serve an older version first."
                     )
-            self._model.discard_after(origin, sequence)
+            return self._model.discard_after(origin, sequence, caller)
 
     def advance(self, sequence: int) -> None:
         """An empty entry takes the logs to the sequence that a version was exported with."""
@@ -85,7 +87,7 @@ class Replica:
         state = self._model.log.state
         if not state.joined:
             return links_pb2.Position()
-        oldest = min((self._model.oldest_discard(feed.origin) for feed in list(self._model.feeds)), default=0)
+        oldest = min((self._model.oldest_discard(feed.origin) for feed in self._model.feeds), default=0)
         return links_pb2.Position(joined=True, **state.mark._asdict(), trimmed=state.trimmed, oldest_discard=oldest)
 
     def read_log(self, after: int, with_publishers: bool) -> links_pb2.ReadLogResponse:
@@ -153,8 +155,11 @@ class Replica:
             if not self._is_level:
                 self._level("Nothing was changed.")
             before = self._model.log.state.mark
-            yield
-            if self._model.log.state.mark != before:
+            try:
+                yield
+            finally:
+                self._is_level = self._model.log.state.mark == before
+            if not self._is_level:
                 self._level("Other servers have this change, and it will reach that one when it is back.")
 
     def _level(self, consequence: str) -> dict[Link, links_pb2.Position]:
@@ -206,9 +211,10 @@ class Replica:
                     with self._ordering():
                         pass
                 fault = ""
-            except (ColdrowError, OSError) as error:
+            except Exception as error:
                 if str(error) != fault:
-                    log.warning("replicas are out of touch", extra={"model": self._name, "error": str(error)})
+                    fields = {"model": self._name, "error": str(error)}
+                    log.warning("replicas are out of touch", extra=fields, exc_info=explained(error) is None)
                 fault = str(error)
 
 

@@ -43,29 +43,38 @@ class Witness:
     """Remembers a log's last sequence outside of it. RocksDB takes a lost end of its log for an unfinished write.
 
     It is written after the log has been synced, and is never synced itself: it may lag, but cannot be ahead.
+    A `copy` outside the state folder keeps a writer that replaces a dead one from taking another folder for this one.
     """
 
-    def __init__(self, model_folder: Path) -> None:
+    def __init__(self, model_folder: Path, copy: Path | None = None) -> None:
         self.path = model_folder / "acknowledged"
+        self._paths = [self.path, copy] if copy else [self.path]
+
+    @staticmethod
+    def read(path: Path) -> int | None:
+        with contextlib.suppress(OSError, struct.error):
+            data = path.read_bytes()
+            _, known, _ = _WITNESS.unpack(data)
+            return known if data == _sealed(known) else None
+        return None
 
     def note(self, sequence: int) -> None:
-        with contextlib.suppress(OSError):
-            fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                os.write(fd, _sealed(sequence))
-            finally:
-                os.close(fd)
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+                try:
+                    os.write(fd, _sealed(sequence))
+                finally:
+                    os.close(fd)
 
     def check(self, sequence: int) -> None:
-        with contextlib.suppress(OSError, struct.error):
-            data = self.path.read_bytes()
-            _, known, _ = _WITNESS.unpack(data)
-            if data == _sealed(known) and known > sequence:
-                raise StorageError(
-                    f"The update log in {self.path.parent} ends at update {sequence}, but {known} was acknowledged: "
-                    f"one of its files is damaged or missing. Restore a snapshot to a new state folder, or delete "
-                    f"{self.path} to go on without those updates."
-                )
+        ahead = {str(path): known for path in self._paths if (known := self.read(path) or 0) > sequence}
+        if ahead:
+            raise StorageError(
+                f"The update log in {self.path.parent} ends at update {sequence}, but {max(ahead.values())} was "
+                "acknowledged: one of its files is damaged or missing. Restore a snapshot to a new state folder, or "
+                f"delete {' and '.join(ahead)} to go on without those updates."
+            )
 
 
 def _sealed(sequence: int) -> bytes:

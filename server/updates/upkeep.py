@@ -5,8 +5,8 @@ import time
 
 from ..bundle.manifest import TableSpec
 from ..bundle.parts import held_share
-from ..errors import ColdrowError
 from ..settings import Settings
+from .faults import explained
 from .feed import Feed
 from .live import COMPACTED_FROM, LiveModel
 
@@ -23,23 +23,23 @@ class Upkeep:
         self._started, self._paused_until = time.time(), 0.0
 
     def run_once(self) -> None:
-        if time.monotonic() < self._paused_until:
+        if time.monotonic() < self._paused_until or self._model.has_lost_its_log:
             return
         try:
             self._model.trim(self._settings.update_log_size)  # First: it frees space, and compaction may fail for none.
-            feeds = list(self._model.feeds)
+            feeds = self._model.feeds
             # A version whose readers have yet to leave its last overlay would otherwise pile bases up.
             moving = {feed.digest for feed in feeds if feed.changes.superseded}
             for feed in (feed for feed in feeds if feed.digest not in moving):
                 evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
                 if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed):
-                    self._model.compact(feed.origin, evict)
+                    self._model.compact(feed.copies.best(), evict)
             self._model.upkeep_error = ""
         except Exception as error:
-            self._model.upkeep_error = str(error)
+            meaning = explained(error)
+            self._model.upkeep_error = str(meaning or f"{type(error).__name__}. The server's log has the details.")
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
-            expected = isinstance(error, ColdrowError | OSError)
-            log.error("compaction failed", extra={"error": str(error)}, exc_info=not expected)
+            log.error("compaction failed", extra={"error": str(meaning or error)}, exc_info=meaning is None)
 
     def _holds_the_log_back(self, feed: Feed) -> bool:
         updates, start = self._model.log, feed.base.manifest.update_sequence

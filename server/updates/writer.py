@@ -10,33 +10,31 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from ..bundle.folder import Bundle
+from google.protobuf.message import DecodeError
+
+from ..bundle.folder import Bundle, model_folders
 from ..bundle.manifest import MANIFEST_NAME
-from ..errors import (
-    ColdrowError,
-    InvalidArgumentError,
-    NotFoundError,
-    ResourceExhaustedError,
-    StorageError,
-    UnavailableError,
-    quoted,
-)
+from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
 from ..links import Links
 from ..protos import coldrow_v1_pb2 as pb
 from ..settings import Settings
 from ..system import sockets
 from ..system.allocator import keep_freed_memory
 from ..system.logs import configure_logging
+from ..system.patience import PatientLock
 from . import snapshots
+from .faults import explained
 from .feed import remove_if_unheld
 from .live import LiveModel
+from .presence import gone
+from .queue import UpdateQueue
 from .replica import Replica
-from .safeguards import Reserve
-from .state_folder import folder_of, lock_state_dir
+from .safeguards import Reserve, Witness
+from .state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
+from .turns import Turns
 from .upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -45,34 +43,62 @@ _TICK_SECONDS = 0.1
 _UPKEEP_NICENESS = 10
 
 
+class _Model(NamedTuple):
+    live: LiveModel
+    replica: Replica | None
+    queue: UpdateQueue
+
+    @property
+    def entrance(self) -> LiveModel | Replica:
+        return self.replica or self.live
+
+
 class Writer:
-    def __init__(self, settings: Settings) -> None:
+    """`run_dir` lasts as long as the server does, so it carries what a writer must tell its successor."""
+
+    def __init__(self, settings: Settings, run_dir: Path) -> None:
         assert settings.state_dir
-        self._settings, self._state_dir = settings, settings.state_dir.absolute()
-        self._models: dict[str, LiveModel] = {}
-        self._links = Links(settings) if settings.replicates else None
-        self._replicas: dict[str, Replica] = {}
-        self._opening, self._snapshotting = threading.Lock(), threading.Lock()
-        lock_state_dir(self._state_dir)
-        snapshots.remove_leftovers(self._state_dir / "snapshots")
-        orphans = list(self._state_dir.glob("updates/*/overlays/*"))
+        self._settings, self._state_dir, self._run_dir = settings, settings.state_dir.absolute(), run_dir
+        self._models: dict[str, _Model] = {}
+        self._links: Links | None = None
+        self._opening, self._snapshotting = Turns("Opening the update log"), PatientLock("A snapshot")
         self._reserve = Reserve(self._state_dir)
-        is_short = self._reserve.is_short()
-        # While readers remain, predictions go on, and the reserve is kept for a start without any.
-        if not [orphan for orphan in orphans if not remove_if_unheld(orphan)] and is_short:
-            self._reserve.release()
+        self._locked: os.stat_result | None = None  # The state folder, once this writer has started on it.
 
     def handlers(self) -> sockets.Handlers:
         methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
         for_peers = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
-        return {method.__name__: _explaining_disk_errors(method) for method in (*methods, *for_peers, self.figures)}
+        return {own.__name__: _explaining(own) for own in (self.start, *methods, *for_peers, self.figures)}
+
+    def start(self) -> None:
+        self._links = Links(self._settings) if self._settings.replicates else None
+        try:
+            locked = os.fstat(lock_state_dir(self._state_dir))
+        except FileNotFoundError:
+            raise gone(self._state_dir) from None
+        snapshots.remove_leftovers(self._state_dir / "snapshots")
+        orphans, is_short = list(self._state_dir.glob("updates/*/overlays/*")), self._reserve.is_short()
+        # While readers remain, predictions go on, and the reserve is kept for a start without any.
+        if not [orphan for orphan in orphans if not remove_if_unheld(orphan)] and is_short:
+            self._reserve.release()
+        warn_of_unused_logs(self._state_dir, [folder.name for folder in model_folders(self._settings.path)])
+        self._locked = locked
+        threading.Thread(target=self._keep_tidy, name="coldrow-tidy", daemon=True).start()
 
     def open(self, origin: Bundle) -> sockets.WithFiles:
-        feed = self._entrance(origin.name).open(origin)
-        return sockets.WithFiles((feed.base, feed.folder), self._model(origin.name).hold(feed))
+        model = self._model(origin.name)
+        feed = model.entrance.open(origin)
+        return sockets.WithFiles((feed.base_for(origin), feed.folder), model.live.hold(feed))
 
-    def update(self, model: str, digest: str, request: bytes) -> bytes:
-        return self._entrance(model).commit(digest, pb.UpdateRequest.FromString(request)).SerializeToString()
+    def update(self, name: str, digest: str, data: bytes) -> bytes:
+        """It is decoded in its turn, so that a waiting update takes no more than its size."""
+        model = self._model(name)
+        with model.queue.turn(sockets.current_caller(), len(data)) as caller:
+            try:
+                request = pb.UpdateRequest.FromString(data)
+            except DecodeError:
+                raise InvalidArgumentError("The message is not a valid coldrow.v1.UpdateRequest.") from None
+            return model.entrance.commit(digest, request, caller).SerializeToString()
 
     def compact(self, origin: Bundle, evict: bool) -> dict[str, int]:
         tables = [table.name for table in origin.manifest.tables if evict and table.eviction]
@@ -80,15 +106,21 @@ class Writer:
             raise InvalidArgumentError(
                 f"No table of model {quoted(origin.name)} has an eviction policy. Export a virtual table with one."
             )
+        model = self._model(origin.name).live
         _yield_the_cpu()
-        return self._model(origin.name).compact(origin, tables)
+        return model.compact(origin, tables)
 
-    def discard(self, origin: Bundle, after: int) -> None:
-        self._entrance(origin.name).discard_after(origin, after)
+    def discard(self, origin: Bundle, after: int) -> int:
+        """It queues as an update does, or one that was given up could destroy the updates sent since."""
+        model = self._model(origin.name)
+        with model.queue.turn(sockets.current_caller(), 0) as caller:
+            return model.entrance.discard_after(origin, after, caller)
 
     def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
-        with self._snapshotting:
-            return snapshots.take(self._model(origin.name), origin, self._state_dir / "snapshots", name).metadata()
+        model = self._model(origin.name).live
+        with self._snapshotting.held():
+            model.require_log()
+            return snapshots.take(model, origin, self._state_dir / "snapshots", name).metadata()
 
     def snapshots(self) -> list[dict[str, Any]]:
         return [snapshot.metadata() for snapshot in snapshots.all_in(self._state_dir / "snapshots")]
@@ -110,72 +142,100 @@ class Writer:
 
     def lend(self, model: str, digest: str, name: str) -> bytes:
         """Returns the manifest of the snapshot's base."""
-        if (feed := self._model(model).current(digest)) is None:
+        if (feed := self._model(model).live.current(digest)) is None:
             raise NotFoundError("This server has not loaded that version.")
         with contextlib.suppress(NotFoundError):
             self.clear(name, [])
-        return (Path(self.snapshot(feed.origin, name)["path"]) / "base" / MANIFEST_NAME).read_bytes()
+        return (Path(self.snapshot(feed.copies.best(), name)["path"]) / "base" / MANIFEST_NAME).read_bytes()
 
     def read_snapshot(self, name: str, file: str, offset: int) -> bytes:
         return snapshots.read_chunk(self._state_dir / "snapshots", name, file, offset)
 
     def figures(self) -> dict[str, dict[str, Any]]:
         return {
-            name: model.log.state.model_dump(exclude={"bases"})
-            | dict(model.counts)
-            | {"fullness": max((feed.fullness() for feed in list(model.feeds)), default=0)}
-            for name, model in list(self._models.items())
+            name: live.log.state.model_dump(exclude={"bases"})
+            | dict(live.counts)
+            | {"fullness": max((feed.fullness() for feed in live.feeds), default=0), "queued": len(queue)}
+            for name, (live, _, queue) in list(self._models.items())
         }
 
-    def tidy(self) -> None:
-        for model in list(self._models.values()):
-            if model.log.has_failed:
-                time.sleep(_TICK_SECONDS)  # For the caller to get its error.
-                os._exit(1)
-            with contextlib.suppress(OSError):
-                model.tidy()
-        self._reserve.take()
-        if self._snapshotting.acquire(blocking=False):
-            with contextlib.suppress(OSError):
-                snapshots.remove_drafts(self._state_dir / "snapshots")
-            self._snapshotting.release()
+    @property
+    def has_failed(self) -> bool:
+        """Only opening a log again tells whether its last write is there."""
+        return any(model.live.log.has_failed for model in list(self._models.values()))
 
-    def _entrance(self, name: str) -> LiveModel | Replica:
-        return self._replica(name) if self._links else self._model(name)
+    def _keep_tidy(self) -> None:
+        while True:
+            for step in (*(model.live.tidy for model in list(self._models.values())), self._tidy_state_dir):
+                try:
+                    step()
+                except (ColdrowError, OSError):
+                    pass  # The calls that meet the same fault report it.
+                except Exception:
+                    log.exception("tidying the state folder failed")
+                    os._exit(1)
+            time.sleep(_TICK_SECONDS)
+
+    def _tidy_state_dir(self) -> None:
+        self._require_state_dir()
+        self._reserve.take()
+        if self._snapshotting.is_free:
+            with self._snapshotting.held():
+                snapshots.remove_drafts(self._state_dir / "snapshots")
+
+    def _require_state_dir(self) -> None:
+        if self._locked is None:
+            raise UnavailableError("The writer of updates is starting. Try again.")
+        if not (self._state_dir.exists() and os.path.samestat(self._state_dir.stat(), self._locked)):
+            raise gone(self._state_dir)
 
     def _replica(self, name: str) -> Replica:
-        self._model(name)
-        return self._replicas[name]
+        replica = self._model(name).replica
+        assert replica
+        return replica
 
-    def _model(self, name: str) -> LiveModel:
-        with self._opening:
-            if name not in self._models:
-                self._models[name] = model = LiveModel(folder_of(self._state_dir, name), self._settings)
-                threading.Thread(target=_keep_up, args=(Upkeep(model, self._settings),), daemon=True).start()
-                if self._links:
-                    self._replicas[name] = Replica(name, model, self._links)
-            return self._models[name]
+    def _model(self, name: str) -> _Model:
+        if name not in self._models:
+            with self._opening.of(name):
+                if name not in self._models:
+                    self._models[name] = self._open_model(name)
+        return self._models[name]
+
+    def _open_model(self, name: str) -> _Model:
+        self._require_state_dir()
+        folder = folder_of(self._state_dir, name)
+        copy = self._run_dir / f"{folder.name}.acknowledged"
+        if Witness.read(copy) and not (folder / "log").exists():
+            raise gone(folder / "log")
+        live = LiveModel(folder, self._settings, Witness(folder, copy))
+        try:
+            record_name(folder, name)
+            replica = Replica(name, live, self._links) if self._links else None
+            threading.Thread(target=_keep_up, args=(Upkeep(live, self._settings),), daemon=True).start()
+        except BaseException:
+            live.close()
+            raise
+        return _Model(live, replica, UpdateQueue(2 * self._settings.max_request_bytes, live.why_waiting))
 
 
-def run(settings: Settings, socket: Path, report: Connection) -> NoReturn:
+def run(settings: Settings, socket: Path) -> NoReturn:
     """Until it is killed or its parent ends. It is safe to end at any point, so it has no other way."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they come while the server drains.
         signal.signal(number, signal.SIG_IGN)
     configure_logging(settings.log_format, settings.log_level, worker="writer")
     keep_freed_memory()
+    writer = Writer(settings, socket.parent)
     try:
-        writer = Writer(settings)
-        sockets.answer(socket, writer.handlers())
-    except (ColdrowError, OSError) as error:
-        report.send(
-            error if isinstance(error, ColdrowError) else UnavailableError(f"The writer cannot start: {error}.")
-        )
+        sockets.answer(socket, writer.handlers(), needs_progress=True)
+    except OSError as error:
+        log.error("the writer cannot listen", extra={"socket": str(socket), "error": str(error)})
         os._exit(1)
-    report.send(None)
     parent = multiprocessing.parent_process()
     assert parent
-    while parent.is_alive():
-        writer.tidy()
+    while parent.is_alive():  # This thread keeps off the state folder, whose disk may hang.
+        if writer.has_failed:
+            time.sleep(_TICK_SECONDS)  # For the caller to get its error.
+            os._exit(1)
         parent.join(_TICK_SECONDS)
     shutil.rmtree(socket.parent, ignore_errors=True)
     os._exit(0)
@@ -193,20 +253,18 @@ def _yield_the_cpu() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _UPKEEP_NICENESS)
 
 
-def _explaining_disk_errors(method: Callable[..., Any]) -> Callable[..., Any]:
+def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def handle(*arguments: Any) -> Any:
         try:
             return method(*arguments)
         except ColdrowError:
             raise
-        except OSError as error:
-            if isinstance(error, FileNotFoundError) and method.__name__ != "update":
-                raise StorageError(f"{error.filename} is missing. Put it back, or export a new version.") from None
-            # An update that meets this has changed nothing, and clients may send it again.
-            kind = UnavailableError if method.__name__ == "update" else ResourceExhaustedError
-            raise kind(
-                f"The state folder cannot be written: {error}. Free some space there, or mend that, and try again."
-            ) from None
+        except Exception as error:
+            if (meaning := explained(error)) is None:
+                raise
+            # An update that meets one of these has changed nothing, and clients may send it again.
+            kind = UnavailableError if method.__name__ == "update" else type(meaning)
+            raise kind(*meaning.args) from None
 
     return handle

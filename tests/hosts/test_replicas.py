@@ -1,6 +1,7 @@
 """Replicas of a whole model, with TLS and tokens on their links."""
 
 import contextlib
+import signal
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
 from tests.serving.support import events, eventually
 from tests.serving.test_access import issue
-from tests.updates.support import Mirror, export_items, random_rows
+from tests.updates.support import Mirror, export_items, random_rows, writer_of
 
 from .support import SETTINGS, addresses, health, reserved_ports
 
@@ -33,7 +34,7 @@ def leave_a_history(state, origin, batches):
     model.compact(origin)
     model.trim(0)
     assert model.log.state.trimmed == len(batches)
-    model.log.close()
+    model.close()
 
 
 def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tmp_path):
@@ -61,6 +62,10 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
     def connect(replica, token="secret"):
         return stack.enter_context(AdminClient(f"127.0.0.1:{ports[replica]}", tls=tls, token=token, retries=0))
 
+    def failed_orders():
+        by_status = first.metrics().by("status", "requests_total", method="coldrow.links.v1.Replication/Order")
+        return sum(by_status.values()) - by_status["OK"]
+
     leave_a_history(tmp_path / "state-0", origin, [batch(), batch()])
     with reserved_ports(2) as ports, contextlib.ExitStack() as stack:
         empty = start(1, workers=2, health_port=0).wait("listening")
@@ -68,7 +73,7 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
         assert (health(probe_port), health(probe_port, "grpc.health.v1.Health")) == ("NOT_SERVING", "SERVING")
         with pytest.raises(coldrow.BundleError, match="has an empty disk"):
             connect(1).load("")
-        start(0).wait()
+        orderer = start(0).wait()
         assert events(empty.wait(), "joined")[0]["snapshot"]
         assert health(probe_port) == "SERVING"
         first, second = clients = connect(0), connect(1)
@@ -86,6 +91,20 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
         eventually(lambda: all(own.metrics().total("update_log_bytes") <= 16384 for own in clients))
         with pytest.raises(coldrow.InvalidArgumentError, match="have left the log"):
             second.discard_updates("", 2)
+
+        known = failed_orders()
+        last, writer = first.update(deletes={"item": []}).update_sequence, writer_of(orderer)
+        writer.send_signal(signal.SIGSTOP)
+        given_up = second._updates.Update.future(
+            update_request("", None, {"item": ids[:9]}, None, None), metadata=second._metadata
+        )
+        with pytest.raises(coldrow.DeadlineExceededError):
+            second.update(deletes={"item": ids[:9]}, timeout=0.5)
+        given_up.cancel()
+        eventually(lambda: failed_orders() == known + 2)
+        writer.send_signal(signal.SIGCONT)
+        assert second.update(deletes={"item": []}).update_sequence == last + 1
+        assert second.discard_updates("", last) == 1
 
         empty.stop()
         with pytest.raises(coldrow.UnavailableError, match=r"From replica 1 .* will reach that one"):

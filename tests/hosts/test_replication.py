@@ -14,7 +14,7 @@ from coldrow.clients.updates import update_request
 from coldrow.errors import NotYetError
 from coldrow.protos import links_pb2
 from coldrow.settings import Settings
-from coldrow.updates import live
+from coldrow.updates import queue
 from coldrow.updates.live import LiveModel
 from coldrow.updates.replica import Replica
 from tests.updates.support import DIM, export_items
@@ -146,7 +146,7 @@ def test_no_batch_is_acknowledged_while_a_dead_writers_readers_lack_it(running, 
     model.close()
     successor = LiveModel(model.folder, running.settings(replicas="a:1,b:1", replica=0))
     running.start_on(second, successor)
-    monkeypatch.setattr(live, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(queue, "PATIENCE_SECONDS", 0)
     with pytest.raises(coldrow.UnavailableError, match="reopen"):
         running.commit(first.to, 1)
     assert reader.is_superseded and reader.changes.sequence == 0

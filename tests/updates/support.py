@@ -1,12 +1,20 @@
 """Tables as dictionaries, against which a server is checked."""
 
+import contextlib
+import threading
+
 import numpy as np
 import psutil
 
 import coldrow
 from coldrow.bundle.encoding import decode, encode
+from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.admin import AdminClient
+from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
+from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.settings import Settings
+from coldrow.updates.link import running_writer
 from tests.serving.support import singles
 
 DIM = 8
@@ -54,6 +62,53 @@ def writer_of(server):
     """The child that has RocksDB open."""
     children = psutil.Process(server.process.pid).children()
     return next(child for child in children if any(file.path.endswith("log/LOCK") for file in child.open_files()))
+
+
+class Written:
+    """A real writer process, with the test in the place of a worker."""
+
+    def __init__(self, link, settings, origin):
+        self._link, self.ask, self.settings, self.origin = link, link.ask, settings, origin
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls, folder, origin=None, **settings):
+        rows = np.zeros((200, DIM), np.float32)
+        origin = origin or ModelFolder.at(export_items(folder, rows, table={"dtype": "fp32"})).open()
+        (folder / "state").mkdir(exist_ok=True)
+        settings = Settings(
+            path=folder / "models", state_dir=folder / "state", **{"update_index_size": "64KiB"} | settings
+        )
+        with running_writer(settings) as link:
+            yield cls(link, settings, origin)
+
+    def hold(self):
+        return self._link.open_overlay(self.origin, threading.Event())
+
+    def try_to_hold(self):
+        with contextlib.suppress(coldrow.UnavailableError):
+            return self.hold()
+
+    def send(self, value=None, ids=(0,), deletes=None, caller=None):
+        rows = None if value is None else {"item": (ids, np.full((len(ids), DIM), value, np.float32))}
+        request = update_request("", rows, None if deletes is None else {"item": deletes}, None, None)
+        reply = self.ask("update", "items", self.origin.manifest.digest(), request.SerializeToString(), caller=caller)
+        return pb.UpdateResponse.FromString(reply)
+
+    def figures(self):
+        return self.ask("figures")["items"]
+
+    def value(self):
+        """Of row 0."""
+        snapshot = coldrow.open_snapshot(self.ask("snapshot", self.origin, "")["path"])
+        value = snapshot.tables["item"].narrow(0, 0, 1)[0, 0].item()
+        snapshot.clear()
+        return value
+
+    def process(self):
+        log = str(self.settings.state_dir)
+        children = psutil.Process().children()
+        return next(child for child in children if any(file.path.startswith(log) for file in child.open_files()))
 
 
 def export_items(folder, rows, name="items", table=None, **keywords):

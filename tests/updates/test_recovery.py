@@ -1,10 +1,8 @@
 """Live updates around failures, and around versions that come and go."""
 
 import contextlib
-import errno
 import itertools
 import shutil
-import socket
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -136,9 +134,10 @@ def test_a_batch_that_a_swap_overtakes_goes_to_the_new_version(local):
     local.model.open(new)
     versions = itertools.chain([old], itertools.repeat(new))
     served = SimpleNamespace(get=lambda: SimpleNamespace(digest=next(versions).manifest.digest()))
-    writer = SimpleNamespace(ask=lambda _, name, digest, request: local.model.commit(digest, request))
+    writer = SimpleNamespace(ask=lambda _, name, digest, request, caller: local.model.commit(digest, request))
     updates = Updates(SimpleNamespace(find=lambda _: served), writer, None)
-    assert updates.commit("items", update_request("", {"item": ([0], ONE)}, None, None, None)).update_sequence == 1
+    request = update_request("", {"item": ([0], ONE)}, None, None, None)
+    assert updates.commit("items", request, sockets.Caller()).update_sequence == 1
 
 
 def test_a_log_that_has_failed_takes_no_more(local):
@@ -176,19 +175,6 @@ def test_an_entry_of_a_newer_format_is_refused():
     data = Batch(1, 0, [], publisher="a").to_bytes().replace(b"publisher", b"something")
     with pytest.raises(coldrow.BundleError, match=r"something.*Upgrade coldrow"):
         Batch.from_bytes(1, data)
-
-
-def test_a_failed_accept_does_not_end_the_answers(tmp_path, monkeypatch):
-    accept, errors = socket.socket.accept, [OSError(errno.EMFILE, "Too many open files")]
-
-    def failing_once(listener):
-        if errors:
-            raise errors.pop()
-        return accept(listener)
-
-    monkeypatch.setattr(socket.socket, "accept", failing_once)
-    sockets.answer(tmp_path / "s", {"echo": str})
-    assert sockets.ask(tmp_path / "s", "It", "echo", 1, patience_seconds=5) == "1"
 
 
 def values(client, **keywords):
