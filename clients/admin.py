@@ -66,8 +66,9 @@ class AdminClient(Client):
     def unload(self, model: str) -> pb.ModelStatus:
         return self._change(self._admin.UnloadModel, pb.UnloadModelRequest(model=model))
 
-    def pin(self, model: str, version: int | None) -> pb.ModelStatus:
-        return self._change(self._admin.PinModel, pb.PinModelRequest(model=model, version=version or 0))
+    def pin(self, model: str, version: int | None, keep: bool = False) -> pb.ModelStatus:
+        """With `keep`, the pin outlasts a restart."""
+        return self._change(self._admin.PinModel, pb.PinModelRequest(model=model, version=version or 0, keep=keep))
 
     def roll_back(self, model: str) -> pb.ModelStatus:
         return self._change(self._admin.RollBackModel, pb.RollBackModelRequest(model=model))

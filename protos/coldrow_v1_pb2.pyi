@@ -220,7 +220,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "serving_version", "pinned_version", "loaded_versions", "versions_on_disk", "failed_versions", "unloaded")
+    __slots__ = ("name", "serving_version", "pinned_version", "loaded_versions", "versions_on_disk", "failed_versions", "unloaded", "pin_is_kept", "rolled_back_versions")
     class FailedVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +235,8 @@ class ModelStatus(_message.Message):
     VERSIONS_ON_DISK_FIELD_NUMBER: _ClassVar[int]
     FAILED_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     UNLOADED_FIELD_NUMBER: _ClassVar[int]
+    PIN_IS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    ROLLED_BACK_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     name: str
     serving_version: int
     pinned_version: int
@@ -242,7 +244,9 @@ class ModelStatus(_message.Message):
     versions_on_disk: _containers.RepeatedScalarFieldContainer[int]
     failed_versions: _containers.ScalarMap[int, str]
     unloaded: bool
-    def __init__(self, name: _Optional[str] = ..., serving_version: _Optional[int] = ..., pinned_version: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[int]] = ..., versions_on_disk: _Optional[_Iterable[int]] = ..., failed_versions: _Optional[_Mapping[int, str]] = ..., unloaded: _Optional[bool] = ...) -> None: ...
+    pin_is_kept: bool
+    rolled_back_versions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., serving_version: _Optional[int] = ..., pinned_version: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[int]] = ..., versions_on_disk: _Optional[_Iterable[int]] = ..., failed_versions: _Optional[_Mapping[int, str]] = ..., unloaded: _Optional[bool] = ..., pin_is_kept: _Optional[bool] = ..., rolled_back_versions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()
@@ -267,12 +271,14 @@ class UnloadModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class PinModelRequest(_message.Message):
-    __slots__ = ("model", "version")
+    __slots__ = ("model", "version", "keep")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    keep: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., keep: _Optional[bool] = ...) -> None: ...
 
 class RollBackModelRequest(_message.Message):
     __slots__ = ("model",)

@@ -12,7 +12,17 @@ import grpc
 from . import errors
 
 File = str | os.PathLike[str]
+ERROR_HEADER = "coldrow-error"  # In the trailer of an error that a server has sent, with the error's class.
+# A host that vanishes closes no connection, so a peer that is silent during a call is pinged, and then given up.
+KEEPALIVE_MS = 10_000
+KEEPALIVE_OPTIONS = [
+    ("grpc.keepalive_time_ms", KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 _CHANNEL_OPTIONS = [
+    *KEEPALIVE_OPTIONS,
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     # Otherwise all channels of a process share one connection, and so reach one worker.
@@ -55,15 +65,14 @@ def typed_error(error: Any, target: str) -> errors.ColdrowError:
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNAVAILABLE and not is_from_server(error):
         details = f"{target} is unavailable: {details.rstrip('.')}. Check the address, the TLS settings and the server."
-    elif "message larger than max" in details:  # gRPC's own words.
+    elif "message larger than max" in details and not is_from_server(error):  # gRPC's own words.
         details += ". Split the request, or raise the server's --max-request-bytes."
     return error_type(error.code())(details)
 
 
 def is_from_server(error: Any) -> bool:
-    """The server writes sentences, and gRPC does not."""
-    details = error.details() or ""
-    return details[:1].isupper() and details.endswith(".")
+    """Otherwise gRPC has made it up, as for a connection that has failed."""
+    return any(key == ERROR_HEADER for key, _ in error.trailing_metadata() or ())
 
 
 @functools.cache

@@ -11,6 +11,10 @@ class ColdrowError(Exception):
     status: ClassVar[str] = "INTERNAL"
 
 
+class InternalError(ColdrowError):
+    """The server is at fault, and not the request."""
+
+
 class InvalidArgumentError(ColdrowError, ValueError):
     """A request or a setting is wrong. Sending it again will not help."""
 
@@ -39,6 +43,10 @@ class StorageError(BundleError):
     """A file is damaged, truncated or unreadable."""
 
     status = "DATA_LOSS"
+
+
+class StalledDiskError(StorageError):
+    """The disk has stopped answering."""
 
 
 class ResourceExhaustedError(ColdrowError):

@@ -11,10 +11,6 @@ from .errors import ColdrowError
 from .protos import coldrow_v1_pb2_grpc, links_pb2, links_pb2_grpc
 from .settings import Settings, read_tokens
 
-# A host that vanishes closes no connection, so a silent one is given up.
-KEEPALIVE_MS = 10_000
-_OPTIONS = [("grpc.keepalive_time_ms", KEEPALIVE_MS), ("grpc.keepalive_timeout_ms", KEEPALIVE_MS)]
-
 
 class Link:
     def __init__(
@@ -64,7 +60,7 @@ class Link:
         return self.finish(self.start(method, request, timeout))
 
     def _connect(self) -> None:
-        self._channel = open_channel(self._target, self._credentials, _OPTIONS)
+        self._channel = open_channel(self._target, self._credentials)
         stubs = (links_pb2_grpc.ShardsStub, links_pb2_grpc.ReplicationStub, coldrow_v1_pb2_grpc.AdminStub)
         self._methods = {name: method for stub in stubs for name, method in vars(stub(self._channel)).items()}
 

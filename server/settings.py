@@ -5,7 +5,7 @@ import ipaddress
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +18,7 @@ from .system.limits import usable_cores
 
 ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20
+_LEAST_LIKELY_BYTES = 64 << 10  # A smaller size without a unit was probably meant as MiB or GiB.
 _MOST_DENSE_THREADS = 8
 _WAITING_LANES = 2  # A front's, for batches that wait for shard servers.
 # Read by the command line itself or by the clients, and those that Kubernetes sets for a Service named coldrow.
@@ -152,6 +153,12 @@ class Settings(BaseModel):
     max_queue: Annotated[int, Field(gt=0, le=10000)] = _setting(256, "Waiting requests, past which more are refused.")
     max_queue_ms: Duration = _setting(1000, "The expected wait, past which requests are refused.")
 
+    request_memory: Annotated[Size, Field(ge=1 << 20)] | None = _setting(
+        None, "What uploads, queued requests, unread replies and connections may hold in each worker. A plan sets it."
+    )
+    max_connections: Annotated[int, Field(ge=0, lt=2**31)] = _setting(
+        0, "The most connections to each worker. 0 follows --request-memory and the limit on open files."
+    )
     max_request_bytes: Annotated[Size, Field(gt=0, lt=2**31)] = _setting("64MiB", "The largest request message.")
     max_reply_bytes: Annotated[Size, Field(gt=0, lt=2**31)] = _setting(
         "512MiB", "The most bytes of embeddings that one request may come to."
@@ -239,7 +246,15 @@ class Settings(BaseModel):
         return self
 
 
-def gather_settings(flags: Mapping[str, Any], environment: Mapping[str, str], config: Path | None) -> Settings:
+_SIZES = {"memory", *(name for name in Settings.model_fields if name.endswith(("_size", "_bytes", "_rate")))}
+
+
+def gather_settings(
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    config: Path | None,
+    warn: Callable[[str], object] = lambda _: None,
+) -> Settings:
     values, origins = {}, {}
     for name, value in (read_config(config) if config else {}).items():
         values[name], origins[name] = value, f"{name} in {config}"
@@ -253,12 +268,16 @@ def gather_settings(flags: Mapping[str, Any], environment: Mapping[str, str], co
     if "path" not in values:
         raise InvalidArgumentError("Say what to serve: coldrow serve PATH, or `path` in the config file.")
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").rstrip(".")
         origin = f"{origins[str(first['loc'][0])]} is {quoted(first['input'])}: " if first["loc"] else ""
         raise InvalidArgumentError(f"{origin}{reason}.") from None
+    for name in sorted(values.keys() & _SIZES):
+        if str(values[name]).strip().isdigit() and 0 < (size_bytes := getattr(settings, name)) < _LEAST_LIKELY_BYTES:
+            warn(f"{origins[name]} is {size_bytes} bytes. If you meant more, give a unit, as in {size_bytes}MiB.")
+    return settings
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:

@@ -38,9 +38,14 @@ def unload(remote: Remote, model: ModelName = "") -> None:
 
 @commands.command()
 @remote_command
-def pin(remote: Remote, model: str, version: Annotated[int, typer.Argument(min=1, max=2**62)]) -> None:
-    """Serve one version, whatever newer ones appear, until the server restarts."""
-    _change(remote, lambda client: client.pin(model, version))
+def pin(
+    remote: Remote,
+    model: str,
+    version: Annotated[int, typer.Argument(min=1, max=2**62)],
+    keep: Annotated[bool, typer.Option("--keep", help="Keep the pin in the state folder, for restarts.")] = False,
+) -> None:
+    """Serve one version, whatever newer ones appear."""
+    _change(remote, lambda client: client.pin(model, version, keep))
 
 
 @commands.command()
@@ -81,14 +86,19 @@ def _change(remote: Remote, change: Callable[[AdminClient], pb.ModelStatus]) -> 
     # Checking and warming a large version takes minutes, so there is no deadline.
     with remote.admin(timeout=None) as client:
         show_models([status := change(client)])
-    if status.pinned_version:
-        show(f"A restart forgets this. To keep it, serve with --pin {status.name}={status.pinned_version}.")
+    if status.pinned_version and not status.pin_is_kept:
+        name, version = status.name, status.pinned_version
+        show(
+            f"A restart forgets this pin. To keep it, serve with --pin {name}={version}, or with a state folder run "
+            f"`coldrow models pin {name} {version} --keep`."
+        )
 
 
 def show_models(models: list[pb.ModelStatus]) -> None:
     rows = []
     for model in models:
         follows = f"pinned to {model.pinned_version}" if model.pinned_version else "follows the newest"
+        follows += ", kept" if model.pin_is_kept else ""
         versions = (", ".join(map(str, own)) or "-" for own in (model.loaded_versions, model.versions_on_disk))
         rows.append(
             (
@@ -100,6 +110,8 @@ def show_models(models: list[pb.ModelStatus]) -> None:
         )
     show_table(["Model", ">Serving", "State", "Loaded", "On disk"], rows)
     for model in models:
+        for version in model.rolled_back_versions:
+            show(f"{model.name} version {version} was rolled back, and a restart does not bring it back.")
         for version, reason in sorted(model.failed_versions.items()):
             show(f"{model.name} version {version} failed: {reason}")
 

@@ -13,7 +13,9 @@ import typer
 
 from ..errors import InvalidArgumentError
 from ..settings import Settings, gather_settings, unknown_variables
+from ..system.limits import raise_file_limit
 from ..system.logs import configure_logging
+from ..system.signals import exit_at_once_on_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +28,13 @@ def command(config: Path | None, **flags: Any) -> None:
     Each flag is also a COLDROW_* variable and a key of the config file: --cache-size, COLDROW_CACHE_SIZE, cache_size.
     """
     flags |= {name: mark.join(flags[name]) if flags[name] else None for name, mark in _REPEATABLE.items()}
-    settings = gather_settings(flags, os.environ, config)
+    doubts: list[str] = []
+    settings = gather_settings(flags, os.environ, config, doubts.append)
     configure_logging(settings.log_format, settings.log_level)
+    exit_at_once_on_sigterm()
+    raise_file_limit()
+    for doubt in doubts:
+        log.warning("a size has no unit", extra={"error": doubt})
     for warning in unknown_variables(os.environ):
         log.warning("unknown variable", extra={"error": warning})
 

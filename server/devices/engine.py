@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,11 +56,13 @@ class SparseEngine:
         store: RowStore,
         gpu: Transfers | None,
         cpu_kernel: CpuKernel,
-        overlay: Overlay | None = None,
-        shard_servers: ShardServers | None = None,
+        overlay: Overlay | None,
+        shard_servers: ShardServers | None,
+        owner: ExitStack,
     ) -> None:
+        """Its files and rows go when `owner` closes, whoever still has the engine."""
         self.streams = Streams(bundle.manifest, bundle.read_tensors())
-        self.placement = Placement(bundle, store, gpu is not None, overlay)
+        self.placement = Placement(bundle, store, gpu is not None, overlay, owner)
         self._overlay, self._first_sequence = overlay, bundle.manifest.update_sequence
         self.places: dict[str, Place] = {}
         self._gpu = gpu
@@ -74,6 +77,8 @@ class SparseEngine:
         self._groups = self._make_groups(slots, cpu_kernel)
         self._remote = RemoteGroup(bundle, remote, shard_servers) if remote and shard_servers else None
         self._groups += [self._remote] if self._remote else []
+        owner.callback(self._groups.clear)
+        owner.callback(self.streams.close)
         if gpu:
             self._host_columns = [
                 torch.tensor(output.host_columns, dtype=torch.int64, device=gpu.device) for output in self._outputs

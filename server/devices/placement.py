@@ -1,6 +1,7 @@
 """Opens a bundle's shards and says which device group serves each."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Literal
 
 import numpy as np
@@ -18,16 +19,22 @@ CpuKernel = Literal["native", "fbgemm"]
 
 
 class Placement:
-    def __init__(self, bundle: Bundle, store: RowStore, has_gpu: bool, overlay: Overlay | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, store: RowStore, has_gpu: bool, overlay: Overlay | None, owner: ExitStack
+    ) -> None:
+        """The shards stay open until `owner` closes."""
         self.tables = {table.name: table for table in bundle.manifest.tables}
         self._has_gpu = has_gpu
-        self._open = {shard.file: store.open_shard(bundle, table, shard) for table, shard in self._with_rows()}
+        self._owners = {shard.file: owner.enter_context(ExitStack()) for _, shard in self._with_rows()}
+        self._open = {s.file: store.open_shard(bundle, t, s, self._owners[s.file]) for t, s in self._with_rows()}
         # For each table and band of columns.
         self.layers: dict[str, list[tuple[Layer, ...]]] = {}
         # By table. Held apart from the kernels, whose copy of a `cuda` shard replaces the host's.
         self.counted: dict[str, list[OpenShard]] = {}
+        for holder in (self._open, self.layers, self.counted):
+            owner.callback(holder.clear)
         for number, table in enumerate(self.tables.values()):
-            stacks = [_delta_layers(bundle, table, store)] if table.deltas else []
+            stacks = [_delta_layers(bundle, table, store, owner)] if table.deltas else []
             stacks += [_live_layers(overlay, number, table, store)] if overlay else []
             self.layers[table.name] = [tuple(own[band] for own in stacks) for band in range(len(table.band_spans()))]
             self.counted[table.name] = [shard for own in stacks for layer in own for _, shard in layer.shards]
@@ -62,6 +69,7 @@ class Placement:
         for _, shard in self._with_rows():
             if self.storage_of(shard) == storage:
                 self._open.pop(shard.file, None)
+                self._owners[shard.file].close()
 
     def on_ssd(self) -> list[tuple[TableSpec, ShardSpec, OpenShard]]:
         return [(table, s, self._open[s.file]) for table, s in self._with_rows() if s.storage == "ssd" and s.rows]
@@ -76,7 +84,7 @@ class Placement:
         )
 
 
-def _delta_layers(bundle: Bundle, table: TableSpec, store: RowStore) -> list[Layer]:
+def _delta_layers(bundle: Bundle, table: TableSpec, store: RowStore, owner: ExitStack) -> list[Layer]:
     """For each band, all of the table's deltas as one layer."""
     firsts = np.cumsum([0, *(delta.rows for delta in table.deltas)]).tolist()
 
@@ -89,9 +97,9 @@ def _delta_layers(bundle: Bundle, table: TableSpec, store: RowStore) -> list[Lay
 
     size_bytes = _native.ChangeIndex.bytes_for(1 + sum(delta.ids.size_bytes // 8 for delta in table.deltas))
     key, purpose = f"{table.deltas[-1].shards[0].file_id}-deltas", f"the deltas of table {table.name!r}"
-    index = _native.ChangeIndex(store.shared_bytes(key, size_bytes, purpose, fill))
+    index = _native.ChangeIndex(store.shared_bytes(key, size_bytes, purpose, fill, owner))
     bands = zip(*(delta.shards for delta in table.deltas), strict=True)
-    opened = [[store.open_shard(bundle, table, shard) for shard in band] for band in bands]
+    opened = [[store.open_shard(bundle, table, shard, owner) for shard in band] for band in bands]
     return [Layer(index, 0, tuple(zip(firsts, shards, strict=False))) for shards in opened]
 
 

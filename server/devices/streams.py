@@ -37,6 +37,10 @@ class Streams:
         self.count = len(self.features) + len(self._derived)
         self._limits = np.array([self._bounds.get(i, (_ANY_ID,))[0] for i in range(self.count)], np.int64)
 
+    def close(self) -> None:
+        """Lets go of the remappings, which may be large."""
+        self._derived.clear()
+
     def id_limit(self, feature: str) -> int | None:
         """Ids run from 0 to below this. None means that every 64-bit id is valid."""
         bound = self._bounds.get(self.index[feature])

@@ -4,24 +4,28 @@ import contextlib
 import fcntl
 import mmap
 import os
-import weakref
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
 
-from ..errors import ResourceExhaustedError
+from ..errors import ResourceExhaustedError, UnavailableError
 from ..sizes import format_size
 from ..system import memory_files
 
 _HUGE_PAGE_BYTES = 2 << 20
+_FILLING_SECONDS = 600  # For another worker to read a table in.
 Fill = Callable[[np.ndarray], object]
 
 
 class Memory(Protocol):
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
         """The bytes called `key`. If nobody has them yet, `fill` makes them from zeros."""
+
+    def release(self, memory: np.ndarray) -> None:
+        """Once for each `obtain`. The bytes stay mapped for as long as an array of them is in use."""
 
 
 class PrivateMemory:
@@ -40,6 +44,9 @@ class PrivateMemory:
         fill(memory)
         return memory
 
+    def release(self, memory: np.ndarray) -> None:
+        """There is nothing but the mapping."""
+
 
 class SharedMemory:
     """Anonymous files, since a container's /dev/shm is small.
@@ -50,28 +57,33 @@ class SharedMemory:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._links: dict[int, tuple[Path, int]] = {}  # With its descriptor, by the address of each mapping.
 
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
         name = f"coldrow-{key}-{size_bytes}"
         with (self._folder / "memory.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            _wait_for(lock)
             found = self._find(name)
             fd = memory_files.create(name) if found is None else found
             link = self._folder / f"{name}.{os.getpid()}.{fd}"
             try:
                 with _refusal_explained(size_bytes, purpose):
                     os.ftruncate(fd, size_bytes)
-                    mapping = mmap.mmap(fd, size_bytes)
+                    memory = np.frombuffer(mmap.mmap(fd, size_bytes), np.uint8)
+                if found is None:
+                    fill(memory)
+                link.unlink(missing_ok=True)
+                link.symlink_to(f"/proc/{os.getpid()}/fd/{fd}")
             except BaseException:
                 os.close(fd)
                 raise
-            weakref.finalize(mapping, _let_go, link, fd)
-            memory = np.frombuffer(mapping, np.uint8)
-            if found is None:
-                fill(memory)
-            link.unlink(missing_ok=True)
-            link.symlink_to(f"/proc/{os.getpid()}/fd/{fd}")
+            self._links[memory.ctypes.data] = (link, fd)
             return memory
+
+    def release(self, memory: np.ndarray) -> None:
+        link, fd = self._links.pop(memory.ctypes.data)
+        link.unlink(missing_ok=True)
+        os.close(fd)
 
     def _find(self, name: str) -> int | None:
         for link in self._folder.glob(f"{name}.*"):
@@ -81,9 +93,13 @@ class SharedMemory:
         return None
 
 
-def _let_go(link: Path, fd: int) -> None:
-    link.unlink(missing_ok=True)
-    os.close(fd)
+def _wait_for(lock: IO[str]) -> None:
+    deadline = time.monotonic() + _FILLING_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.01)
+    raise UnavailableError(f"Another worker has been loading a table for {_FILLING_SECONDS} s. Check the disk.")
 
 
 @contextlib.contextmanager

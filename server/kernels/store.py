@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import threading
-import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +18,7 @@ from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.table_file import TableFile
-from ..errors import StorageError
+from ..errors import StalledDiskError, StorageError
 from .memory import Fill, Memory, PrivateMemory
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ READS_IN_FLIGHT = 256
 def storage_errors() -> Iterator[None]:
     try:
         yield
+    except _native.StallError as error:
+        raise StalledDiskError(f"{error}. Check the disk.") from None
     except _native.ReadError as error:
         raise StorageError(f"{error}. Check the disk, and run `coldrow verify`. {RESTORE}") from None
 
@@ -63,7 +65,9 @@ class RowStore:
         self._io = io
         self._cache: _native.RowCache | None = None
         self._readers: dict[tuple[int, bool], _native.Reader] = {}
-        self._resident: weakref.WeakValueDictionary[tuple[str, int], np.ndarray] = weakref.WeakValueDictionary()
+        self._resident: dict[tuple[str, int], np.ndarray] = {}
+        self._holders: Counter[tuple[str, int]] = Counter()
+        self._holders_lock = threading.Lock()
         self._lock = threading.Lock()
 
     def prepare_cache(self, manifests: list[Manifest]) -> None:
@@ -71,19 +75,20 @@ class RowStore:
         if size_bytes := mean_row_bytes(manifests):
             self._cache_for(size_bytes)
 
-    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec, owner: contextlib.ExitStack) -> OpenShard:
+        """The store keeps the shard's memory until `owner` closes."""
         index = None
         if spec := shard.index:
             purpose, fill = f"the index of table {table.name!r}", functools.partial(bundle.read_into, spec.data)
-            data = self.shared_bytes(f"{shard.file_id}-index", spec.data.size_bytes, purpose, fill)
+            data = self.shared_bytes(f"{shard.file_id}-index", spec.data.size_bytes, purpose, fill, owner)
             index = _native.IdIndex(data, spec.first_hash, spec.shift, spec.groups, spec.twins, shard.rows)
         with bundle.open_shard(table, shard) as file:
             if shard.storage == "ssd" and shard.rows:
                 self.prepare_cache([bundle.manifest])
-                return self._laid_out(self.open_on_ssd(file, index), bundle, table, shard)
+                return self._laid_out(self.open_on_ssd(file, index), bundle, table, shard, owner)
             shape, purpose = (shard.rows, file.geometry.row_bytes), f"table {table.name!r}. Put it on SSD"
             rows = self.shared_bytes(
-                shard.file_id, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape))
+                shard.file_id, shape[0] * shape[1], purpose, lambda flat: file.read_into(flat.reshape(shape)), owner
             ).reshape(shape)
         return OpenShard(_native.Shard(_native.RowType.__members__[table.dtype], shard.columns, rows, index), rows)
 
@@ -103,16 +108,21 @@ class RowStore:
         )
         return OpenShard(native, None)
 
-    def shared_bytes(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
-        """Versions and workers that ask with one key get the same memory."""
+    def shared_bytes(
+        self, key: str, size_bytes: int, purpose: str, fill: Fill, owner: contextlib.ExitStack
+    ) -> np.ndarray:
+        """Versions and workers that ask with one key get the same memory. It goes when its last owner closes."""
         if not size_bytes:
             return np.empty(0, np.uint8)
-        memory = self._resident.get((key, size_bytes))
-        if memory is None:
+        name = (key, size_bytes)
+        with self._holders_lock:
+            self._holders[name] += 1
+        owner.callback(self._release, name)
+        if name not in self._resident:
             memory = self._memory.obtain(key, size_bytes, purpose, fill)
-            # Views of this array keep it alive, which they would not do for a mere slice of another.
-            memory = self._resident[key, size_bytes] = np.frombuffer(memory.data, np.uint8)
-        return memory
+            if self._resident.setdefault(name, memory) is not memory:  # Another thread has loaded it meanwhile.
+                self._memory.release(memory)
+        return self._resident[name]
 
     def hot_rows(self, shards: list[OpenShard]) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each SSD shard, its cached rows or virtual ids in order, and how much each was used lately."""
@@ -135,10 +145,22 @@ class RowStore:
     def io_modes(self) -> list[str]:
         return sorted({"aio" if reader.uses_aio else "pread" for reader in self._readers.values()})
 
-    def _laid_out(self, opened: OpenShard, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+    def _release(self, name: tuple[str, int]) -> None:
+        with self._holders_lock:
+            self._holders[name] -= 1
+            if self._holders[name]:
+                return
+            del self._holders[name]
+            memory = self._resident.pop(name, None)
+        if memory is not None:
+            self._memory.release(memory)
+
+    def _laid_out(
+        self, opened: OpenShard, bundle: Bundle, table: TableSpec, shard: ShardSpec, owner: contextlib.ExitStack
+    ) -> OpenShard:
         if layout := shard.layout:
             purpose, fill = f"the layout of table {table.name!r}", functools.partial(bundle.read_into, layout.index)
-            index = self.shared_bytes(f"{layout.file_id}-index", layout.index.size_bytes, purpose, fill)
+            index = self.shared_bytes(f"{layout.file_id}-index", layout.index.size_bytes, purpose, fill, owner)
             with bundle.open_shard(table, shard.row_files()[1]) as file:
                 opened.native.lay_out(index, layout.rows, file.fd, _name_of(file), file.geometry.salt)
         return opened

@@ -28,6 +28,9 @@ _FOLDING_BYTES = 16 * _MIB
 _REPACKING_BYTES = 40  # For each row that a layout copies.
 _DENSE_RUNTIME_BYTES = 40 * _MIB  # PyTorch's operators, where there is no dense part to try.
 _MARGIN_SHARE = 0.03
+_REQUESTS_SHARE = 0.05  # Beyond full queues, for large requests, unread replies and connections.
+_LEAST_REQUEST_BYTES = 24 * _MIB
+_BATCH_SPARE_BYTES = 4 * _MIB
 _QUEUED_COPIES = 3  # gRPC's, the message, and its arrays.
 
 
@@ -45,6 +48,28 @@ class Costs:
     @property
     def overlay_bytes(self) -> int:
         return self.settings.update_index_size if self.updates else 0
+
+    @property
+    def request_memory_bytes(self) -> int:
+        """Of one worker."""
+        full_queue = max(_LEAST_REQUEST_BYTES, _QUEUED_COPIES * self.settings.max_queue * self.request_bytes)
+        return (
+            self.settings.request_memory
+            or full_queue + int(self._requests_share * self.budget_bytes) // self.settings.workers
+        )
+
+    @property
+    def _requests_share(self) -> float:
+        return 0 if self.settings.request_memory else _REQUESTS_SHARE
+
+    def batch_bytes(self, manifests: Mapping[str, Manifest]) -> int:
+        """What a running batch may take: a full one of the usual requests, and a little more."""
+        row_bytes = mean_row_bytes(manifests.values())
+        return self.probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes) + _BATCH_SPARE_BYTES
+
+    def peak(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> int:
+        """Without what is kept free."""
+        return sum(item.bytes for item in self.items(manifests, cache_bytes) if not item.reserved)
 
     def items(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> list[Item]:
         settings, probe, workers = self.settings, self.probe, self.settings.workers
@@ -69,7 +94,7 @@ class Costs:
             "Layouts' indexes": held["layouts"],
             "Id remappings": held["remaps"] // REMAP_COPIES,
             "Dense part": workers * dense + (_DENSE_RUNTIME_BYTES if unprobed else 0),
-            "Batches in flight": lanes * (probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes)),
+            "Batches in flight": lanes * (self.batch_bytes(manifests) - _BATCH_SPARE_BYTES),
             "I/O buffers": workers * READS_IN_FLIGHT * _largest_block(manifests),
             "Updated rows' index": held["overlay"],
             "RocksDB's memtables and block cache": self.updates
@@ -85,7 +110,8 @@ class Costs:
             "The list of cached rows, for a swap": listing,
             "Growth of virtual tables": self.growth_bytes(manifests),
             "More row cache, for later tables": cache_bytes - filled,
-            "Full queues": workers * _QUEUED_COPIES * settings.max_queue * self.request_bytes,
+            "Full queues, large requests and connections": workers * self.request_memory_bytes
+            + lanes * _BATCH_SPARE_BYTES,
             "Margin": self.margin_bytes,
         }
         return _itemized(serving, reserved)
@@ -95,8 +121,9 @@ class Costs:
         return int(_MARGIN_SHARE * self.budget_bytes)
 
     def budget_for(self, total_bytes: int) -> int:
-        """The budget that a total needs, with the margin of its own size."""
-        return int((total_bytes - self.margin_bytes) / (1 - _MARGIN_SHARE))
+        """The budget that a total needs, with the shares that follow its own size."""
+        share = _MARGIN_SHARE + self._requests_share
+        return int((total_bytes - share * self.budget_bytes) / (1 - share))
 
     def swap_bytes(self, manifests: Mapping[str, Manifest]) -> int:
         """Models swap one at a time."""

@@ -11,11 +11,13 @@ from ..choices import Choices, choices_of
 from ..clients.load.traffic import Traffic
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
 from ..runtime.footprint import Provision
+from ..runtime.pins import read_pins
 from ..settings import Settings
+from ..sizes import format_size
 from ..system.limits import host_memory, memory_limit
 from ..updates.state_folder import folder_of
-from .memory import costs_of
-from .placement import place
+from .memory import Costs, costs_of
+from .placement import LEAST_CACHE_BYTES, place
 from .probe import Task, run_probe
 from .sample import drawn, rates_of
 
@@ -32,13 +34,14 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
         log.warning("this host has less memory than was asked for", extra={"asked": asked, "memory": budget})
     if budget is None and not (is_sized or choices.cache_size is not None):
         budget = memory_limit()
-    if not (budget or settings.plan):
+    limit = memory_limit()
+    if not (budget or limit or settings.plan):
         return settings, Provision()
     bundles = _newest_versions(settings)
     storages = _storages(choices, bundles, settings)
     cache_bytes = settings.cache_size if is_sized else choices.cache_size
-    if not (budget and bundles):  # Loading says what is wrong with the folder.
-        sized = settings if cache_bytes is None else settings.model_copy(update={"cache_size": cache_bytes})
+    sized = settings if cache_bytes is None else settings.model_copy(update={"cache_size": cache_bytes})
+    if not ((budget or limit) and bundles):  # Loading says what is wrong with the folder.
         return sized, Provision(storages)
 
     manifests = {
@@ -46,7 +49,9 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
     }
     traffic = Traffic(batch=min(_BATCH, settings.max_batch, settings.max_samples), seed=0)
     probe = run_probe(Task(bundles, settings, traffic, times=False))
-    costs = costs_of(manifests, settings, probe, settings.state_dir is not None, traffic, budget)
+    costs = costs_of(manifests, sized, probe, settings.state_dir is not None, traffic, budget or most)
+    if not budget:
+        return _within_container(manifests, costs), Provision(storages, batch_bytes=costs.batch_bytes(manifests))
     provision = Provision(storages, keeps_ssd=not asked)  # Unasked, a server moves tables only to make them fit.
     free = [
         (name, table.name)
@@ -64,25 +69,52 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
         placed, cache_bytes = choose(None)  # The plan was made on another host, or for other settings.
 
     chosen = {name: {table.name: table.storage for table in own.tables} for name, own in placed.items()}
-    spare = budget - costs.total(placed, cache_bytes) + costs.margin_bytes // 2
+    spare = budget - costs.total(placed, cache_bytes)
+    request_memory = settings.request_memory or costs.request_memory_bytes + spare // 2 // settings.workers
+    spare += costs.margin_bytes // 2 - settings.workers * (request_memory - costs.request_memory_bytes)
     allowance = (
         sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + costs.growth_bytes(placed) + spare
     )
-    peak = sum(item.bytes for item in costs.items(placed, cache_bytes) if not item.reserved)
     on_ssd = {name: [table for table, own in tables.items() if own == "ssd"] for name, tables in chosen.items()}
-    log.info("planned", extra={"memory": budget, "expected_peak": peak, "cache_size": cache_bytes, "on_ssd": on_ssd})
-    provision = Provision(storages, chosen, provision.keeps_ssd, allowance, settings.workers, costs.overlay_bytes)
-    return settings.model_copy(update={"cache_size": cache_bytes}), provision
+    sizes = {"cache_size": cache_bytes, "request_memory": request_memory}
+    peak = costs.peak(placed, cache_bytes)
+    log.info("planned", extra={"memory": budget, "expected_peak": peak, **sizes, "on_ssd": on_ssd})
+    return settings.model_copy(update=sizes), dataclasses.replace(
+        provision,
+        chosen=chosen,
+        allowance_bytes=allowance,
+        workers=settings.workers,
+        overlay_bytes=costs.overlay_bytes,
+        batch_bytes=costs.batch_bytes(placed),
+    )
+
+
+def _within_container(manifests: dict[str, Manifest], costs: Costs) -> Settings:
+    """For a cache of a given size and no budget. No table moves, and requests get half of what is left."""
+    settings, limit = costs.settings, costs.budget_bytes
+    if (peak := costs.peak(manifests, settings.cache_size)) > limit:
+        room = costs.room_for_cache(manifests)
+        smaller = f"give --cache-size {room >> 20}MiB or less, " if room >= LEAST_CACHE_BYTES else ""
+        raise ResourceExhaustedError(
+            f"With its cache of {format_size(settings.cache_size)} full, the server would take {format_size(peak)}, "
+            f"and its container's limit is {format_size(limit)}. Raise the limit, {smaller}or leave the size out."
+        )
+    if (total := costs.total(manifests, settings.cache_size)) > limit:
+        fields = {"memory": limit, "expected_peak": peak, "with_reserves": total}
+        log.warning("a swap or a larger version may pass the container's limit", extra=fields)
+    left = max(0, limit - total) // 2 // settings.workers
+    return settings.model_copy(update={"request_memory": settings.request_memory or costs.request_memory_bytes + left})
 
 
 def _newest_versions(settings: Settings) -> list[Bundle]:
     """Those that will be served, as far as their manifests tell."""
     bundles = []
-    for folder in model_folders(settings.path):
-        pinned = settings.pin.get(folder.name) or settings.pin.get("")
-        for version in [pinned] if pinned else folder.versions()[::-1]:
+    for whole in model_folders(settings.path):
+        folder, pins = dataclasses.replace(whole, part=settings.part), read_pins(settings.state_dir, whole.name)
+        pinned, barred = settings.pin.get(folder.name) or settings.pin.get("") or pins.pinned, pins.barred_in(folder)
+        for version in [pinned] if pinned else [own for own in folder.versions()[::-1] if own not in barred]:
             with contextlib.suppress(ColdrowError):
-                bundles.append(dataclasses.replace(folder, part=settings.part).open(version))
+                bundles.append(folder.open(version))
                 break
     return bundles
 

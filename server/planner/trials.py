@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ _TIMED_BATCHES = 8
 class _StandIns(RowStore):
     """Tables of zeros, which read no file and take no memory."""
 
-    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec) -> OpenShard:
+    def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec, owner: ExitStack) -> OpenShard:
         width = row_bytes(table.dtype, shard.columns)
         zeros = mmap.mmap(-1, max(1, shard.rows) * width, mmap.MAP_PRIVATE, mmap.PROT_READ)
         rows = np.frombuffer(zeros, np.uint8).reshape(-1, width)

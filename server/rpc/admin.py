@@ -49,7 +49,7 @@ class Admin:
         if request.version < 0:
             raise InvalidArgumentError("Versions count from 1, and 0 unpins.")
         served = self._find(request.model)
-        served.follow(Wish(pinned=request.version or None))
+        served.pin(request.version or None, request.keep)
         return _status(served)
 
     def _roll_back(self, request: pb.RollBackModelRequest, _: object) -> pb.ModelStatus:
@@ -72,4 +72,6 @@ def _status(served: ServedModel) -> pb.ModelStatus:
         versions_on_disk=served.folder.versions(),
         failed_versions=served.failures(),
         unloaded=served.wish.unloaded,
+        pin_is_kept=served.pins.pinned is not None and served.pins.pinned == served.wish.pinned,
+        rolled_back_versions=served.pins.barred_in(served.folder),
     )

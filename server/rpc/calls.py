@@ -5,21 +5,32 @@ import logging
 import queue
 import secrets
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import grpc
 from google.protobuf.message import DecodeError, Message
 
-from ..errors import ColdrowError, InvalidArgumentError, StorageError
+from ..errors import (
+    ColdrowError,
+    DeadlineExceededError,
+    InternalError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    StorageError,
+)
 from ..inputs import Inputs
 from ..result import Result
 from ..runtime.batcher import Batcher, Job
 from ..runtime.model import LoadedModel
 from ..runtime.repository import Repository
 from ..runtime.request import Call as CallKind
+from ..runtime.scoring import DenseInputError
+from ..runtime.versions import WouldBlock
+from . import threads
 from .access import Access, header
+from .admission import MESSAGE_COPIES, Admission, Share, Ticket
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -29,6 +40,11 @@ Level = Literal["open", "read", "compute", "change"]
 _MAX_DETAILS_BYTES = 2000  # Clients drop a status whose header passes 8 KiB, and escaping can triple it.
 _LOG_LINES_A_SECOND = 10
 _NO_DEADLINE_SECONDS = 1e9
+# A large message is decoded off the event loop. Meanwhile, ids of one byte may be widened to eight.
+LARGE_MESSAGE_BYTES = 256 << 10
+_WIDENING = 8
+# Calls that name a version which is not loaded move here, so that a slow disk holds no others up.
+LOADS = Share(256, "calls wait for a version to be loaded")
 
 
 class Work(NamedTuple):
@@ -44,22 +60,22 @@ class Work(NamedTuple):
 class Method(NamedTuple):
     level: Level
     handle: Callable[[Any, "Call"], Message | Work]
+    is_counted: bool = True
 
 
 class Route(NamedTuple):
     name: str  # "package.Service/Method"
     request_type: Any
     method: Method
+    share: Share
+    streams: bool
 
 
-class Outcome(NamedTuple):
-    status: str
-    details: str = ""
-    reply: bytes = b""
+class CancelledError(ColdrowError):
+    status = "CANCELLED"
 
 
-class WouldBlock(Exception):
-    """A call that may not block needs a version that has to be loaded first. Nothing has been done for it."""
+Outcome = bytes | ColdrowError  # The reply, or why there is none.
 
 
 @dataclass(eq=False, slots=True)
@@ -69,105 +85,160 @@ class Call:
     respond: Callable[[Outcome], None]  # Called once, from any thread.
     repository: Repository
     began: float
+    ticket: Ticket | None = None
     may_block: bool = True
     is_followed: bool = False  # Another call has arrived behind it.
     deadline: float | None = None
     model_name: str = ""
     request_id: str = ""
+    held: LoadedModel | None = None
 
     def model(self, name: str, version: int = 0) -> LoadedModel:
+        """The call holds it until it is answered."""
         served = self.repository.find(name)
         self.model_name = served.folder.name
-        if version and not self.may_block and all(model.version != version for model in served.loaded()):
-            raise WouldBlock
-        return served.get(version)
+        self.release()
+        self.held = served.hold(version, self.may_block)
+        return self.held
+
+    def release(self) -> None:
+        model, self.held = self.held, None
+        if model:
+            model.release()
 
 
 class Calls:
     def __init__(
-        self, repository: Repository, batcher: Batcher, access: Access, metrics: Metrics, slow_seconds: float
+        self,
+        repository: Repository,
+        batcher: Batcher,
+        access: Access,
+        admission: Admission,
+        metrics: Metrics,
+        slow_seconds: float,
     ) -> None:
         self._repository = repository
         self._batcher = batcher
         self._access = access
+        self.admission = admission
         self._metrics = metrics
         self._slow_seconds = slow_seconds
         self._log_second = self._log_lines = 0
 
-    def admit(self, route: Route, context: Any, respond: Callable[[Outcome], None]) -> Call | None:
-        """Refuses a call before its message is parsed, so that a refusal costs little."""
-        call = Call(route, context, respond, self._repository, time.monotonic())
+    def admit(
+        self, route: Route, context: Any, respond: Callable[[Outcome], None], ticket: Ticket | None = None
+    ) -> Call | None:
+        """Refuses a call before its message is read, so that a refusal costs little. Otherwise it has a ticket."""
+        call = Call(route, context, respond, self._repository, time.monotonic(), ticket)
         try:
             level = route.method.level
             if level == "change":
                 self._access.check_change(context)
             elif level != "open":
                 self._access.check_read(context)
+            remaining = context.time_remaining()
+            if remaining is not None and remaining < _NO_DEADLINE_SECONDS:
+                call.deadline = call.began + remaining
             if level == "compute":
-                remaining = context.time_remaining()
-                if remaining is not None and remaining < _NO_DEADLINE_SECONDS:
-                    call.deadline = call.began + remaining
                 self._batcher.check_room(call.deadline)
+            call.ticket = ticket or self.admission.enter(route.share, context)
         except ColdrowError as error:
             self.fail(call, error)
             return None
         return call
+
+    def make_room(self, call: Call, data: bytes, share: Share | None = None) -> bool:
+        """Counts a message that will wait or take long to decode, perhaps in another share. False refuses the call."""
+        assert call.ticket
+        try:
+            is_widened = len(data) > LARGE_MESSAGE_BYTES and call.route.method.level == "compute"
+            self.admission.hold(call.ticket, (MESSAGE_COPIES + _WIDENING * is_widened) * len(data))
+            if share:
+                self.admission.move(call.ticket, share)
+        except ResourceExhaustedError as error:
+            self.fail(call, error)
+            return False
+        return True
 
     def start(self, call: Call, data: bytes) -> None:
         """Responds now, or from the batcher's thread once the work is done."""
         try:
             result = call.route.method.handle(_parse(call.route.request_type, data), call)
             if isinstance(result, Work):
-                request = result.model.check(result.kind, result.inputs)
-                if result.sequence is not None:
-                    request = request._replace(sequence=result.sequence)
-                on_done = functools.partial(self._reply, call, result.reply)
-                job = Job(result.model, request, call.deadline, call.context.is_active, on_done)
-                return self._batcher.submit(job, call.is_followed)
+                return self._submit(call, result, len(data))
             reply = result.SerializeToString()
         except WouldBlock:
             raise
         except Exception as error:
             return self.fail(call, error)
-        return self._finish(call, Outcome("OK", reply=reply))
+        return self._finish(call, reply)
 
     def fail(self, call: Call, error: BaseException, job: Job | None = None) -> None:
         if isinstance(error, ColdrowError):
-            status, details = error.status, str(error)
+            kind, details = type(error), str(error)
         elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-            status, details = "RESOURCE_EXHAUSTED", "The server ran out of memory. Send smaller requests."
+            kind, details = ResourceExhaustedError, "The server ran out of memory. Send smaller requests."
         else:
-            status, details = "INTERNAL", f"The server failed with {type(error).__name__}. Its log has the details."
-        if (status == "INTERNAL" or isinstance(error, StorageError)) and self._may_log():
+            kind, details = InternalError, f"The server failed with {type(error).__name__}. Its log has the details."
+        is_ours = kind.status == "INTERNAL" or not isinstance(error, ColdrowError)
+        if (is_ours or isinstance(error, StorageError | DenseInputError)) and self._may_log():
+            level = logging.WARNING if isinstance(error, DenseInputError) else logging.ERROR
             fields = {"method": call.route.name, "model": call.model_name, "error": str(error)}
-            log.error("request failed", extra=fields, exc_info=error if status == "INTERNAL" else None)
-        details = details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-        self._finish(call, Outcome(status, details), job)
+            log.log(level, "request failed", extra=fields, exc_info=error if is_ours else None)
+        traceback.clear_frames(error.__traceback__)  # They would keep the request's memory.
+        self._finish(call, kind(details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")), job)
 
     def abandon(self, call: Call) -> None:
         """For a call whose client has gone, or whose message gRPC has refused for its size."""
         expired = call.deadline is not None and time.monotonic() >= call.deadline
-        self._finish(call, Outcome("DEADLINE_EXCEEDED" if expired else "CANCELLED", "The request did not arrive."))
+        self._finish(call, (DeadlineExceededError if expired else CancelledError)("The request did not arrive."))
 
-    def threaded_handler(self, route: Route, streams: bool) -> Any:
-        """For grpcio's own server, where a thread waits for each call."""
+    def threaded_handler(self, route: Route) -> Any:
+        def on_refusal(error: ColdrowError) -> None:
+            self.fail(Call(route, None, lambda _: None, self._repository, time.monotonic()), error)
 
-        def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
-            outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-            if call := self.admit(route, context, outcomes.put):
+        return threads.handler(self.admission, route.share, functools.partial(self._answer_each, route), on_refusal)
+
+    def _answer_each(self, route: Route, ticket: Ticket, receive: threads.Receive) -> Iterator[bytes]:
+        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        while True:
+            if call := self.admit(route, ticket.context, outcomes.put, ticket):
+                ticket.may_idle = route.streams and route.method.level == "change"
+                if not self._start_on_arrival(call, receive()):
+                    return
+            if isinstance(outcome := outcomes.get(), ColdrowError):
+                raise type(outcome)(*outcome.args)
+            yield outcome
+            del outcome
+            if not route.streams:
+                return
+
+    def _start_on_arrival(self, call: Call, data: bytes | None) -> bool:
+        """False at the end of a stream."""
+        if data is None and call.route.streams:
+            return False
+        if data is None:
+            self.abandon(call)
+            return True
+        call.began, call.may_block = time.monotonic(), False
+        try:
+            if self.make_room(call, data):
                 self.start(call, data)
-            outcome = outcomes.get()
-            if outcome.status != "OK":
-                context.abort(grpc.StatusCode[outcome.status], outcome.details)
-            return outcome.reply
+        except WouldBlock:
+            call.may_block = True
+            if self.make_room(call, data, LOADS):
+                self.start(call, data)
+        return True
 
-        def handle_each(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            for data in messages:
-                yield handle(data, context)
-
-        if streams:
-            return grpc.stream_stream_rpc_method_handler(handle_each)
-        return grpc.unary_unary_rpc_method_handler(handle)
+    def _submit(self, call: Call, work: Work, message_bytes: int) -> None:
+        assert call.ticket
+        request = work.model.check(work.kind, work.inputs)
+        if work.sequence is not None:
+            request = request._replace(sequence=work.sequence)
+        beyond_its_batch = max(0, request.running_bytes - self.admission.memory.batch_bytes)
+        self.admission.hold(call.ticket, 2 * message_bytes + request.queued_bytes + beyond_its_batch)
+        on_done = functools.partial(self._reply, call, work.reply)
+        self._batcher.submit(Job(work.model, request, call.deadline, call.context.is_active, on_done), call.is_followed)
 
     def _reply(self, call: Call, make: Callable[[Result], Message], job: Job, result: Result | Exception) -> None:
         if isinstance(result, Exception):
@@ -176,14 +247,21 @@ class Calls:
             reply = make(result).SerializeToString()
         except Exception as error:
             return self.fail(call, error, job)
-        return self._finish(call, Outcome("OK", reply=reply), job)
+        return self._finish(call, reply, job)
 
     def _finish(self, call: Call, outcome: Outcome, job: Job | None = None) -> None:
+        call.release()
+        if call.ticket and isinstance(outcome, bytes):
+            try:
+                self.admission.hold_reply(call.ticket, len(outcome))
+            except ResourceExhaustedError as error:
+                outcome = ResourceExhaustedError(*error.args)
         # Counted first, so that a client which has its answer also finds it in the metrics.
-        seconds = time.monotonic() - call.began
-        self._metrics.count_call(call.model_name, call.route.name, outcome.status, seconds, job, call.began)
+        seconds, status = time.monotonic() - call.began, "OK" if isinstance(outcome, bytes) else outcome.status
+        if call.route.method.is_counted:
+            self._metrics.count_call(call.model_name, call.route.name, status, seconds, job, call.began)
         if job and seconds >= self._slow_seconds and self._may_log():
-            _log_slow(call, outcome.status, seconds, job)
+            _log_slow(call, status, seconds, job)
         call.respond(outcome)
 
     def _may_log(self) -> bool:

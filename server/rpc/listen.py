@@ -2,29 +2,16 @@
 
 import logging
 import socket
-from collections.abc import Callable, Iterable
+from typing import Any
 
-import prometheus_client
-from prometheus_client.core import Metric
-
+from ..channels import KEEPALIVE_MS, KEEPALIVE_OPTIONS
 from ..errors import InvalidArgumentError
 from ..settings import Settings, is_loopback
 
 log = logging.getLogger(__name__)
 
-
-class Registry(prometheus_client.CollectorRegistry):
-    """Gives whatever a function collects."""
-
-    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
-        super().__init__()
-        self._collect = collect
-
-    def collect(self) -> Iterable[Metric]:
-        return self._collect()
-
-    def text(self) -> str:
-        return prometheus_client.generate_latest(self).decode()
+_HANDSHAKE_MS = 10_000
+_IDLE_MS = 300_000
 
 
 def address_of(host: str, port: int) -> str:
@@ -53,17 +40,15 @@ def cannot_listen(settings: Settings, cause: object) -> InvalidArgumentError:
     return InvalidArgumentError(f"Cannot listen on {address}: {cause}. Choose another --port or --host.")
 
 
-def serve_metrics(settings: Settings, registry: Registry) -> int | None:
-    """Returns the port. If the default one is taken, the server goes without."""
-    try:
-        server, _ = prometheus_client.start_http_server(settings.metrics_port, settings.host.strip("[]"), registry)
-    except OSError as error:
-        cause = f"Cannot serve metrics on port {settings.metrics_port}: {error.strerror}."
-        if "metrics_port" in settings.model_fields_set:
-            raise InvalidArgumentError(f"{cause} Choose another --metrics-port.") from None
-        log.warning("no metrics port", extra={"error": f"{cause} Choose one with --metrics-port."})
-        return None
-    return server.server_port
+def connection_options(most_connections: int) -> list[tuple[str, Any]]:
+    """A connection that is silent, idle or never greets gives its place up."""
+    return [
+        *KEEPALIVE_OPTIONS,
+        ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+        ("grpc.max_allowed_incoming_connections", most_connections),
+        ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
+        ("grpc.max_connection_idle_ms", _IDLE_MS),
+    ]
 
 
 def announce(settings: Settings, port: int, metrics_port: int | None, models: list[str] | None) -> None:

@@ -17,6 +17,7 @@ from ..runtime.batcher import Job
 from ..runtime.model import BatchCost, Host
 from ..runtime.repository import Repository
 from ..updates.link import WriterLink
+from .admission import Admission
 
 Labels = tuple[str, ...]
 _SECONDS = [scale * step for scale in (1e-4, 1e-3, 1e-2, 1e-1, 1) for step in (1, 1.5, 2.5, 4, 6)] + [10, 30]
@@ -74,9 +75,14 @@ class Metrics:
     """Labels hold only the names of served models and their tables, never text from a request."""
 
     def __init__(
-        self, repository: Repository, host: Host, queue_depth: Callable[[], int], writer: WriterLink | None
+        self,
+        repository: Repository,
+        host: Host,
+        queue_depth: Callable[[], int],
+        writer: WriterLink | None,
+        admission: Admission,
     ) -> None:
-        self._writer = writer
+        self._writer, self._admission = writer, admission
         self._repository = repository
         self._store, self._shard_servers = host.store, host.shard_servers
         self._queue_depth = queue_depth
@@ -84,6 +90,7 @@ class Metrics:
         self._lock = threading.Lock()
         self._requests: Counter[Labels] = Counter()
         self._out_of_range: Counter[Labels] = Counter()
+        self._slow_paths: Counter[Labels] = Counter()
         model = ("model",)
         self._latency = _Histogram("request_seconds", "Time to answer a request.", ("model", "method"), _SECONDS)
         self._stages = _Histogram(
@@ -116,6 +123,8 @@ class Metrics:
             self._reads.add((model,), cost.reads / requests, requests)
             if cost.dense_seconds:
                 self._stages.add((model, "dense"), cost.dense_seconds, requests)
+            if cost.slow_path:
+                self._slow_paths[model, cost.slow_path] += 1
             if cost.reads:
                 self._read_seconds.add((model,), cost.read_seconds)
 
@@ -125,10 +134,12 @@ class Metrics:
             families = [
                 _counter("requests", "Calls by status.", ("model", "method", "status"), self._requests),
                 _counter("out_of_range_ids", "Ids answered with zeros.", ("model",), self._out_of_range),
+                _counter("slow_batches", "Batches that took a slower way.", ("model", "path"), self._slow_paths),
                 *(histogram.family() for histogram in (*histograms, self._reads, self._read_seconds)),
             ]
         yield from families
         yield _gauge("queue_depth", "Requests waiting for a batch.", (), {(): self._queue_depth()})
+        yield from self._of_callers()
         yield from self._of_models()
         yield from self._of_updates()
         if self._shard_servers:
@@ -146,6 +157,12 @@ class Metrics:
         )
         yield _counter("cpu_seconds", "CPU time of the server.", (), {(): time.process_time()})
         yield from self._process.collect()
+
+    def _of_callers(self) -> Iterator[Metric]:
+        memory, dropped = self._admission.memory, {(what,): n for what, n in self._admission.dropped.items()}
+        yield _gauge("request_memory_bytes", "What calls may hold.", (), {(): memory.limit_bytes})
+        yield _gauge("request_memory_used_bytes", "What calls hold.", (), {(): memory.held_bytes})
+        yield _counter("dropped_transfers", "Uploads and replies that were given up.", ("kind",), dropped)
 
     def _of_updates(self) -> Iterator[Metric]:
         try:

@@ -1,7 +1,7 @@
 """The workers of one server, as each other and their supervisor reach them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,11 @@ class Peers:
         socket, whom = self._socket(worker), f"Worker {worker}"
         return sockets.ask(socket, whom, question, *arguments, patience_seconds=patience_seconds, caller=caller)
 
-    def is_any_ready(self) -> bool:
+    def is_any_ready(self, is_stopping: Callable[[], bool]) -> bool:
+        caller = sockets.Caller(lambda: not is_stopping())
         for worker in range(self.count):
             with contextlib.suppress(UnavailableError):
-                if self.ask(worker, "is_ready", patience_seconds=_PATIENCE_SECONDS):
+                if self.ask(worker, "is_ready", patience_seconds=_PATIENCE_SECONDS, caller=caller):
                     return True
         return False
 

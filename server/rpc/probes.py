@@ -3,19 +3,21 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-
-import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ..errors import InvalidArgumentError
+from ..runtime.request_memory import RequestMemory
 from ..settings import Settings
-from .listen import address_of
+from .admission import Admission
+from .health import PROBES, SERVICE, WATCHES, Health
+from .listen import address_of, connection_options
+from .threads import threaded_server
 
 log = logging.getLogger(__name__)
 
 ReportReady = Callable[[bool], None]
-_Status = health_pb2.HealthCheckResponse
+_MOST_CONNECTIONS = 512
+_MOST_MESSAGE_BYTES = 4 << 10
+_MEMORY_BYTES = 16 << 20
 
 
 @contextlib.contextmanager
@@ -24,22 +26,26 @@ def health_port(settings: Settings) -> Iterator[ReportReady]:
     if settings.health_port is None:
         yield lambda _: None
         return
-    servicer, server = health.HealthServicer(), grpc.server(ThreadPoolExecutor(2), options=[("grpc.so_reuseport", 0)])
+    admission = Admission(RequestMemory(_MEMORY_BYTES, 0))
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MOST_MESSAGE_BYTES)]
+    health = Health(admission)
+    server = threaded_server({PROBES, WATCHES}, [*options, *connection_options(_MOST_CONNECTIONS)])
 
     def report(is_ready: bool) -> None:
-        servicer.set("", _Status.SERVING if is_ready else _Status.NOT_SERVING)
+        health.report({"": is_ready, SERVICE.full_name: True})
 
     report(False)
-    servicer.set(health.SERVICE_NAME, _Status.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
+    server.add_registered_method_handlers(SERVICE.full_name, health.handlers())
     address = address_of(settings.host, settings.health_port)
     try:
         port = server.add_insecure_port(address)
     except RuntimeError:
         raise InvalidArgumentError(f"Cannot listen on {address}. Choose another --health-port.") from None
+    admission.start()
     server.start()
     log.info("answering probes", extra={"health_port": port})
     try:
         yield report
     finally:
+        health.end()
         server.stop(None).wait()

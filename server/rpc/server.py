@@ -4,22 +4,17 @@ import dataclasses
 import gc
 import logging
 import os
-import signal
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import grpc
 import torch
-from google.protobuf import message_factory
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
+from .. import _native
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
-from ..links import KEEPALIVE_MS, Links
+from ..links import Links
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.footprint import Budget, Provision
 from ..runtime.loader import Loader
@@ -29,18 +24,22 @@ from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
 from ..system.allocator import keep_freed_memory
+from ..system.signals import STOPPING_SECONDS, Stop, exit_within
 from ..updates.link import WriterLink
-from . import admin, event_loop, inference, kserve, predictor, replication, shards, updates
+from . import admin, core, health, inference, kserve, predictor, replication, services, shards, updates
 from .access import Access, server_credentials
-from .calls import Calls, Method, Route
-from .listen import Registry, address_of, announce, cannot_listen, reserve_port, serve_metrics
+from .admission import Admission
+from .calls import Calls, Method
+from .capacity import capacity_of
+from .event_loop import EventLoop
+from .listen import address_of, announce, cannot_listen, connection_options, reserve_port
 from .metrics import Metrics
+from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady
+from .threads import threaded_server
 
 log = logging.getLogger(__name__)
 
-# Beyond the queue: requests in running batches, and room for probes and refusals under overload.
-_SPARE_CALLS = 256
 _MOST_UNSEEN_CALLS = 10_000
 _TICK_SECONDS = 0.25
 
@@ -65,49 +64,54 @@ class Server:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
         self._links = Links(settings) if settings.addresses else None
-        host = make_host(settings, memory, provision)
+        capacity = capacity_of(settings, provision)
+        host = make_host(
+            settings, memory, Budget(dataclasses.replace(provision, workers=settings.workers), capacity.files)
+        )
+        host = dataclasses.replace(host, request_memory=capacity.memory)
+        if not _native.meter_tensors():
+            log.warning("this PyTorch's tensors cannot be measured: the dense part does not count against the memory")
         if self._links and settings.is_front:
             host = dataclasses.replace(host, shard_servers=ShardServers(self._links, settings.hedge_ms / 1e3))
         loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
         self._repository = Repository(
             settings.path, loader, self._first_wishes(), settings.max_side_versions, settings.part
         )
-        self._batcher = Batcher(_batch_policy(settings, host), self._on_batch)
-        self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer)
+        self._batcher = Batcher(_batch_policy(settings, host, capacity.memory.batch_bytes), self._on_batch)
+        self._admission = Admission(capacity.memory)
+        self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer, self._admission)
         self._updates = updates.Updates(self._repository, writer, self._links)
 
-        most_calls = settings.max_queue + _SPARE_CALLS
-        self._grpc = grpc.server(
-            ThreadPoolExecutor(most_calls, "coldrow-call"),
-            maximum_concurrent_rpcs=most_calls,
-            options=[
-                ("grpc.max_receive_message_length", settings.max_request_bytes),
-                ("grpc.max_send_message_length", -1),
-                # Past these, the core answers CANCELLED, where ours would be RESOURCE_EXHAUSTED.
-                ("grpc.server.max_pending_requests", _MOST_UNSEEN_CALLS),
-                ("grpc.server.max_pending_requests_hard_limit", _MOST_UNSEEN_CALLS),
-                ("grpc.so_reuseport", int(settings.workers > 1)),
-                ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
-            ],
-        )
-        self._health = health.HealthServicer()
-        self._services = self._add_services(
-            Calls(self._repository, self._batcher, access, self._metrics, settings.slow_ms / 1e3)
-        )
+        offered = self._offered_services()
+        self._services = [service.full_name for service in offered]
+        offered[services.REFLECTION] = services.reflection_methods(self._services)
+        options = [
+            ("grpc.max_receive_message_length", settings.max_request_bytes),
+            ("grpc.max_send_message_length", -1),
+            # Past these, the core answers CANCELLED, where ours would be RESOURCE_EXHAUSTED.
+            ("grpc.server.max_pending_requests", _MOST_UNSEEN_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", _MOST_UNSEEN_CALLS),
+            ("grpc.so_reuseport", int(settings.workers > 1)),
+            *connection_options(capacity.connections),
+        ]
+        self._grpc = threaded_server(services.shares_of_threads(offered, settings), options)
+        self._health = health.Health(self._admission)
+        self._grpc.add_registered_method_handlers(health.SERVICE.full_name, self._health.handlers())
+        calls = Calls(self._repository, self._batcher, access, self._admission, self._metrics, settings.slow_ms / 1e3)
+        self._loop = self._add_routes(offered, calls)
 
     def run(self, report_ready: ReportReady | None = None) -> None:
         """Loads the models, serves until SIGTERM or SIGINT, then drains."""
         self._report_ready = report_ready or self._report_ready
         self._repository.start()
         port = self._listen()
-        stop = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stop.set())
+        stop = Stop()
         self._report_health()
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
         gc.collect()
         gc.freeze()
         keep_freed_memory()
+        self._admission.start()
         self._grpc.start()
         if self._loop:
             self._loop.start()
@@ -143,7 +147,7 @@ class Server:
         announce(self._settings, port, self._metrics_port, models)
 
     def _tick(self) -> bool:
-        """Returns whether to go on serving."""
+        """Returns whether to go on serving. It must not wait: this thread reports the health and takes the signals."""
         self._report_health()
         return True
 
@@ -157,10 +161,11 @@ class Server:
         return time.monotonic() - self._last_batch_at < 0.5
 
     def _drain(self) -> None:
+        exit_within(self._settings.drain_seconds + STOPPING_SECONDS)
         log.info("draining")
         self._draining = True
         self._report_ready(False)
-        self._health.enter_graceful_shutdown()
+        self._health.end()
         self._grpc.stop(self._settings.drain_seconds).wait()
         is_idle = self._batcher.stop()
         self._repository.stop()
@@ -171,8 +176,8 @@ class Server:
             self._loop.stop()
         log.info("stopped")
 
-    def _add_services(self, calls: Calls) -> list[str]:
-        services = {
+    def _offered_services(self) -> dict[Any, dict[str, Method]]:
+        offered = {
             inference.SERVICE: inference.METHODS,
             admin.SERVICE: self._admin_methods(),
             updates.SERVICE: self._updates.methods(),
@@ -180,33 +185,24 @@ class Server:
             kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
         }
         if self._settings.shard is not None:
-            services = {service: shards.without_answers(methods) for service, methods in services.items()}
-            services[shards.SERVICE] = shards.METHODS
+            offered = {service: shards.without_answers(methods) for service, methods in offered.items()}
+            offered[shards.SERVICE] = shards.METHODS
         if self._links and self._links.own:
-            services[replication.SERVICE] = replication.Replication(self._links.own, self._updates).methods()
-        use_loop = self._settings.dispatch == "auto" and event_loop.is_available(self._grpc)
-        if self._settings.dispatch == "auto" and not use_loop:
+            offered[replication.SERVICE] = replication.Replication(self._links.own, self._updates).methods()
+        return offered
+
+    def _add_routes(self, offered: services.Services, calls: Calls) -> EventLoop | None:
+        has_loop = self._settings.dispatch == "auto" and core.is_available(self._grpc)
+        if self._settings.dispatch == "auto" and not has_loop:
             log.warning("this grpcio lacks what the event loop needs: calls use its threads, which is slower")
         looped = []
-        for service, methods in services.items():
-            threaded = {}
-            for name, method in methods.items():
-                declared = service.methods_by_name[name]
-                route = Route(
-                    f"{service.full_name}/{name}", message_factory.GetMessageClass(declared.input_type), method
-                )
-                if use_loop and method.level == "compute":
-                    looped.append(route)
-                else:
-                    threaded[name] = calls.threaded_handler(route, declared.client_streaming)
-            self._grpc.add_registered_method_handlers(service.full_name, threaded)
-        most_arriving = max(self._settings.max_queue, _SPARE_CALLS)
-        self._loop = event_loop.EventLoop(self._grpc, calls, looped, most_arriving) if looped else None
-
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        names = [service.full_name for service in services]
-        reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
-        return names
+        for route in services.routes_of(offered, self._settings, has_loop):
+            if has_loop and route.method.level == "compute":
+                looped.append(route)
+            else:
+                service, name = route.name.split("/")
+                self._grpc.add_registered_method_handlers(service, {name: calls.threaded_handler(route)})
+        return EventLoop(self._grpc, calls, looped) if looped else None
 
     def _listen(self) -> int:
         address = address_of(self._settings.host, self._settings.port)
@@ -220,9 +216,7 @@ class Server:
     def _report_health(self) -> None:
         """The server and each service are healthy while a model serves, and each model under its own name."""
         states = {name: served.serving is not None for name, served in self._repository.models.items()}
-        status = health_pb2.HealthCheckResponse
-        for name, serving in (states | dict.fromkeys(["", *self._services], self._is_ready())).items():
-            self._health.set(name, status.SERVING if serving else status.NOT_SERVING)
+        self._health.report(states | dict.fromkeys(["", *self._services], self._is_ready()))
         self._report_ready(self._is_ready())
 
     def _is_ready(self) -> bool:
@@ -234,7 +228,7 @@ class Server:
         self._metrics.count_batch(jobs, cost)
 
 
-def make_host(settings: Settings, memory: Memory | None = None, provision: Provision | None = None) -> Host:
+def make_host(settings: Settings, memory: Memory | None = None, budget: Budget | None = None) -> Host:
     device = resolve_device(settings.device)
     # Batches run side by side, one core each. Thread pools inside operators would only fight over the cores.
     torch.set_num_threads(1)
@@ -244,11 +238,11 @@ def make_host(settings: Settings, memory: Memory | None = None, provision: Provi
         settings.cpu_kernel,
         settings.out_of_range,
         Limits(settings.max_samples, settings.max_ids, settings.max_reply_bytes),
-        Budget(provision),
+        budget or Budget(),
     )
 
 
-def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
+def _batch_policy(settings: Settings, host: Host, batch_bytes: int) -> BatchPolicy:
     return BatchPolicy(
         dense_threads=settings.dense_turns(host.gpu is not None),
         spare_lanes=settings.spare_lanes,
@@ -256,4 +250,5 @@ def _batch_policy(settings: Settings, host: Host) -> BatchPolicy:
         max_wait_seconds=settings.max_wait_ms / 1e3,
         max_queue_requests=settings.max_queue,
         max_queue_seconds=settings.max_queue_ms / 1e3,
+        max_batch_bytes=batch_bytes,
     )

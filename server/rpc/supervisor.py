@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import signal
 import sys
-import threading
+import time
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
@@ -14,8 +14,10 @@ from ..settings import Settings
 from ..system.logs import configure_logging
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder
+from ..system.signals import STOPPING_SECONDS, Stop
 from ..updates.link import WriterLink
-from .listen import Registry, announce, reserve_port, serve_metrics
+from .listen import announce, reserve_port
+from .metrics_port import Registry, serve_metrics
 from .peers import Peers
 from .probes import ReportReady
 
@@ -27,9 +29,7 @@ _CHECK_SECONDS = 0.5
 def supervise(settings: Settings, writer: WriterLink | None, provision: Provision, report_ready: ReportReady) -> None:
     if sys.platform != "linux":
         raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+    stop = Stop()
 
     with reserve_port(settings) as reserved, scratch_folder() as folder:
         port, peers = reserved.getsockname()[1], Peers(folder, settings.workers)
@@ -48,7 +48,7 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
             restarts, starting = [Restarts() for _ in workers], set[int]()
             while not stop.wait(_CHECK_SECONDS):
                 if settings.health_port is not None:
-                    report_ready(peers.is_any_ready())
+                    report_ready(peers.is_any_ready(stop.is_set))
                 for index, (process, report) in enumerate(workers):
                     is_alive = process.is_alive()
                     if index in starting and _start_is_over(index, report, restarts[index], stop):
@@ -59,12 +59,23 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
                         workers[index] = _spawn(own, writer, provision, peers, index)
         finally:
             report_ready(False)
-            for process, _ in workers:
-                process.terminate()
-            for process, _ in workers:
-                process.join()
-        if any(process.exitcode == 1 for process, _ in workers):
+            is_clean = _stop_all([process for process, _ in workers], settings.drain_seconds + STOPPING_SECONDS + 1)
+        if not is_clean:
             raise UnavailableError("A worker did not stop cleanly. The log above tells why.")
+
+
+def _stop_all(processes: list[BaseProcess], seconds: float) -> bool:
+    """One that has not ended by then, as when it is stopped, is killed. Returns whether all ended well."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    stuck = [process for process in processes if process.is_alive()]
+    for process in stuck:
+        log.error("a worker does not stop, killing it", extra={"pid": process.pid})
+        process.kill()
+    return not (stuck or any(process.exitcode == 1 for process in processes))
 
 
 def _spawn(
@@ -81,7 +92,7 @@ def _spawn(
     return process, ours
 
 
-def _next_report(report: Connection, stop: threading.Event) -> list[str] | None:
+def _next_report(report: Connection, stop: Stop) -> list[str] | None:
     """A ready worker's models. One that waits for other servers reports None first."""
     while not report.poll(0.1):
         if stop.is_set():
@@ -95,7 +106,7 @@ def _next_report(report: Connection, stop: threading.Event) -> list[str] | None:
     return outcome
 
 
-def _start_is_over(index: int, report: Connection, restarts: Restarts, stop: threading.Event) -> bool:
+def _start_is_over(index: int, report: Connection, restarts: Restarts, stop: Stop) -> bool:
     try:
         while report.poll():
             if _next_report(report, stop) is not None:

@@ -21,9 +21,10 @@ from ..runtime.loader import Loader
 from ..runtime.model import LoadedModel
 from ..runtime.versions import Wish
 from ..settings import Settings
+from ..system.patience import PatientLock
 from ..updates.link import WriterLink
 from .calls import Call, Method
-from .listen import Registry
+from .metrics_port import Registry
 from .peers import Peers
 from .server import Server
 from .updates import caller_of
@@ -31,6 +32,7 @@ from .updates import caller_of
 log = logging.getLogger(__name__)
 
 _LEADER = 0
+_SYNC_SECONDS = 0.25
 
 
 class _State(NamedTuple):
@@ -76,7 +78,8 @@ class Worker(Server):
         self._peers, self._index, self._on_ready = peers, index, on_ready
         self._leads, self._leader_waits = index == _LEADER, False
         self._state_file = peers.folder / "state.json"
-        self._syncing = threading.Lock()
+        self._syncing = PatientLock(f"Worker {index}'s change of version")
+        self._in_step = threading.Thread(target=self._keep_in_step, name="coldrow-sync", daemon=True)
         self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
         if not self._leads:
             settings = settings.model_copy(update={"poll_seconds": 0})
@@ -106,6 +109,21 @@ class Worker(Server):
         }
         self._peers.answer(self._index, handlers)
         self._sync()
+        self._in_step.start()
+
+    def _drain(self) -> None:
+        super()._drain()
+        if self._in_step.is_alive():
+            self._in_step.join()
+
+    def _keep_in_step(self) -> None:
+        while not self._draining:
+            time.sleep(_SYNC_SECONDS)
+            try:
+                self._sync()
+            except Exception:
+                if not self._draining:
+                    log.exception("a worker cannot keep in step with the others")
 
     def _announce(self, port: int, models: list[str] | None) -> None:
         self._on_ready(models)
@@ -114,7 +132,6 @@ class Worker(Server):
         return super()._is_waiting() or self._leader_waits
 
     def _tick(self) -> bool:
-        self._sync()
         return super()._tick() and _supervisor_lives()
 
     def _is_busy(self) -> bool:
@@ -154,7 +171,7 @@ class Worker(Server):
 
     def _sync(self, on_command: bool = False) -> dict[str, str]:
         """Returns, for each model in which this worker cannot follow the leader, the reason."""
-        with self._syncing:
+        with self._syncing.held():
             if not self._leads:
                 return self._follow(on_command)
             self._write_states()

@@ -7,13 +7,13 @@ next batch's rows are being read while this batch's dense part runs.
 import logging
 import threading
 import time
-import weakref
+import traceback
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..devices.shard_servers import ShardOverloadedError
-from ..errors import DeadlineExceededError, ResourceExhaustedError, UnavailableError
+from ..errors import DeadlineExceededError, InternalError, ResourceExhaustedError, StalledDiskError, UnavailableError
 from ..result import Result
 from .model import BatchCost, LoadedModel
 from .request import Request
@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 _SMOOTHING = 0.1
 _STOP_SECONDS = 5
 MAX_BATCH_IDS = 1 << 18
+# No one request is the cause of these, so a smaller batch would only meet them again.
+_OF_THE_WHOLE_BATCH = (UnavailableError, ShardOverloadedError, StalledDiskError, InternalError)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class BatchPolicy:
     max_queue_requests: int
     max_queue_seconds: float
     spare_lanes: int = 1  # For batches that wait for reads, or for shard servers.
+    max_batch_bytes: int = 2**62
 
 
 @dataclass(eq=False, slots=True)
@@ -62,7 +65,7 @@ class Batcher:
         self._running = self._queued_samples = 0
         self._queued_seconds = 0.0
         self._gathering = self._more_coming = self._stopping = False
-        self._seconds_per_unit: weakref.WeakKeyDictionary[LoadedModel, dict[str, float]] = weakref.WeakKeyDictionary()
+        self._seconds_per_unit: dict[tuple[str, str], float] = {}  # By model and call.
         self._lanes = [
             threading.Thread(target=self._run_lane, name=f"coldrow-lane-{index}", daemon=True)
             for index in range(policy.dense_threads + policy.spare_lanes)
@@ -95,8 +98,7 @@ class Batcher:
                 raise UnavailableError("The server is shutting down.")
             self.check_room(job.deadline)
             job.queued_at = time.monotonic()
-            rates = self._seconds_per_unit.get(job.model, {})
-            job.expected_seconds = rates.get(job.request.call, 0) * _units(job)
+            job.expected_seconds = self._seconds_per_unit.get((job.model.name, job.request.call), 0) * _units(job)
             self._queue.append(job)
             self._queued_samples += job.request.sparse.samples
             self._queued_seconds += job.expected_seconds
@@ -155,12 +157,14 @@ class Batcher:
         first = self._queue.popleft()
         jobs, passed = [first], []
         samples, ids = first.request.sparse.samples, first.request.ids
+        room_bytes = self._policy.max_batch_bytes - first.request.running_bytes
         while self._queue and first.request.can_merge:
             job = self._queue[0]
             is_alike = job.request.call == first.request.call and job.request.sequence == first.request.sequence
             if job.model is first.model and is_alike and job.request.can_merge:
                 samples, ids = samples + job.request.sparse.samples, ids + job.request.ids
-                if samples > self._policy.max_batch_samples or ids > MAX_BATCH_IDS:
+                room_bytes -= job.request.running_bytes
+                if samples > self._policy.max_batch_samples or ids > MAX_BATCH_IDS or room_bytes < 0:
                     break
                 jobs.append(self._queue.popleft())
             else:
@@ -184,7 +188,8 @@ class Batcher:
             requests, deadlines = [job.request for job in jobs], [job.deadline for job in jobs]
             answers, cost = jobs[0].model.run(requests, self._dense_turns, deadlines)
         except Exception as error:
-            if len(jobs) == 1 or isinstance(error, UnavailableError | ShardOverloadedError):
+            traceback.clear_frames(error.__traceback__)  # They would keep the batch's memory.
+            if len(jobs) == 1 or isinstance(error, _OF_THE_WHOLE_BATCH):
                 for job in jobs:
                     _deliver(job, error)
                 return
@@ -200,11 +205,11 @@ class Batcher:
             self._run([job for job in half if not _drop_if_unwanted(job)])
 
     def _learn(self, jobs: list[Job], seconds: float) -> None:
-        rates = self._seconds_per_unit.setdefault(jobs[0].model, {})
-        call, measured = jobs[0].request.call, seconds / sum(map(_units, jobs))
+        rates = self._seconds_per_unit
+        key, measured = (jobs[0].model.name, jobs[0].request.call), seconds / sum(map(_units, jobs))
         # One stall must not close the door, so the estimate starts low and rises by bounded steps.
-        known = rates.get(call, min(measured, 1e-6))
-        rates[call] = known + _SMOOTHING * (min(measured, 4 * known) - known)
+        known = rates.get(key, min(measured, 1e-6))
+        rates[key] = known + _SMOOTHING * (min(measured, 4 * known) - known)
 
 
 def _units(job: Job) -> int:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from . import linear
 from .scripting import scripted
 from .steps import Interpreter, decode
 from .tuning import simplified
+
+log = logging.getLogger(__name__)
 
 Runner = Callable[..., Sequence[torch.Tensor]]
 _MOST_VALUES_A_SAMPLE = 1 << 24
@@ -41,7 +44,12 @@ class DenseProgram:
         on_cpu = device.type == "cpu"
         programs = linear.programs_by_size(simplified(program)) if on_cpu else {1: program}
         self._first_sizes = list(programs)
-        self._variants = [_Variant(scripted(own) if on_cpu else None, Interpreter(own)) for own in programs.values()]
+        self._refusals: list[str] = []
+        self._variants = [
+            _Variant(scripted(own, self._refusals.append) if on_cpu else None, Interpreter(own))
+            for own in programs.values()
+        ]
+        self.slow_path = "plain_interpreter" if self._refusals else ""
 
     @classmethod
     def load(cls, bundle: Bundle, device: torch.device) -> "DenseProgram":
@@ -56,6 +64,9 @@ class DenseProgram:
         except (*_REFUSALS, safetensors.SafetensorError) as error:
             raise BundleError(f"The dense part of {bundle.path} is not valid: {error!r}. {RESTORE}") from None
         program._promised = spec
+        if program._refusals:
+            fields = {"model": bundle.name, "version": bundle.version, "error": program._refusals[0]}
+            log.warning("the dense part runs operator by operator, which is slower", extra=fields)
         return program
 
     @property

@@ -1,11 +1,9 @@
 """The memory that a version holds, and a budget that keeps the loaded ones within a server's plan."""
 
-import gc
+import contextlib
 import logging
 import threading
-import time
-import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -71,17 +69,28 @@ class Provision:
     allowance_bytes: int | None = None  # For all loaded versions' holdings together.
     workers: int = 1
     overlay_bytes: int = 0
+    batch_bytes: int | None = None  # For each running batch.
 
     def may_move(self, model: str, table: TableSpec) -> bool:
         is_settled = table.fixed or table.name in self.storages.get(model, {}) or not isinstance(table.storage, str)
         return not (is_settled or (self.keeps_ssd and table.storage == "ssd"))
 
 
+def _open_files(manifest: Manifest, has_overlay: bool, workers: int) -> int:
+    """Each file on SSD takes a descriptor, and each piece of memory that workers share takes two."""
+    on_ssd = sum(shard.storage == "ssd" for table in manifest.tables for shard in table.row_files() if shard.rows)
+    changed = sum(len(table.band_spans()) for table in manifest.tables) if has_overlay else 0
+    return on_ssd + changed + (2 * len(holdings(manifest)) if workers > 1 else 0)
+
+
 class Budget:
-    def __init__(self, provision: Provision | None = None) -> None:
-        self._provision = provision or Provision()
-        self._held: weakref.WeakKeyDictionary[object, list[Holding]] = weakref.WeakKeyDictionary()
-        self._lock = threading.Lock()
+    """The memory and the file descriptors of a process's loaded versions."""
+
+    def __init__(self, provision: Provision | None = None, most_files: int | None = None) -> None:
+        self._provision, self._most_files = provision or Provision(), most_files
+        self._held: dict[object, list[Holding]] = {}
+        self._files = 0
+        self._freed = threading.Condition()
 
     def planned(self, bundle: Bundle) -> Manifest:
         provision, chosen = self._provision, self._provision.chosen.get(bundle.name, {})
@@ -90,36 +99,55 @@ class Budget:
             {**{name: chosen[name] for name in free}, **provision.storages.get(bundle.name, {})}
         )
 
-    def place(self, holder: object, bundle: Bundle) -> Manifest:
-        """The version with its tables where the plan has them. It counts for as long as `holder` lives.
-
-        If it has outgrown the plan, its largest tables go to SSD.
-        """
-        provision, manifest = self._provision, self.planned(bundle)
-        if provision.allowance_bytes is None:
-            return manifest
-        with self._lock:
-            deadline = time.monotonic() + _RETIRING_SECONDS
-            while self._excess(manifest) > 0 and len(self._held) > 1 and time.monotonic() < deadline:
-                gc.collect()
-                time.sleep(0.25)
-            movable = [t for t in manifest.tables if not t.fixed and t.storage != "ssd"]
-            movable.sort(key=lambda table: table.size_bytes)
-            moved = []
-            while (excess := self._excess(manifest)) > 0:
-                if not movable:
-                    raise ResourceExhaustedError(
-                        f"This version needs {format_size(excess)} more memory than the server has planned for its "
-                        "models. Restart the server, so that it plans anew, or give it more --memory."
-                    )
-                moved.append(movable.pop().name)
-                manifest = manifest.with_storage({moved[-1]: "ssd"})
-            if moved:
-                log.warning("tables go to SSD to fit the memory", extra={"model": bundle.name, "tables": moved})
+    @contextlib.contextmanager
+    def placed(self, bundle: Bundle, has_overlay: bool) -> Iterator[Manifest]:
+        """The version with its tables where the plan has them. It counts until the block ends."""
+        holder, provision = object(), self._provision
+        with self._freed:
+            manifest = self.planned(bundle)
+            # With more than the serving version loaded, one may be about to go with its last requests.
+            self._freed.wait_for(lambda: len(self._held) <= 1 or self._fits(manifest, has_overlay), _RETIRING_SECONDS)
+            manifest = self._within_memory(bundle.name, manifest)
+            files = _open_files(manifest, has_overlay, provision.workers)
+            if not self._fits(manifest, has_overlay):
+                raise ResourceExhaustedError(
+                    f"This version keeps {files} files open, the loaded ones have {self._files}, and the limit on open "
+                    f"files leaves {self._most_files} for them. Raise the hard limit (ulimit -Hn), or export a version "
+                    "with fewer shards and deltas."
+                )
             self._held[holder] = holdings(manifest, provision.workers, provision.overlay_bytes)
+            self._files += files
+        try:
+            yield manifest
+        finally:
+            with self._freed:
+                del self._held[holder]
+                self._files -= files
+                self._freed.notify_all()
+
+    def _fits(self, manifest: Manifest, has_overlay: bool) -> bool:
+        files = self._files + _open_files(manifest, has_overlay, self._provision.workers)
+        return self._excess(manifest) <= 0 and (self._most_files is None or files <= self._most_files)
+
+    def _within_memory(self, model: str, manifest: Manifest) -> Manifest:
+        """If it has outgrown the plan, its largest tables go to SSD."""
+        movable = sorted((t for t in manifest.tables if not t.fixed and t.storage != "ssd"), key=lambda t: t.size_bytes)
+        moved = []
+        while (excess := self._excess(manifest)) > 0:
+            if not movable:
+                raise ResourceExhaustedError(
+                    f"This version needs {format_size(excess)} more memory than the server has planned for its "
+                    "models. Restart the server, so that it plans anew, or give it more --memory."
+                )
+            moved.append(movable.pop().name)
+            manifest = manifest.with_storage({moved[-1]: "ssd"})
+        if moved:
+            log.warning("tables go to SSD to fit the memory", extra={"model": model, "tables": moved})
         return manifest
 
     def _excess(self, manifest: Manifest) -> int:
+        if self._provision.allowance_bytes is None:
+            return 0
         new = holdings(manifest, self._provision.workers, self._provision.overlay_bytes)
         sizes = {own.key: own.size_bytes for held in (*self._held.values(), new) for own in held}
-        return sum(sizes.values()) - (self._provision.allowance_bytes or 0)
+        return sum(sizes.values()) - self._provision.allowance_bytes

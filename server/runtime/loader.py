@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,23 +41,21 @@ class Loader:
         self.host, self._writer = host, writer
         self.stopping = threading.Event()
         self._check_bytes = check_bytes
-        self._state_dir = state_dir
+        self.state_dir = state_dir
         self._is_busy = is_busy
 
     def open(self, bundle: Bundle, like: LoadedModel | None = None) -> LoadedModel:
+        """The caller releases it."""
         if self.host.shard_servers:
             require_version(bundle, self.host.shard_servers)
         overlay = self._writer.open_overlay(bundle, self.stopping) if self._writer else None
+        model = LoadedModel(bundle, self.host, overlay, like)
         try:
-            model = LoadedModel(bundle, self.host, overlay, like)
+            _mark_in_use(model)
+            warm_up(model)
         except BaseException:
-            if overlay:
-                overlay.close()
+            model.release()
             raise
-        if overlay:
-            weakref.finalize(model, overlay.close)
-        _mark_in_use(model)
-        warm_up(model)
         return model
 
     def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
@@ -84,7 +81,7 @@ class Loader:
         """Reads the hot rows in. Returns what is left to do once `model` has taken over from `old`."""
         store, kept = self.host.store, _file_ids(old) & _file_ids(model)
         if old is None:
-            saved = HotSet.load(hot_set_path(self._state_dir, name)) if self._state_dir else HotSet({})
+            saved = HotSet.load(hot_set_path(self.state_dir, name)) if self.state_dir else HotSet({})
             if not saved.tables and model.manifest.hot_set:
                 saved = HotSet.load(model.bundle.path / model.manifest.hot_set.file)
             # The saved set only guides. A damaged page is reported to the requests that need it.
@@ -108,8 +105,8 @@ class Loader:
         return finish
 
     def save_hot_set(self, name: str, model: LoadedModel) -> None:
-        if self._state_dir and model.engine.placement.on_ssd():
-            path = hot_set_path(self._state_dir, name)
+        if self.state_dir and model.engine.placement.on_ssd():
+            path = hot_set_path(self.state_dir, name)
             try:
                 HotSet.of(model, self.host.store).save(path)
             except OSError as error:
@@ -155,5 +152,5 @@ def _mark_in_use(model: LoadedModel) -> None:
     """`coldrow sync` deletes no version whose folder has this lock."""
     with contextlib.suppress(OSError):
         folder = os.open(model.origin.path, os.O_RDONLY)
-        weakref.finalize(model, os.close, folder)
+        model.resources.callback(os.close, folder)
         fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)

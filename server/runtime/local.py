@@ -19,6 +19,7 @@ from .model import Host, LoadedModel
 from .request import Call, OutOfRange
 
 DEFAULT_CACHE_SIZE = "1GiB"
+_CLOSED = "This model is closed. Load it again with coldrow.load."
 _COUNTS = ("requests", "ids", "out_of_range_ids")
 _SSD_COUNTS = ("lookups", "cache_hits", "cache_misses", "unknown_ids", "ssd_reads", "ssd_rows_read")
 
@@ -94,7 +95,9 @@ class Model:
         """Frees the cache, the tables and the I/O threads, once calls in progress have ended."""
         with self._loading:
             self._host = None
-            self._versions = {}
+            closed, self._versions = self._versions, {}
+        for loaded in closed.values():
+            loaded.release()
 
     def __enter__(self) -> Self:
         return self
@@ -105,7 +108,12 @@ class Model:
     def _answer(self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None) -> Result:
         version = self.version if version is None else _as_version(version)
         loaded = self._versions.get(version) or self._load(version)
-        (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
+        if not loaded.hold():
+            raise InvalidArgumentError(_CLOSED)
+        try:
+            (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
+        finally:
+            loaded.release()
         return answer
 
     def _load(self, version: int) -> LoadedModel:
@@ -117,7 +125,7 @@ class Model:
 
     def _open_host(self) -> Host:
         if self._host is None:
-            raise InvalidArgumentError("This model is closed. Load it again with coldrow.load.")
+            raise InvalidArgumentError(_CLOSED)
         return self._host
 
 

@@ -13,22 +13,21 @@ import numpy as np
 import torch
 
 from ..bundle.folder import Bundle
-from ..bundle.graph import GraphInput
 from ..bundle.overlay import Overlay
 from ..devices.engine import SparseEngine
 from ..devices.placement import CpuKernel
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, UnavailableError
 from ..inputs import Inputs
-from ..kernels.slot import POOLED_OUTPUT
 from ..kernels.store import RowStore
 from ..result import Result
 from .dense import DenseProgram
 from .footprint import Budget
 from .request import Call, Limits, OutOfRange, Request, RequestChecker
+from .request_memory import RequestMemory
+from .scoring import Answer, Scorer
 
-Answer = dict[str, np.ndarray]
 _NO_GATE = contextlib.nullcontext()
 
 
@@ -43,6 +42,7 @@ class Host:
     limits: Limits = field(default_factory=Limits)
     budget: Budget = field(default_factory=Budget)
     shard_servers: ShardServers | None = None  # On a front.
+    request_memory: RequestMemory | None = None  # On a server.
 
 
 class BatchCost(NamedTuple):
@@ -50,33 +50,61 @@ class BatchCost(NamedTuple):
     read_seconds: float  # Part of the sparse time.
     dense_seconds: float
     reads: int
+    slow_path: str = ""
 
 
 class LoadedModel:
-    """Safe to call from many threads. Its files and memory go when the last reference does."""
+    """Safe to call from many threads.
+
+    It has holders: whoever made it, and each who has called `hold` since. The last `release` frees its files and
+    memory. Its name, version and manifest can still be read after that.
+    """
 
     def __init__(
         self, origin: Bundle, host: Host, overlay: Overlay | None = None, like: "LoadedModel | None" = None
     ) -> None:
-        """An overlay's base is the version, or what compaction made of it. `like` may lend its dense part."""
+        """It takes the overlay over, whose base is the version or what compaction made of it.
+
+        `like` may lend its dense part.
+        """
         self.origin, self.overlay, self.digest = origin, overlay, origin.manifest.digest()
-        base = overlay.base if overlay else origin
-        self.bundle = bundle = dataclasses.replace(base, manifest=host.budget.place(self, base))
-        self.name, self.version = bundle.name, bundle.version
-        self.manifest = bundle.manifest
-        self.engine = SparseEngine(bundle, host.store, host.gpu, host.cpu_kernel, overlay, host.shard_servers)
         self._gpu = host.gpu
         self._totals: Counter[str] = Counter()
-        self._totals_lock = threading.Lock()
-        self._dense: DenseProgram | None = None
-        if self.manifest.dense:
-            lent = like._dense if like and like.digest == self.digest else None
-            self._dense = lent or DenseProgram.load(bundle, host.gpu.device if host.gpu else torch.device("cpu"))
-            self._dense_index = {spec.name: index for index, spec in enumerate(self.manifest.dense.inputs)}
-        by_id = (
-            {item.source for item in self._dense.inputs if item.kind in ("values", "weights")} if self._dense else set()
-        )
-        self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range, by_id)
+        self._holders, self._lock = 1, threading.Lock()
+        self._scorer: Scorer | None = None
+        with contextlib.ExitStack() as owner:
+            if overlay:
+                owner.callback(overlay.close)
+            base = overlay.base if overlay else origin
+            self.manifest = owner.enter_context(host.budget.placed(base, overlay is not None))
+            self.bundle = bundle = dataclasses.replace(base, manifest=self.manifest)
+            self.name, self.version = bundle.name, bundle.version
+            self.engine = SparseEngine(
+                bundle, host.store, host.gpu, host.cpu_kernel, overlay, host.shard_servers, owner
+            )
+            if self.manifest.dense:
+                lender = like._scorer if like and like.digest == self.digest else None
+                device = host.gpu.device if host.gpu else torch.device("cpu")
+                program = lender.program if lender else DenseProgram.load(bundle, device)
+                self._scorer = Scorer(program, self.manifest.dense, self.engine, host.gpu, host.request_memory)
+            inputs = self._scorer.program.inputs if self._scorer else []
+            by_id = {item.source for item in inputs if item.kind in ("values", "weights")}
+            self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range, by_id)
+            self.resources = owner.pop_all()
+
+    def hold(self) -> bool:
+        """False if it has been freed."""
+        with self._lock:
+            self._holders += self._holders > 0
+            return self._holders > 0
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders:
+                return
+        self._scorer = None
+        self.resources.close()
 
     @property
     def is_superseded(self) -> bool:
@@ -96,6 +124,8 @@ class LoadedModel:
         deadlines: Sequence[float | None] = (),
     ) -> tuple[list[Result], BatchCost]:
         """Answers requests of one kind. The dense part runs inside `dense_gate`, and the reads do not."""
+        if not self._holders:
+            raise UnavailableError(f"Version {self.version} has been unloaded. Try again.")
         if not requests[0].sparse.samples:
             return [
                 Result(self._empty_answer(own), self.version, self.engine.sequence()) for own in requests
@@ -103,26 +133,27 @@ class LoadedModel:
         started = time.perf_counter()
         embedded = self.engine.run([request.sparse for request in requests], requests[0].sequence, deadlines)
         sparse_seconds, dense_seconds = time.perf_counter() - started, 0.0
+        slow_path = ""
 
         if requests[0].call != "predict":
             answers = self._split_embeddings(embedded.outputs, requests)
         else:
+            assert self._scorer
             with dense_gate:
                 started = time.perf_counter()
-                scores = self._score(embedded.outputs, requests)
+                answers, slow_path = self._scorer.score(embedded.outputs, requests)
                 dense_seconds = time.perf_counter() - started
-            answers = self._split_scores(scores, requests)
 
-        with self._totals_lock:
+        with self._lock:
             self._totals["requests"] += len(requests)
             for request in requests:
                 self._totals["ids"] += request.ids
                 self._totals["out_of_range_ids"] += request.ids_out_of_range
         results = [Result(answer, self.version, embedded.sequence) for answer in answers]
-        return results, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads)
+        return results, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads, slow_path)
 
     def totals(self) -> Counter[str]:
-        with self._totals_lock:
+        with self._lock:
             return self._totals.copy()
 
     def table_counters(self) -> dict[str, Counter[str]]:
@@ -142,52 +173,6 @@ class LoadedModel:
                     ssd_rows_read=counts["rows_read"],
                 )
         return tables
-
-    def _score(self, embedded: list[Any], requests: list[Request]) -> list[np.ndarray]:
-        assert self._dense
-        inputs = [self._on_device(self._graph_input(item, embedded, requests)) for item in self._dense.inputs]
-        try:
-            outputs = self._dense(inputs, sum([request.sparse.samples for request in requests]))
-        except (RuntimeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
-                raise
-            # The graph ran when it was exported, so what is left is the values: an index out of range, say.
-            raise InvalidArgumentError(f"The dense part cannot run on this request: {error}") from None
-        # A copy, as an output may be one of the model's own weights, and the caller may write to it.
-        return [self._gpu.download(output) if self._gpu else output.numpy().copy() for output in outputs]
-
-    def _on_device(self, data: Any) -> torch.Tensor:
-        if type(data) is not np.ndarray:
-            return data
-        return self._gpu.upload(torch.from_numpy(data)) if self._gpu else torch.from_numpy(data)
-
-    def _graph_input(self, item: GraphInput, embedded: list[Any], requests: list[Request]) -> Any:
-        if item.kind == "pooled":
-            return embedded[POOLED_OUTPUT]
-        if item.kind == "rows":
-            return embedded[self.engine.places[item.source].output]
-        if item.kind == "dense":
-            index = self._dense_index[item.source]
-            return np.ascontiguousarray(np.concatenate([request.dense[index] for request in requests]))
-        stream, parts = self.engine.streams.index[item.source], []
-        for bags, samples, shared in (request.sparse for request in requests):
-            part = getattr(bags, "ids" if item.kind == "values" else item.kind)(stream)
-            parts.append(np.tile(part, samples) if item.source in shared else part)
-        return np.concatenate(parts)
-
-    def _split_scores(self, scores: list[np.ndarray], requests: list[Request]) -> list[Answer]:
-        assert self.manifest.dense
-        named = list(zip(self.manifest.dense.outputs, scores, strict=True))
-        if not self.manifest.dense.batchable:
-            return [{spec.name: array for spec, array in named}]
-        # A model that ends in squeeze() drops the batch dimension of a single sample.
-        whole = [(spec.name, array.reshape(spec.shape)) for spec, array in named]
-        answers, first = [], 0
-        for request in requests:
-            end = first + request.sparse.samples
-            answers.append({name: array[first:end] for name, array in whole})
-            first = end
-        return answers
 
     def _split_embeddings(self, outputs: list[Any], requests: list[Request]) -> list[Answer]:
         if self._gpu:

@@ -64,6 +64,10 @@ class Repository:
 
         manifests = []
         for served in self.models.values():
+            if served.wish.pinned is None and (barred := served.pins.barred_in(served.folder)):
+                log.warning("versions were rolled back", extra={"model": served.folder.name, "versions": barred})
+            elif served.wish.pinned and served.wish.pinned == served.pins.pinned:
+                log.info("a pin was kept", extra={"model": served.folder.name, "version": served.wish.pinned})
             with contextlib.suppress(ColdrowError):
                 manifests.append(self._loader.host.budget.planned(served.folder.open(served.wish.pinned)))
         self._loader.host.store.prepare_cache(manifests)
@@ -73,7 +77,7 @@ class Repository:
 
     def require_any(self) -> None:
         if not any(own.is_waiting or own.serving or own.wish.unloaded or own.wish.held for own in self.models.values()):
-            reasons = [own.last_failure() or f"{own.folder.path} has no version left." for own in self.models.values()]
+            reasons = [own.last_failure() or _why_none(own) for own in self.models.values()]
             raise BundleError(" ".join(reasons))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
@@ -117,8 +121,11 @@ class Repository:
             now = time.monotonic()
             poll, save = 0 < poll_seconds <= now - polled, save_hot_sets and now - saved >= _SAVE_SECONDS
             polled, saved = now if poll else polled, now if save else saved
-            if poll:
-                self.discover()
+            try:
+                if poll:
+                    self.discover()
+            except ColdrowError as error:
+                log.error("a new model cannot be added", extra={"error": str(error)})
             for name, served in self.models.items():
                 try:
                     if poll or served.is_waiting or served.waiting_versions():
@@ -131,3 +138,12 @@ class Repository:
                         log.exception("watching a model failed", extra={"model": name})
         for served in self.models.values() if save_hot_sets else ():
             served.save_hot_set()
+
+
+def _why_none(served: ServedModel) -> str:
+    if barred := served.pins.barred_in(served.folder):
+        return (
+            f"{served.folder.path} has no version left but {listed(barred)}, which was rolled back. "
+            "Export a new one, or serve that one with --pin."
+        )
+    return f"{served.folder.path} has no version left."

@@ -1,6 +1,8 @@
 """Checks a request against its model, so that nothing wrong reaches a batch."""
 
 import functools
+import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, NoReturn
 
@@ -15,6 +17,10 @@ from ..inputs import LONE_DENSE_NAME, FeatureGroup, Inputs
 
 Call = Literal["predict", "lookup", "pool"]  # The last is a front's lookup on a shard server.
 OutOfRange = Literal["error", "zeros"]
+_ID_BYTES = 12  # With its weight.
+_MISS_BYTES = 200  # What the kernel notes of an id that is not cached, beside its row.
+_REPLY_COPIES = 4  # The arrays, their bytes, the message, and its bytes.
+_INPUT_COPIES = 2  # Embeddings, and the copy that shared features take.
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Request(NamedTuple):
     ids: int
     ids_out_of_range: int
     can_merge: bool  # With other requests of its kind.
+    queued_bytes: int  # Its ids, offsets and dense inputs.
+    running_bytes: int  # The most that it takes while it runs, beside the dense part's own tensors.
     sequence: int | None = None  # The update to read at, if not the last.
 
 
@@ -55,6 +63,11 @@ class RequestChecker:
         self._engine = engine
         self._limits = limits
         self._zeros_allowed = out_of_range == "zeros"
+        uses = Counter(embedding.feature for embedding in manifest.embeddings)
+        row_bytes = max((table.row_bytes for table in manifest.tables), default=0)
+        self._bytes_an_id = max(uses.values(), default=1) * (_MISS_BYTES + row_bytes)
+        outputs = manifest.dense.outputs if manifest.dense and manifest.dense.batchable else []
+        self._bytes_a_score = sum(np.dtype(spec.dtype).itemsize * math.prod(spec.shape[1:]) for spec in outputs)
         # Not a bound method: that would be a cycle, and keep the model's memory until a collection.
         self._shape_of = functools.lru_cache(256)(functools.partial(_shape_of, manifest, engine.streams.index))
 
@@ -77,12 +90,21 @@ class RequestChecker:
         streams.derive(bags)
 
         sparse = SparseRequest(bags, samples, shared)
-        reply_bytes = self._engine.output_bytes(sparse) + sum([array.nbytes for array in arrays])
+        dense_bytes = sum([array.nbytes for array in arrays])
+        reply_bytes = self._engine.output_bytes(sparse) + dense_bytes
         for name in shared & self._by_id if call == "predict" else ():  # Each sample gets a copy.
             reply_bytes += 8 * samples * bags.id_count(streams.index[name])
         self._check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
         can_merge = samples > 0 and (call != "predict" or self._suits_a_batch(bags))
-        return Request(call, sparse, arrays, shape.embeddings, ids, ids_out_of_range, can_merge)
+        if call == "predict":
+            running_bytes = _INPUT_COPIES * reply_bytes + _REPLY_COPIES * samples * self._bytes_a_score
+        else:
+            running_bytes = _REPLY_COPIES * reply_bytes
+        running_bytes += ids * self._bytes_an_id
+        queued_bytes = _ID_BYTES * ids + 8 * streams.count * samples + dense_bytes
+        return Request(
+            call, sparse, arrays, shape.embeddings, ids, ids_out_of_range, can_merge, queued_bytes, running_bytes
+        )
 
     def _suits_a_batch(self, bags: _native.Bags) -> bool:
         assert self._dense

@@ -1,12 +1,9 @@
 """One served model: which of its versions takes the traffic, and the changes from one to another."""
 
 import contextlib
-import gc
 import logging
 import os
-import threading
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,8 +20,11 @@ from ..errors import (
     UnavailableError,
     quoted,
 )
+from ..system.patience import PatientLock
+from .loaded_versions import LoadedVersions
 from .loader import Loader
 from .model import LoadedModel
+from .pins import Pins, RolledBack, read_pins, write_pins
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,10 @@ class Wish:
     held: bool = False  # Load nothing: a worker waits for its leader to find a version that works.
 
 
+class WouldBlock(Exception):
+    """A call that may not block needs a version that has to be loaded first. Nothing has been done for it."""
+
+
 class _Failure(NamedTuple):
     reason: str
     files: object  # The version is tried again when these change, or after a while.
@@ -57,34 +61,40 @@ class _Failure(NamedTuple):
 class ServedModel:
     def __init__(self, folder: ModelFolder, loader: Loader, max_side_versions: int) -> None:
         self.folder = folder
-        self.wish = Wish()
-        self.serving: LoadedModel | None = None
+        self.pins = read_pins(loader.state_dir, folder.name)
+        self.wish = Wish(pinned=self.pins.pinned)
         self.is_waiting = False  # For other servers, with no version serving. It holds during another attempt.
         self._loader = loader
-        self._max_side_versions = max_side_versions
-        # Versions that requests have asked for by number, with the time of the last one.
-        self._side: dict[int, tuple[LoadedModel, float]] = {}
+        self._versions = LoadedVersions(max_side_versions)
         self._failures: dict[int, _Failure] = {}
-        self._past_counters: dict[str, Counter[str]] = {}
-        self._after_switch: Callable[[], None] | None = None
+        self._after_switch: tuple[LoadedModel, Callable[[], None]] | None = None
         self._refresh_at = 0.0
-        self._retired: weakref.WeakSet[LoadedModel] = weakref.WeakSet()
-        self._changing = threading.RLock()
-        self._side_lock = threading.Lock()
+        self._changing = PatientLock(f"Another change of model {quoted(folder.name)}")
         # Not `_changing`: a request must not wait for the minutes that a swap may take.
-        self._opening_side = threading.Lock()
+        self._opening_side = PatientLock(f"Loading a version of model {quoted(folder.name)}")
 
-    def get(self, version: int = 0) -> LoadedModel:
-        serving = self.serving
-        if serving is None:
-            if self.wish.unloaded:
-                raise NotFoundError(f"Model {quoted(self.folder.name)} is unloaded. `coldrow models load` loads it.")
-            cause = self.last_failure() or "See `coldrow models list`."
-            raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {cause}")
-        return serving if version in (0, serving.version) else self._side_version(version)
+    @property
+    def serving(self) -> LoadedModel | None:
+        return self._versions.serving
+
+    def get(self) -> LoadedModel:
+        """The serving version, for its name and manifest. To run it, `hold` it."""
+        if serving := self.serving:
+            return serving
+        if self.wish.unloaded:
+            raise NotFoundError(f"Model {quoted(self.folder.name)} is unloaded. `coldrow models load` loads it.")
+        cause = self.last_failure() or "See `coldrow models list`."
+        raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {cause}")
+
+    def hold(self, version: int = 0, may_block: bool = True) -> LoadedModel:
+        """That version, or the serving one. The caller releases it."""
+        while (model := self._versions.hold(version)) is None:
+            if version not in (0, self.get().version):
+                return self._open_beside(version, may_block)
+        return model
 
     def loaded(self) -> list[LoadedModel]:
-        return [model for model in (self.serving, *(side for side, _ in list(self._side.values()))) if model]
+        return self._versions.all()
 
     def failures(self) -> dict[int, str]:
         return {version: failure.reason for version, failure in list(self._failures.items())}
@@ -98,12 +108,7 @@ class ServedModel:
         return max(self.failures().items(), default=(0, ""))[1]
 
     def table_counters(self) -> dict[str, Counter[str]]:
-        """Over all versions, past ones too, so that they never go down."""
-        with self._side_lock:
-            totals = {name: counts.copy() for name, counts in self._past_counters.items()}
-            for model in self.loaded():
-                _add_counters(totals, model)
-        return totals
+        return self._versions.table_counters()
 
     def follow(self, wish: Wish | None = None, retry: bool = False, starting: bool = False) -> None:
         """Brings what is served in line with the folder and the wish.
@@ -111,49 +116,43 @@ class ServedModel:
         A new wish that cannot be met raises and changes nothing. Otherwise failures are only recorded.
         A server that is `starting` skips the page check of a version that has no older one to fall back on.
         """
-        with self._changing:
-            on_disk = self.folder.versions()
-            known = {*on_disk, self.wish.pinned}
-            self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
-            self.drop_stale_side_versions()
-            wanted = wish or self.wish
-            if wanted.unloaded:
-                self.save_hot_set()
-                self._switch_to(None)
-            elif wanted.pinned is None:
-                self._serve_first_of([] if wanted.held else on_disk[::-1], trust_last=starting)
-            elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
-                if self._failures[wanted.pinned].is_wait:
-                    raise NotYetError(self._failures.pop(wanted.pinned).reason)
-                if wanted.pinned in on_disk:
-                    raise BundleError(self._failures[wanted.pinned].reason)
-                raise NotFoundError(self._failures.pop(wanted.pinned).reason)
-            self.wish = wanted
-            newer_than = self.serving.version if self.serving else 0
-            for version in self.waiting_versions():
-                if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
-                    del self._failures[version]
-            self.is_waiting = self.serving is None and bool(self.waiting_versions())
+        with self._changing.held():
+            self._follow(wish, retry, starting)
+
+    def pin(self, version: int | None, keep: bool) -> None:
+        """None follows the newest. Either way, the operator now wants that version even if it was rolled back."""
+        if keep and not (version and self._loader.state_dir):
+            raise InvalidArgumentError("Only a pin to a version can be kept, and only by a server with --state-dir.")
+        with self._changing.held():
+            before, wanted = self.pins, version or max(self.folder.versions(), default=None)
+            self.pins = after = Pins(pinned=version if keep else None, rolled_back=before.rolled_back_but(wanted))
+            try:
+                self._follow(Wish(pinned=version))
+            finally:
+                self.pins = before
+            self._keep(after)
+
+    def roll_back(self) -> None:
+        with self._changing.held():
+            bad = self.get()
+            if not self._serve_first_of([v for v in self._acceptable(self.folder.versions()) if v < bad.version]):
+                raise InvalidArgumentError(
+                    f"Model {quoted(self.folder.name)} has no working version older than {bad.version} to roll back to."
+                )
+            self.wish, on_disk = Wish(pinned=self.get().version), self.folder.versions()
+            earlier = [own for own in self.pins.rolled_back_but(bad.version) if own.version in on_disk]
+            rolled_back = [*earlier, RolledBack(version=bad.version, digest=bad.digest)]
+            self._keep(Pins(pinned=self.pins.pinned and self.wish.pinned, rolled_back=rolled_back))
 
     def drop_stale_side_versions(self) -> None:
         """Those that have been deleted or replaced on disk."""
-        sides, on_disk = list(self._side.items()), self.folder.versions()
-        stale = {version for version, (side, _) in sides if version not in on_disk or self._is_replaced(side)}
-        with self._side_lock:
-            self._drop_side_versions(lambda version, _: version in stale)
-
-    def roll_back(self) -> None:
-        with self._changing:
-            current = self.get().version
-            if not self._serve_first_of([v for v in self.folder.versions()[::-1] if v < current]):
-                raise InvalidArgumentError(
-                    f"Model {quoted(self.folder.name)} has no working version older than {current} to roll back to."
-                )
-            self.wish = Wish(pinned=self.get().version)
+        on_disk = self.folder.versions()
+        stale = [side for side in self._versions.beside() if side.version not in on_disk or self._is_replaced(side)]
+        self._versions.drop(lambda side, _: side in stale)
 
     def refresh(self) -> None:
         """Moves on to the overlay that has replaced the serving one, as after a compaction."""
-        with self._changing:
+        with self._changing.held():
             if self.serving and self.serving.is_superseded:
                 self._take_over(self.serving.origin, check=False)
 
@@ -168,22 +167,57 @@ class ServedModel:
 
     def tidy(self) -> None:
         """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
-        if self._retired:  # An error's traceback may hold one, and with it an overlay that updates wait for.
-            gc.collect()
-        with self._side_lock:
-            self._drop_side_versions(lambda version, _: self._side[version][0].is_superseded)
+        self._versions.drop(lambda side, idle_seconds: side.is_superseded or idle_seconds > _SIDE_VERSION_IDLE_SECONDS)
         if self._loader.leads:
             self.refresh_if_due()
-        finish, self._after_switch = self._after_switch, None
-        if finish:
-            finish()
-        with self._side_lock:
-            self._drop_side_versions(lambda _, used: time.monotonic() - used > _SIDE_VERSION_IDLE_SECONDS)
+        after_switch, self._after_switch = self._after_switch, None
+        if after_switch and after_switch[0].hold():
+            try:
+                after_switch[1]()
+            finally:
+                after_switch[0].release()
 
     def save_hot_set(self) -> None:
-        with self._changing:
-            if self.serving:
-                self._loader.save_hot_set(self.folder.name, self.serving)
+        if model := self._versions.hold(0):
+            try:
+                self._loader.save_hot_set(self.folder.name, model)
+            finally:
+                model.release()
+
+    def _follow(self, wish: Wish | None, retry: bool = False, starting: bool = False) -> None:
+        on_disk = self.folder.versions()
+        known = {*on_disk, self.wish.pinned}
+        self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
+        self.drop_stale_side_versions()
+        wanted = wish or self.wish
+        if wanted.unloaded:
+            self.save_hot_set()
+            self._after_switch = None
+            self._versions.switch_to(None)
+        elif wanted.pinned is None:
+            self._serve_first_of([] if wanted.held else self._acceptable(on_disk), trust_last=starting)
+        elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
+            if self._failures[wanted.pinned].is_wait:
+                raise NotYetError(self._failures.pop(wanted.pinned).reason)
+            if wanted.pinned in on_disk:
+                raise BundleError(self._failures[wanted.pinned].reason)
+            raise NotFoundError(self._failures.pop(wanted.pinned).reason)
+        self.wish = wanted
+        newer_than = self.serving.version if self.serving else 0
+        for version in self.waiting_versions():
+            if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
+                del self._failures[version]
+        self.is_waiting = self.serving is None and bool(self.waiting_versions())
+
+    def _acceptable(self, versions: list[int]) -> list[int]:
+        """Newest first."""
+        barred = self.pins.barred_in(self.folder)
+        return [version for version in versions[::-1] if version not in barred]
+
+    def _keep(self, pins: Pins) -> None:
+        if self._loader.state_dir and pins != self.pins:
+            write_pins(self._loader.state_dir, self.folder.name, pins)
+            self.pins = pins
 
     def _serve_first_of(self, versions: list[int], insist: bool = False, trust_last: bool = False) -> bool:
         for version in versions:
@@ -228,70 +262,36 @@ class ServedModel:
 
     def _take_over(self, bundle: Bundle, check: bool) -> None:
         started, old, version = time.monotonic(), self.serving, bundle.version
-        model = self._side.get(version, (None,))[0]
-        if model is None or model.origin.manifest != bundle.manifest or model.is_superseded:
-            model = self._loader.open(bundle, like=old)
-        if check:
-            self._loader.check_pages(model, old)
-        after_switch = self._loader.warm(self.folder.name, model, old)
-        self._switch_to(model)
-        self._after_switch = after_switch
+        model = self._versions.hold(version) if old and old.version != version else None
+        if model and model.origin.manifest != bundle.manifest:
+            model.release()
+            model = None
+        model = model or self._loader.open(bundle, like=old)
+        try:
+            if check:
+                self._loader.check_pages(model, old)
+            finish = self._loader.warm(self.folder.name, model, old)
+        except BaseException:
+            model.release()
+            raise
+        self._versions.switch_to(model)
+        self._after_switch = (model, finish)
         seconds = round(time.monotonic() - started, 3)
         log.info("serving version", extra={"model": self.folder.name, "version": version, "seconds": seconds})
 
-    def _switch_to(self, model: LoadedModel | None) -> None:
-        """Requests under way keep the old version, which goes with the last of them."""
-        with self._side_lock:
-            old, self.serving, self._after_switch = self.serving, model, None
-            if old and model and old.version != model.version and old.is_shard and self._max_side_versions:
-                self._side[old.version] = (old, time.monotonic())  # Fronts use it until every shard has the new one.
-            elif old:
-                self._retire(old)
-            if model and self._side.get(model.version, (None,))[0] is model:
-                del self._side[model.version]  # Its counters go on.
-            self._drop_side_versions(lambda version, _: model is None or version == model.version)
-            self._keep_recent_side_versions()
-
-    def _side_version(self, version: int) -> LoadedModel:
-        with self._side_lock:
-            # Its overlay may have updates that were discarded.
-            self._drop_side_versions(lambda own, _: own == version and self._side[own][0].is_superseded)
-            if version in self._side:
-                self._side[version] = (self._side[version][0], time.monotonic())
-                return self._side[version][0]
-        if not self._max_side_versions:
+    def _open_beside(self, version: int, may_block: bool) -> LoadedModel:
+        if not self._versions.max_side_versions:
             raise NotFoundError(f"Version {version} is not being served, and --max-side-versions is 0.")
         if (failure := self._failures.get(version)) and not failure.is_wait:
             raise BundleError(failure.reason)
-        with self._opening_side:
-            if loaded := [model for model in self.loaded() if model.version == version]:
-                return loaded[0]
-            model = self._loader.open(self.folder.open(version))
-            with self._side_lock:
-                if self.serving is None or self.serving.version == version:  # A change came in between.
-                    return self.serving or model
-                self._side[version] = (model, time.monotonic())
-                self._keep_recent_side_versions()
+        if not may_block:
+            raise WouldBlock
+        with self._opening_side.held():
+            if model := self._versions.hold(version):
+                return model
+            self._versions.drop(lambda side, _: side.is_superseded)
+            self._versions.add_beside(model := self._loader.open(self.folder.open(version)))
             return model
-
-    def _keep_recent_side_versions(self) -> None:
-        recent = sorted(self._side, key=lambda v: self._side[v][1])[-self._max_side_versions :]
-        self._drop_side_versions(lambda own, _: own not in recent)
-
-    def _drop_side_versions(self, unwanted: Callable[[int, float], bool]) -> None:
-        for version, (model, used) in list(self._side.items()):
-            if unwanted(version, used):
-                self._retire(model)
-                del self._side[version]
-
-    def _retire(self, model: LoadedModel) -> None:
-        _add_counters(self._past_counters, model)
-        self._retired.add(model)
-
-
-def _add_counters(totals: dict[str, Counter[str]], model: LoadedModel) -> None:
-    for name, counts in model.table_counters().items():
-        totals.setdefault(name, Counter()).update(counts)
 
 
 def _files_of(path: Path) -> object:

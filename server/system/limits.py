@@ -1,8 +1,9 @@
-"""What this process may use: its container's memory, and its cores."""
+"""What this process may use: its container's memory, its cores, and its file descriptors."""
 
 import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = _values(root, "cpu", "cpu.max", "cpu.cfs_quota_us cpu.cfs_period_us")
     return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas)])
+
+
+def raise_file_limit() -> None:
+    """To the hard limit. The usual soft one of 1,024 is there for programs that use select()."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _values(root: Path, controller: str, v2_files: str, v1_files: str) -> Iterator[list[str]]:

@@ -39,7 +39,7 @@ class Requests:
         loader = Loader(Host(RowStore(1 << 16), limits=LIMITS), 0, None, lambda: False, None)
         self.repository = Repository(RELEASES[-1] / "models", loader, {}, 3, self.PART)
         self.repository.start()
-        models = [served.get(0) for _, served in sorted(self.repository.models.items())]
+        models = [served.get() for _, served in sorted(self.repository.models.items())]
         models = [model for model in models if model.manifest.features]
         features = sorted({feature.name for model in models for feature in model.manifest.features})
         self.words = [*features, *(model.name for model in models), "dense", "default", "pooled", "shared"]

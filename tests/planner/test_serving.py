@@ -1,6 +1,7 @@
 """Servers that take a plan, or make their own."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -52,10 +53,27 @@ def test_with_no_size_the_containers_limit_is_the_budget(provide, monkeypatch):
     settings, provision = provide()
     assert settings.cache_size < 1 << 30 and provision.chosen == {"m": {"item": "ssd"}}
     assert provide(memory="auto")[1].chosen == {"m": {"item": "cpu"}}
-    assert provide(cache_size=5)[1] == Provision()
+    settings, provision = provide(cache_size=5)
+    assert settings.cache_size == 5 and not provision.chosen and settings.request_memory < 1 << 30
     monkeypatch.setattr(serving, "memory_limit", lambda: 100 << 20)
     with pytest.raises(coldrow.ResourceExhaustedError, match=r"needs .* and has 100\.0 MiB.*give --memory"):
         provide()
+
+
+def test_a_cache_that_would_fill_past_the_containers_limit_is_refused(provide, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(serving, "memory_limit", lambda: 512 << 20)
+    assert provide(cache_size="1GiB")[0].cache_size == 1 << 30  # These tables cannot fill it.
+    assert "may pass the container's limit" in caplog.text
+    monkeypatch.setattr(serving, "_as_compacted", lambda bundle, _: with_rows(bundle.manifest, 10**8))
+    with pytest.raises(coldrow.ResourceExhaustedError, match=r"limit is 512\.0 MiB.*--cache-size \d+MiB") as refusal:
+        provide(cache_size="1GiB")
+    assert provide(cache_size=re.search(r"--cache-size (\w+)", str(refusal.value))[1])
+
+
+def with_rows(manifest, rows):
+    (table,) = manifest.tables
+    grown = table.model_copy(update={"rows": rows, "shards": [table.shards[0].model_copy(update={"rows": rows})]})
+    return manifest.model_copy(update={"tables": [grown]})
 
 
 def test_a_plans_cache_gives_way_and_a_flags_does_not(provide, tmp_path):
@@ -104,9 +122,11 @@ def test_versions_that_outgrow_the_plan_go_to_ssd_or_are_refused(tmp_path):
 
     host = Host(RowStore(1 << 20), budget=Budget(Provision(allowance_bytes=TABLE_BYTES)))
     first = load(1)
-    assert load(1).manifest.tables[0].storage == "cpu"  # The same file, which the two share.
+    again = load(1)
+    assert again.manifest.tables[0].storage == "cpu"  # The same file, which the two share.
+    again.release()
     assert load(2).manifest.tables[0].storage == "ssd"
     with pytest.raises(coldrow.ResourceExhaustedError, match=r"needs 250\.0 KiB more"):
         load(3, fixed=True)
-    del first
+    first.release()
     assert load(4, fixed=True).manifest.tables[0].storage == "cpu"

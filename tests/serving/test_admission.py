@@ -14,6 +14,8 @@ from .support import Gate, eventually
 
 
 class HeldModel:
+    name = "held"
+
     def __init__(self):
         self.batches, self.may_finish = [], threading.Event()
 
@@ -28,7 +30,8 @@ def test_a_wait_that_would_miss_the_deadline_is_refused():
     model, answers = HeldModel(), []
 
     def submit(ids, seconds=None):
-        request = SimpleNamespace(call="lookup", can_merge=False, ids=ids, sparse=SimpleNamespace(samples=1))
+        request = SimpleNamespace(call="lookup", can_merge=False, ids=ids, running_bytes=0)
+        request.sparse = SimpleNamespace(samples=1)
         deadline = seconds and time.monotonic() + seconds
         batcher.submit(Job(model, request, deadline, lambda: True, lambda _, answer: answers.append(answer)))
 

@@ -17,6 +17,15 @@ def from_file(tmp_path, content, name="coldrow.yaml", flags=None, environment=No
     return gather_settings(flags or {}, environment or {}, tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("size", "warns"), [("4", True), (4096, True), ("4KiB", False), ("0", False), (1 << 30, False)]
+)
+def test_a_small_size_without_a_unit_is_doubted(size, warns):
+    warnings = []
+    gather_settings({"path": "m", "cache_size": size}, {}, None, warnings.append)
+    assert warnings == warns * [f"--cache-size is {size} bytes. If you meant more, give a unit, as in {size}MiB."]
+
+
 def test_flags_override_variables_which_override_the_file(tmp_path):
     content, environment = "path: m\nport: 1\nmax_ids: 1\nmax_batch: 1", {"COLDROW_PORT": "2", "COLDROW_MAX_IDS": "2"}
     settings = from_file(tmp_path, content, flags={"port": "3", "max_ids": None}, environment=environment)

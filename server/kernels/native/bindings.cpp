@@ -7,6 +7,7 @@
 
 #include "checksum.h"
 #include "lookup.h"
+#include "meters.h"
 
 namespace py = pybind11;
 using namespace coldrow;
@@ -205,7 +206,7 @@ void bind_indexes(py::module_& module) {
 }
 
 void bind_storage(py::module_& module) {
-  py::register_exception<ReadError>(module, "ReadError");
+  py::register_exception<StallError>(module, "StallError", py::register_exception<ReadError>(module, "ReadError"));
 
   py::class_<RowCache, std::shared_ptr<RowCache>>(module, "RowCache")
       .def_static("mapping_bytes", &RowCache::mapping_bytes)
@@ -242,7 +243,10 @@ void bind_storage(py::module_& module) {
         cache.demote(key_ranges(shards));
       }, WithoutGil())
       .def("stats", [](RowCache& cache) {
-        const RowCache::Stats stats = cache.stats();
+        const RowCache::Stats stats = [&] {
+          py::gil_scoped_release unlocked;  // Another worker may hold the cache's lock.
+          return cache.stats();
+        }();
         return py::dict("size_bytes"_a = stats.size_bytes, "index_bytes"_a = stats.index_bytes,
                         "used_bytes"_a = stats.used_bytes, "rows"_a = stats.rows,
                         "row_bytes"_a = stats.row_bytes, "evictions"_a = stats.evictions);
@@ -352,6 +356,14 @@ void bind_lookup(py::module_& module) {
       .def("start", &start);
 }
 
+void bind_meters(py::module_& module) {
+  module.def("meter_tensors", &meter_tensors);
+  module.def("limit_tensors", &limit_tensors);
+  module.def("unlimit_tensors", &unlimit_tensors);
+  module.def("meter_received", &meter_received);
+  module.def("received_by_port", [] { return Array<uint32_t>(kPorts, received_by_port()); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -371,4 +383,5 @@ PYBIND11_MODULE(_native, module) {
   bind_indexes(module);
   bind_storage(module);
   bind_lookup(module);
+  bind_meters(module);
 }

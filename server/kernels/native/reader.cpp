@@ -77,8 +77,8 @@ void ReadJob::wait(std::chrono::milliseconds patience) {
     const size_t now = completed_.load(std::memory_order_relaxed);
     if (now == seen) {
       abandon();
-      throw ReadError(files.front()->name + (files.size() > 1 ? " or a file read with it" : "") +
-                      ": the disk has not answered for " + std::to_string(patience.count()) + " ms");
+      throw StallError(files.front()->name + (files.size() > 1 ? " or a file read with it" : "") +
+                       ": the disk has not answered for " + std::to_string(patience.count()) + " ms");
     }
     seen = now;
   }

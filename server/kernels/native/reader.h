@@ -21,6 +21,11 @@ struct ReadError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The disk has stopped answering, which no one row is the cause of.
+struct StallError : ReadError {
+  using ReadError::ReadError;
+};
+
 // An open table file: one header page, then blocks of rows.
 struct TableFile {
   TableFile(int borrowed_fd, std::string name, uint32_t salt, uint32_t row_bytes);
@@ -50,7 +55,7 @@ class ReadJob {
   std::vector<Copy> copies;
   std::unique_ptr<uint8_t[]> rows;
 
-  // Throws ReadError if a read failed, or if none has ended for `patience`.
+  // Throws ReadError if a read failed, and StallError if none has ended for `patience`.
   void wait(std::chrono::milliseconds patience);
   // Reads that have not been issued yet are dropped.
   void abandon() { abandoned_.store(true, std::memory_order_relaxed); }

@@ -1,0 +1,175 @@
+"""What calls may hold of a server, from their first byte to their last: threads, memory and time."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..errors import ColdrowError, DeadlineExceededError, ResourceExhaustedError
+from ..runtime.request_memory import RequestMemory
+from .uploads import Uploads
+
+log = logging.getLogger(__name__)
+
+# How long a message may take to arrive, or a reply to be read. Then, how long when others need its room.
+TRANSFER_SECONDS = 20.0
+STALLED_SECONDS = 2.0
+CALL_BYTES = 16 << 10  # gRPC's and Python's records of a call, or the stack of its thread.
+MESSAGE_COPIES = 3  # gRPC's, Python's, and the parsed one.
+_REPLY_COPIES = 2
+_SWEEP_SECONDS = 0.02
+
+
+class Share(NamedTuple):
+    """The calls of one kind that may be under way. Each kind has its own, so that none can shut another out."""
+
+    most_calls: int
+    what: str
+    remedy: str = "Try again."
+    stalled_seconds: float = STALLED_SECONDS  # When it is full, a call whose message has taken this long gives way.
+    free_bytes: int = 0  # What each may hold beside the request memory, so that it is answered when that is full.
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """One call's claim. `Admission.enter` makes it, and `leave` ends it."""
+
+    share: Share
+    context: Any
+    held_bytes: int = 0
+    since: float = 0.0  # When it began to wait for its client.
+    may_idle: bool = False  # A stream, between two messages.
+
+
+GiveUp = Callable[[ColdrowError], None]
+
+
+class Admission:
+    def __init__(self, memory: RequestMemory) -> None:
+        self.memory = memory
+        self._under_way: dict[Share, set[Ticket]] = {}
+        # Calls that wait for their clients, oldest first. Whichever thread pops one deals with it.
+        self._arriving: dict[Ticket, GiveUp] = {}
+        self._unread: dict[Ticket, GiveUp] = {}
+        self._uploads = Uploads()
+        self._upload_bytes = 0
+        self.dropped: dict[str, int] = {"upload": 0, "reply": 0}
+
+    def start(self) -> None:
+        threading.Thread(target=self._sweep_for_ever, name="coldrow-sweep", daemon=True).start()
+
+    def enter(self, share: Share, context: Any) -> Ticket:
+        ticket = Ticket(share, context)
+        self.move(ticket, share)
+        try:
+            self.hold(ticket, 0)
+        except ResourceExhaustedError:
+            self.vacate(ticket)
+            raise
+        return ticket
+
+    def move(self, ticket: Ticket, share: Share) -> None:
+        others = self._under_way.setdefault(share, set())
+        if len(others) >= share.most_calls and not self._make_way(share):
+            raise ResourceExhaustedError(
+                f"The server is overloaded: {share.most_calls} {share.what}, which is its limit. {share.remedy}"
+            )
+        self.vacate(ticket)
+        ticket.share = share
+        others.add(ticket)
+
+    def vacate(self, ticket: Ticket) -> None:
+        """Frees its place in its share. It keeps its memory."""
+        self._under_way[ticket.share].discard(ticket)
+
+    def hold(self, ticket: Ticket, size_bytes: int) -> None:
+        """Sets what the call holds, beside its records."""
+        size_bytes = max(0, size_bytes + CALL_BYTES - ticket.share.free_bytes)
+        self.memory.resize(ticket.held_bytes, size_bytes)
+        ticket.held_bytes = size_bytes
+
+    def expect_message(self, ticket: Ticket, give_up: GiveUp) -> None:
+        ticket.since = time.monotonic()
+        self._arriving[ticket] = give_up
+
+    def has_arrived(self, ticket: Ticket, size_bytes: int) -> bool:
+        """False if the call has been given up meanwhile."""
+        self._uploads.note_arrival(ticket.context, size_bytes)
+        return self._arriving.pop(ticket, None) is not None
+
+    def hold_reply(self, ticket: Ticket, size_bytes: int) -> None:
+        self.hold(ticket, _REPLY_COPIES * size_bytes)
+
+    def expect_reading(self, ticket: Ticket, give_up: GiveUp) -> None:
+        ticket.since = time.monotonic()
+        self._unread[ticket] = give_up
+
+    def was_read(self, ticket: Ticket) -> None:
+        self._unread.pop(ticket, None)
+
+    def leave(self, ticket: Ticket) -> None:
+        self._arriving.pop(ticket, None)
+        self._unread.pop(ticket, None)
+        self.vacate(ticket)
+        self.memory.resize(ticket.held_bytes, 0)
+        ticket.held_bytes = 0
+
+    def _make_way(self, share: Share) -> bool:
+        stalled_since = time.monotonic() - share.stalled_seconds
+        for ticket in list(self._arriving):
+            if ticket.since > stalled_since:
+                break
+            if ticket.share == share and not ticket.may_idle:
+                self.vacate(ticket)
+                self._drop_upload(
+                    ticket, DeadlineExceededError("The request's message came too slowly for a busy server.")
+                )
+                return True
+        return False
+
+    def _sweep_for_ever(self) -> None:
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            try:
+                self._count_uploads()
+                self._expire()
+            except Exception:
+                log.exception("looking for stalled calls failed")
+
+    def _count_uploads(self) -> None:
+        """If they do not fit, the connection that has sent the most loses its unfinished messages."""
+        uploads = sorted(self._uploads.unfinished(list(self._arriving)), key=lambda upload: upload.size_bytes)
+        while True:
+            size_bytes = MESSAGE_COPIES * sum(upload.size_bytes for upload in uploads)
+            try:
+                self.memory.resize(self._upload_bytes, size_bytes)
+            except ResourceExhaustedError as error:
+                largest = uploads.pop()
+                is_alone = len(largest.tickets) == 1 and not uploads
+                for ticket in largest.tickets:
+                    self._drop_upload(ticket, error if is_alone else self.memory.overload())
+            else:
+                self._upload_bytes = size_bytes
+                return
+
+    def _expire(self) -> None:
+        is_short = time.monotonic() - self.memory.short_at < 2 * STALLED_SECONDS
+        seconds = STALLED_SECONDS if is_short else TRANSFER_SECONDS
+        late = time.monotonic() - seconds
+        for ticket in _waiting_since(self._unread, late):
+            if give_up := self._unread.pop(ticket, None):
+                self.dropped["reply"] += 1
+                give_up(DeadlineExceededError(f"The reply was not read within {seconds:g} seconds."))
+        for ticket in _waiting_since(self._arriving, late):
+            self._drop_upload(ticket, DeadlineExceededError(f"The request did not arrive within {seconds:g} seconds."))
+
+    def _drop_upload(self, ticket: Ticket, error: ColdrowError) -> None:
+        if give_up := self._arriving.pop(ticket, None):
+            self.dropped["upload"] += 1
+            give_up(type(error)(*error.args))
+
+
+def _waiting_since(tickets: Mapping[Ticket, GiveUp], moment: float) -> list[Ticket]:
+    return [ticket for ticket in list(tickets) if ticket.since < moment and not ticket.may_idle]

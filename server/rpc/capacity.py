@@ -1,0 +1,34 @@
+"""How much of its memory and its file descriptors one worker lets callers and models have."""
+
+import resource
+from typing import NamedTuple
+
+from ..runtime.footprint import Provision
+from ..runtime.request_memory import RequestMemory
+from ..settings import Settings
+from ..system.limits import host_memory
+
+# An idle connection takes about 25 KiB, and 70 with TLS.
+_CONNECTION_BYTES = 64 << 10
+_CONNECTIONS_SHARE = 0.25  # Of the request memory, and of the descriptors.
+_LEAST_CONNECTIONS = 128
+_OTHER_FILES = 128  # The ports, the links to other processes, and files that are open for a moment.
+_UNPLANNED_BATCH_BYTES = 256 << 20
+
+
+class Capacity(NamedTuple):
+    memory: RequestMemory
+    connections: int
+    files: int  # For loaded versions.
+
+
+def capacity_of(settings: Settings, provision: Provision) -> Capacity:
+    """A plan has set `request_memory`. Without one, the workers share half of the host's memory."""
+    size_bytes = settings.request_memory or host_memory() // 2 // settings.workers
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    most = min(int(_CONNECTIONS_SHARE * size_bytes) // _CONNECTION_BYTES, int(_CONNECTIONS_SHARE * descriptors))
+    connections = settings.max_connections or max(most, _LEAST_CONNECTIONS)
+    for_calls = max(size_bytes - connections * _CONNECTION_BYTES, size_bytes // 2)
+    batch_bytes = provision.batch_bytes or min(_UNPLANNED_BATCH_BYTES, size_bytes // 4)
+    files = descriptors - min(connections + _OTHER_FILES, descriptors // 2)
+    return Capacity(RequestMemory(for_calls, batch_bytes), connections, files)
