@@ -1,4 +1,4 @@
-"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|soak ...]"""
+"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|rudeness|soak ...]"""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import concurrency, crashes, disks, hosts, soak
+from . import concurrency, crashes, disks, hosts, rudeness, soak
 from .mounts import NotAllowedError
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
     "hosts": [hosts.run],
     "disks": [disks.run, disks.run_at_rest, disks.run_on_a_real_disk],
     "concurrency": [concurrency.run],
+    "rudeness": [rudeness.run],
     "soak": [soak.run],
 }
 
