@@ -15,7 +15,7 @@ from ..updates.link import WriterLink
 from .calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
-_ORDER_SECONDS = 120
+_UPDATE_SECONDS = 120  # An update is never long work, so it ends then even if the writer seems busy with it.
 _LOOK_SECONDS = 0.02
 PROBE_SECONDS = 10  # For a question that the writer answers without waiting for anything.
 
@@ -44,7 +44,7 @@ class Updates:
         while True:
             digest = served.get().digest
             try:
-                return writer.ask("update", model, digest, request, caller=caller)
+                return writer.ask("update", model, digest, request, patience_seconds=_UPDATE_SECONDS, caller=caller)
             except NotLoadedError:
                 if served.get().digest == digest:  # Otherwise a swap has overtaken the batch.
                     raise
@@ -113,7 +113,7 @@ def _order(first: Link, request: links_pb2.OrderRequest, caller: Caller) -> link
     """The first server gets the caller's deadline, and hears at once if the caller leaves."""
     caller.check()
     call, done = (
-        first.start("Order", request, min(caller.deadline - time.monotonic(), _ORDER_SECONDS)),
+        first.start("Order", request, min(caller.deadline - time.monotonic(), _UPDATE_SECONDS)),
         threading.Event(),
     )
     call.add_done_callback(lambda _: done.set())

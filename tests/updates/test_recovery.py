@@ -134,7 +134,7 @@ def test_a_batch_that_a_swap_overtakes_goes_to_the_new_version(local):
     local.model.open(new)
     versions = itertools.chain([old], itertools.repeat(new))
     served = SimpleNamespace(get=lambda: SimpleNamespace(digest=next(versions).manifest.digest()))
-    writer = SimpleNamespace(ask=lambda _, name, digest, request, caller: local.model.commit(digest, request))
+    writer = SimpleNamespace(ask=lambda _, name, digest, request, **_keywords: local.model.commit(digest, request))
     updates = Updates(SimpleNamespace(find=lambda _: served), writer, None)
     request = update_request("", {"item": ([0], ONE)}, None, None, None)
     assert updates.commit("items", request, sockets.Caller()).update_sequence == 1
