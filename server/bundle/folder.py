@@ -77,7 +77,8 @@ class ModelFolder:
         folder = Path(os.path.abspath(os.path.expanduser(path)))
         if not os.path.exists(folder / MANIFEST_NAME):
             return cls(folder.name, folder)
-        if _VERSION.fullmatch(folder.name):
+        # A bundle that is served alone from a folder such as 0001 goes by that name, in requests and state folders.
+        if _VERSION.fullmatch(folder.name) and not folder.name.startswith("0"):
             return cls(folder.parent.name, folder, int(folder.name))
         return cls(folder.name, folder, 1)
 

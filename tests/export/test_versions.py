@@ -54,10 +54,11 @@ def test_a_versions_folder_may_have_zeros_in_front(tmp_path):
     for base in (2, "00000002", tmp_path / "00000002"):
         version = export(tmp_path, WEIGHTS + 1, base=base, changed={"item": [0]})
     assert version == tmp_path / "5"
-    for path, version in ((tmp_path, 2), (tmp_path / "00000002", None)):
+    assert ModelFolder.at(tmp_path / "00000002").name == "00000002"  # Alone, it is version 1 of that name.
+    for path, version in ((tmp_path, 2), (tmp_path / "00000002", 1)):
         with coldrow.load(path, version=version) as served:
             answer = served.lookup({"item": ([7], [1])})
-        assert answer.version == 2
+        assert answer.version == version
         np.testing.assert_array_equal(answer["item"], WEIGHTS[7:8] + 1)
 
 
