@@ -122,11 +122,11 @@ def _check_wiring(graph: Graph, manifest: Manifest, spec: DenseSpec) -> None:
 def _check_outputs(outputs: Sequence[object], spec: DenseSpec, samples: int) -> None:
     """A merged batch's outputs are cut apart by their shapes, so a wrong one would mix requests up."""
     for output, own in zip(outputs, spec.outputs, strict=True):
-        if not (
-            isinstance(output, torch.Tensor)
-            and (output.dtype, output.layout) == (getattr(torch, own.dtype), torch.strided)
-            and (not spec.batchable or output.numel() == samples * math.prod(own.shape[1:]))
-        ):
-            raise BundleError(
-                f"The dense part's output {quoted(own.name)} is not {own.dtype} of the shape {own.shape}. {RESTORE}"
+        kind = (getattr(torch, own.dtype), torch.strided)
+        if not (isinstance(output, torch.Tensor) and (output.dtype, output.layout) == kind):
+            raise BundleError(f"The dense part's output {quoted(own.name)} is not {own.dtype}. {RESTORE}")
+        if spec.batchable and output.numel() != samples * math.prod(own.shape[1:]):
+            raise RuntimeError(
+                f"its output {quoted(own.name)} has the shape {list(output.shape)} for {samples} sample(s). "
+                "Check that the bags' lengths are as the model expects them."
             )

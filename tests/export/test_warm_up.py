@@ -100,6 +100,8 @@ def test_a_model_of_one_row_a_sample_and_nothing_else(tmp_path):
     model = Around(rows, lambda own, features: own(features)["target"].values().view(features.stride(), 8) * 2)
     coldrow.export(model, tmp_path, kjt({"target": ([1, 2], [1, 1])}))
     assert opened_as_a_server(ModelFolder.at(tmp_path).open()).totals()["requests"] == 2
+    with coldrow.load(tmp_path) as served, pytest.raises(coldrow.InvalidArgumentError, match="bags' lengths"):
+        served.predict(None, {"target": ([1, 2, 3], [1, 2])})
 
 
 def test_a_bundle_holds_nothing_of_the_examples_ids_and_values(models, folder, tmp_path):
