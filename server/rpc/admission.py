@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..errors import ColdrowError, DeadlineExceededError, ResourceExhaustedError
 from ..runtime.request_memory import RequestMemory
+from ..system.allocator import return_freed_memory
 from .uploads import Uploads
 
 log = logging.getLogger(__name__)
@@ -16,10 +17,13 @@ log = logging.getLogger(__name__)
 # How long a message may take to arrive, or a reply to be read. Then, how long when others need its room.
 TRANSFER_SECONDS = 20.0
 STALLED_SECONDS = 2.0
+_SLOWEST_BYTES_A_SECOND = 1 << 20  # While there is room, a large one gets the time that it takes at this rate too.
 CALL_BYTES = 16 << 10  # gRPC's and Python's records of a call, or the stack of its thread.
 MESSAGE_COPIES = 3  # gRPC's, Python's, and the parsed one.
 _REPLY_COPIES = 2
 _SWEEP_SECONDS = 0.02
+_TRIMMED_SHARE = 1 / 8  # Of the request memory. Once that much has been freed, it is returned to the system.
+_TRIMS = 2  # In successive sweeps, as gRPC frees a call's buffers a moment after its end.
 
 
 class Share(NamedTuple):
@@ -40,6 +44,7 @@ class Ticket:
     context: Any
     held_bytes: int = 0
     since: float = 0.0  # When it began to wait for its client.
+    transfer_bytes: int = 0  # Of its reply, or what its connection has sent of unfinished messages.
     may_idle: bool = False  # A stream, between two messages.
 
 
@@ -54,7 +59,7 @@ class Admission:
         self._arriving: dict[Ticket, GiveUp] = {}
         self._unread: dict[Ticket, GiveUp] = {}
         self._uploads = Uploads()
-        self._upload_bytes = 0
+        self._upload_bytes = self._trimmed_bytes = self._trims_due = 0
         self.dropped: dict[str, int] = {"upload": 0, "reply": 0}
 
     def start(self) -> None:
@@ -91,7 +96,7 @@ class Admission:
         ticket.held_bytes = size_bytes
 
     def expect_message(self, ticket: Ticket, give_up: GiveUp) -> None:
-        ticket.since = time.monotonic()
+        ticket.since, ticket.transfer_bytes = time.monotonic(), 0
         self._arriving[ticket] = give_up
 
     def has_arrived(self, ticket: Ticket, size_bytes: int) -> bool:
@@ -101,6 +106,7 @@ class Admission:
 
     def hold_reply(self, ticket: Ticket, size_bytes: int) -> None:
         self.hold(ticket, _REPLY_COPIES * size_bytes)
+        ticket.transfer_bytes = size_bytes
 
     def expect_reading(self, ticket: Ticket, give_up: GiveUp) -> None:
         ticket.since = time.monotonic()
@@ -135,12 +141,16 @@ class Admission:
             try:
                 self._count_uploads()
                 self._expire()
+                self._trim()
             except Exception:
                 log.exception("looking for stalled calls failed")
 
     def _count_uploads(self) -> None:
         """If they do not fit, the connection that has sent the most loses its unfinished messages."""
         uploads = sorted(self._uploads.unfinished(list(self._arriving)), key=lambda upload: upload.size_bytes)
+        for upload in uploads:
+            for ticket in upload.tickets:
+                ticket.transfer_bytes = upload.size_bytes
         while True:
             size_bytes = MESSAGE_COPIES * sum(upload.size_bytes for upload in uploads)
             try:
@@ -156,14 +166,21 @@ class Admission:
 
     def _expire(self) -> None:
         is_short = time.monotonic() - self.memory.short_at < 2 * STALLED_SECONDS
-        seconds = STALLED_SECONDS if is_short else TRANSFER_SECONDS
-        late = time.monotonic() - seconds
-        for ticket in _waiting_since(self._unread, late):
+        for ticket in _late(self._unread, is_short):
             if give_up := self._unread.pop(ticket, None):
                 self.dropped["reply"] += 1
-                give_up(DeadlineExceededError(f"The reply was not read within {seconds:g} seconds."))
-        for ticket in _waiting_since(self._arriving, late):
-            self._drop_upload(ticket, DeadlineExceededError(f"The request did not arrive within {seconds:g} seconds."))
+                give_up(DeadlineExceededError(f"The reply was not read in {_waited(ticket)}, and was dropped."))
+        for ticket in _late(self._arriving, is_short):
+            self._drop_upload(ticket, DeadlineExceededError(f"The request did not arrive in {_waited(ticket)}."))
+
+    def _trim(self) -> None:
+        """What one thread has freed stays in its arena, where another cannot use it."""
+        if self.memory.freed_bytes - self._trimmed_bytes > _TRIMMED_SHARE * self.memory.limit_bytes:
+            self._trimmed_bytes = self.memory.freed_bytes
+            self._trims_due = _TRIMS
+        if self._trims_due:
+            self._trims_due -= 1
+            return_freed_memory()
 
     def _drop_upload(self, ticket: Ticket, error: ColdrowError) -> None:
         if give_up := self._arriving.pop(ticket, None):
@@ -171,5 +188,13 @@ class Admission:
             give_up(type(error)(*error.args))
 
 
-def _waiting_since(tickets: Mapping[Ticket, GiveUp], moment: float) -> list[Ticket]:
-    return [ticket for ticket in list(tickets) if ticket.since < moment and not ticket.may_idle]
+def _late(tickets: Mapping[Ticket, GiveUp], is_short: bool) -> list[Ticket]:
+    def seconds_for(ticket: Ticket) -> float:
+        return STALLED_SECONDS if is_short else TRANSFER_SECONDS + ticket.transfer_bytes / _SLOWEST_BYTES_A_SECOND
+
+    now = time.monotonic()
+    return [ticket for ticket in list(tickets) if now - ticket.since > seconds_for(ticket) and not ticket.may_idle]
+
+
+def _waited(ticket: Ticket) -> str:
+    return f"{time.monotonic() - ticket.since:.0f} seconds"

@@ -43,6 +43,7 @@ _NO_DEADLINE_SECONDS = 1e9
 # A large message is decoded off the event loop. Meanwhile, ids of one byte may be widened to eight.
 LARGE_MESSAGE_BYTES = 256 << 10
 _WIDENING = 8
+_WRITERS_COPIES = 5  # Of an update: two on its way to the writer, and three there.
 # Calls that name a version which is not loaded move here, so that a slow disk holds no others up.
 LOADS = Share(256, "calls wait for a version to be loaded")
 
@@ -151,8 +152,10 @@ class Calls:
         """Counts a message that will wait or take long to decode, perhaps in another share. False refuses the call."""
         assert call.ticket
         try:
-            is_widened = len(data) > LARGE_MESSAGE_BYTES and call.route.method.level == "compute"
-            self.admission.hold(call.ticket, (MESSAGE_COPIES + _WIDENING * is_widened) * len(data))
+            level = call.route.method.level
+            is_widened = len(data) > LARGE_MESSAGE_BYTES and level == "compute"
+            copies = MESSAGE_COPIES + _WIDENING * is_widened + _WRITERS_COPIES * (level == "change")
+            self.admission.hold(call.ticket, copies * len(data))
             if share:
                 self.admission.move(call.ticket, share)
         except ResourceExhaustedError as error:

@@ -23,7 +23,7 @@ from ..runtime.repository import Repository
 from ..runtime.request import Limits
 from ..runtime.versions import Wish
 from ..settings import Settings
-from ..system.allocator import keep_freed_memory
+from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, Stop, exit_within
 from ..updates.link import WriterLink
 from . import admin, core, health, inference, kserve, predictor, replication, services, shards, updates
@@ -56,6 +56,8 @@ class Server:
         loader_type: type[Loader] = Loader,
     ) -> None:
         self._settings = settings
+        if provision.batch_bytes:
+            limit_arenas(settings.lanes(has_gpu=False))
         self._last_batch_at = 0.0
         self._draining = self._has_started = False
         self._report_ready: ReportReady = lambda _: None
@@ -110,7 +112,7 @@ class Server:
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
         gc.collect()
         gc.freeze()
-        keep_freed_memory()
+        keep_freed_memory(self._admission.memory.batch_bytes)
         self._admission.start()
         self._grpc.start()
         if self._loop:

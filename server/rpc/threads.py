@@ -42,8 +42,8 @@ def handler(admission: Admission, share: Share, answer: Answer, on_refusal: Call
             admission.expect_message(ticket, give_up)
             try:
                 data = next(messages, None)
-            except grpc.RpcError:
-                data = None
+            except grpc.RpcError as error:
+                data = error.__traceback__ = None  # grpcio keeps the error, whose frames would keep the call.
             return data if admission.has_arrived(ticket, len(data or b"")) else None
 
         # grpcio drops this generator if the call ends while a reply is being sent, which runs the `finally`.

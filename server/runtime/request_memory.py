@@ -10,6 +10,7 @@ from ..sizes import format_size
 # Large requests may fill only a share of it, so that they cannot shut small ones out.
 _LARGE_SHARE = 0.75
 _LARGE_FROM = 1 / 64
+_USUAL_BYTES = 256 << 10
 
 
 class RequestMemory:
@@ -22,6 +23,7 @@ class RequestMemory:
         self.limit_bytes, self.batch_bytes = limit_bytes, batch_bytes
         self.most_bytes = int(_LARGE_SHARE * limit_bytes)  # For one request.
         self.held_bytes = 0
+        self.freed_bytes = 0  # By holders of more than a usual request, in all.
         self.short_at = -math.inf  # When a request was last refused for what others hold.
         self._small_bytes = int(_LARGE_FROM * limit_bytes)
         self._lock = threading.Lock()
@@ -33,6 +35,8 @@ class RequestMemory:
             limit = self.limit_bytes if wanted_bytes <= self._small_bytes else self.most_bytes
             if wanted_bytes <= held_bytes or total <= limit:
                 self.held_bytes = total
+                if held_bytes > max(wanted_bytes, _USUAL_BYTES):
+                    self.freed_bytes += held_bytes - wanted_bytes
                 return
         raise self._refusal(wanted_bytes)
 
