@@ -1,4 +1,4 @@
-"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|rudeness|soak ...]"""
+"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|rudeness|swaps|soak ...]"""
 
 import argparse
 import sys
@@ -16,6 +16,7 @@ PARTS = {
     "disks": [disks.run, disks.run_at_rest, disks.run_on_a_real_disk],
     "concurrency": [concurrency.run],
     "rudeness": [rudeness.run],
+    "swaps": [soak.run_swaps],
     "soak": [soak.run],
 }
 

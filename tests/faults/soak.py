@@ -5,13 +5,20 @@ import time
 
 import numpy as np
 import psutil
+import torch
+from torchrec.models.dlrm import DLRM
 
+import coldrow
 from benchmarks.measure import family_memory
-from tests.serving.support import eventually
+from coldrow.clients.admin import AdminClient
+from coldrow.process import ServerProcess
+from tests import reference
+from tests.serving.support import events, eventually
 
 from .rig import Rig
 
 MINUTES = 20
+SWAPS = 400
 MEMORY_BYTES = 1 << 30
 # How far the median of the last quarter may lie above that of the second. The first fills the cache and the log.
 _SLACK = {"memory MiB": 16, "descriptors": 8, "threads": 8, "mappings": 40, "disk MiB": 16}
@@ -52,6 +59,27 @@ def repeat_swaps(rig, times):
     before = held()
     swap(times)
     eventually(lambda: (held() < before + times).all())
+
+
+def run_swaps(folder, seed):
+    """A model with a dense part and tables in DRAM, whose memory must stay at what the server has planned."""
+    limits = {f"t{n}": 5000 for n in range(8)}
+    tables = [reference.table(name, rows, 64) for name, rows in limits.items()]
+    random = np.random.default_rng(seed)
+    dense, sparse = torch.rand(64, 13), reference.kjt(reference.random_bags(random, limits, 64))
+    for _ in range(3):
+        model = DLRM(reference.bag_collection(*tables), 13, [512, 256, 64], [512, 512, 256, 1]).eval()
+        coldrow.export(model, folder / "m", (dense, sparse), fused_params=reference.on_ssd(*list(limits)[:4]))
+    with ServerProcess(folder / "m", memory="768MiB", poll_seconds=0) as server, AdminClient(server.target) as client:
+        sizes = []
+        for swap in range(SWAPS):
+            client.pin("m", 1 + swap % 3)
+            assert client.predict(dense, sparse).version == 1 + swap % 3
+            sizes.append(family_memory(server.process.pid) >> 20)
+        expected = events(server, "planned")[0]["expected_peak"] >> 20
+    figures = {"swaps": SWAPS, "expected peak MiB": expected, "most MiB after a swap": max(sizes)}
+    assert max(sizes) <= 1.1 * expected, figures
+    return figures
 
 
 def run(folder, seed):

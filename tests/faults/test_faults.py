@@ -13,7 +13,7 @@ from coldrow.bundle.spool import Spool
 from coldrow.updates.live import LiveModel
 from tests.updates.test_recovery import Local
 
-from . import concurrency, crashes, disks, order, soak
+from . import concurrency, crashes, disks, order, rudeness, soak
 from .history import History, rows_of
 from .rig import Rig
 
@@ -37,6 +37,13 @@ def test_the_check_notices_a_lost_update():
 
 def test_all_is_synced_before_it_is_published(rig):
     order.check_order(rig)
+
+
+def test_rude_clients_beside_real_traffic(tmp_path):
+    with rudeness.RudeRig(tmp_path.resolve(), 1, limit=None) as rude:
+        kinds = [name for name in dir(rude) if name.endswith("_rudely")]
+        figures = rudeness.be_rude(rude, lambda: all(rude.counts[kind] for kind in kinds))
+    assert figures["rows checked"] and figures["predict"] and figures["large requests refused"]
 
 
 def test_swaps_leave_nothing_open(rig):
