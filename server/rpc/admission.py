@@ -55,6 +55,7 @@ class Admission:
     def __init__(self, memory: RequestMemory) -> None:
         self.memory = memory
         self._under_way: dict[Share, set[Ticket]] = {}
+        self._moving = threading.Lock()
         # Calls that wait for their clients, oldest first. Whichever thread pops one deals with it.
         self._arriving: dict[Ticket, GiveUp] = {}
         self._unread: dict[Ticket, GiveUp] = {}
@@ -76,14 +77,22 @@ class Admission:
         return ticket
 
     def move(self, ticket: Ticket, share: Share) -> None:
-        others = self._under_way.setdefault(share, set())
-        if len(others) >= share.most_calls and not self._make_way(share):
-            raise ResourceExhaustedError(
-                f"The server is overloaded: {share.most_calls} {share.what}, which is its limit. {share.remedy}"
+        stalled = None
+        with self._moving:
+            others = self._under_way.setdefault(share, set())
+            if len(others) >= share.most_calls:
+                if (stalled := self._oldest_stalled(share)) is None:
+                    raise ResourceExhaustedError(
+                        f"The server is overloaded: {share.most_calls} {share.what}, which is its limit. {share.remedy}"
+                    )
+                self.vacate(stalled)
+            self.vacate(ticket)
+            ticket.share = share
+            others.add(ticket)
+        if stalled:
+            self._drop_upload(
+                stalled, DeadlineExceededError("The request's message came too slowly for a busy server.")
             )
-        self.vacate(ticket)
-        ticket.share = share
-        others.add(ticket)
 
     def vacate(self, ticket: Ticket) -> None:
         """Frees its place in its share. It keeps its memory."""
@@ -122,18 +131,14 @@ class Admission:
         self.memory.resize(ticket.held_bytes, 0)
         ticket.held_bytes = 0
 
-    def _make_way(self, share: Share) -> bool:
-        stalled_since = time.monotonic() - share.stalled_seconds
+    def _oldest_stalled(self, share: Share) -> Ticket | None:
+        stalled_since, members = time.monotonic() - share.stalled_seconds, self._under_way[share]
         for ticket in list(self._arriving):
             if ticket.since > stalled_since:
                 break
-            if ticket.share == share and not ticket.may_idle:
-                self.vacate(ticket)
-                self._drop_upload(
-                    ticket, DeadlineExceededError("The request's message came too slowly for a busy server.")
-                )
-                return True
-        return False
+            if ticket in members and not ticket.may_idle:
+                return ticket
+        return None
 
     def _sweep_for_ever(self) -> None:
         while True:
