@@ -10,10 +10,11 @@ from coldrow.kernels.store import RowStore
 from coldrow.process import ServerProcess
 from coldrow.runtime.loader import Loader
 from coldrow.runtime.model import Host
+from coldrow.runtime.pins import Pins, RolledBack
 from coldrow.runtime.repository import Repository
 from coldrow.runtime.versions import Wish
 
-from .support import command, events, export_rows, status_of
+from .support import ROOT, command, events, export_rows, status_of
 
 
 @pytest.fixture
@@ -83,6 +84,11 @@ def test_a_start_that_cannot_honour_them_says_why(model):
     file.write_text(file.read_text().replace('"version": 3', '"version": 4'))
     with pytest.raises(coldrow.StorageError, match="rollbacks of model 'items' cannot be read"):
         started(model)
+
+
+def test_a_file_of_format_1_is_read():
+    pins = Pins.read(ROOT / "tests/formats/pins-1.json")
+    assert pins == Pins(pinned=2, rolled_back=[RolledBack(version=3, digest="0123456789abcdef")])
 
 
 def test_through_the_commands_and_two_workers(model):
