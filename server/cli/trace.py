@@ -11,7 +11,10 @@ from .loadtest import TraceColumns, TraceFormat, items_of
 
 def trace(
     file: Annotated[Path, typer.Argument(help="A CSV, TSV, Parquet or raw integer file, with a sample a row.")],
-    features: Annotated[str, typer.Option(help="The model's features, with commas and in its order.")],
+    features: Annotated[
+        str,
+        typer.Option(help="The model's features, with commas and in its order. By default, those of --trace-columns."),
+    ] = "",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     trace_format: TraceFormat = "auto",
     trace_columns: TraceColumns = "",
@@ -20,8 +23,10 @@ def trace(
     from ..clients.load.trace import Trace
     from ..clients.load.trace_summary import summarize
 
-    if not (names := list(dict.fromkeys(items_of(features)))):
-        raise InvalidArgumentError("--features is empty. Name the model's features, as in --features user,item.")
+    chosen = [item.partition("=")[0].strip() for item in items_of(trace_columns) if "=" in item]
+    if not (names := list(dict.fromkeys(items_of(features) or chosen))):
+        # Not every column: a real log has labels, times and prices too.
+        raise InvalidArgumentError("Name the columns that hold ids, as in --features user,item.")
     summary = summarize(Trace(file, names, format=trace_format, columns=trace_columns), whole=True)
     if absent := [name for name in names if name not in summary.features]:
         summary.notes.append(f"It has no column for {listed(absent)}. Choose columns with --trace-columns.")
