@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from ..bundle.documents import Document, Record, file_name_for, make_folder, sync_folder, write_file
+from ..bundle.documents import RESTORE, Document, Record, file_name_for, make_folder, sync_folder, write_file
 from ..bundle.folder import ModelFolder
 from ..errors import BundleError, ColdrowError, ResourceExhaustedError, quoted
 
@@ -37,8 +37,8 @@ def read_pins(state_dir: Path | None, model: str) -> Pins:
         return Pins.read(path)
     except BundleError as error:
         raise type(error)(
-            f"The pin and the rollbacks of model {quoted(model)} cannot be read. To go on without them, delete the "
-            f"file. {error}"
+            f"The pin and the rollbacks of model {quoted(model)} cannot be read: "
+            f"{str(error).removesuffix(RESTORE)}To go on without them, delete that file."
         ) from None
 
 

@@ -77,7 +77,7 @@ class Repository:
 
     def require_any(self) -> None:
         if not any(own.is_waiting or own.serving or own.wish.unloaded or own.wish.held for own in self.models.values()):
-            reasons = [own.last_failure() or _why_none(own) for own in self.models.values()]
+            reasons = [_why_none(own) for own in self.models.values()]
             raise BundleError(" ".join(reasons))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
@@ -141,6 +141,13 @@ class Repository:
 
 
 def _why_none(served: ServedModel) -> str:
+    if failure := served.last_failure():
+        if served.pins.pinned and served.pins.pinned == served.wish.pinned:
+            failure += (
+                f" The state folder keeps a pin to version {served.pins.pinned}. Start with --pin "
+                f"{served.folder.name}=VERSION, and then run `coldrow models unpin`."
+            )
+        return failure
     if barred := served.pins.barred_in(served.folder):
         return (
             f"{served.folder.path} has no version left but {listed(barred)}, which was rolled back. "

@@ -86,6 +86,15 @@ def test_a_start_that_cannot_honour_them_says_why(model):
         started(model)
 
 
+def test_a_kept_pin_to_a_deleted_version_names_the_way_out(model):
+    started(model).pin(1, keep=True)
+    shutil.rmtree(model / "1")
+    with pytest.raises(coldrow.BundleError, match=r"keeps a pin to version 1. Start with --pin items=VERSION"):
+        started(model)
+    started(model, items=2).pin(None, keep=False)
+    assert started(model).serving.version == 3
+
+
 def test_a_file_of_format_1_is_read():
     pins = Pins.read(ROOT / "tests/formats/pins-1.json")
     assert pins == Pins(pinned=2, rolled_back=[RolledBack(version=3, digest="0123456789abcdef")])
