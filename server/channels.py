@@ -66,7 +66,7 @@ def typed_error(error: Any, target: str) -> errors.ColdrowError:
     if error.code() == grpc.StatusCode.UNAVAILABLE and not is_from_server(error):
         details = f"{target} is unavailable: {details.rstrip('.')}. Check the address, the TLS settings and the server."
     elif "message larger than max" in details and not is_from_server(error):  # gRPC's own words.
-        details += ". Split the request, or raise the server's --max-request-bytes."
+        details += ". Split the request, or raise the server's --max-request-bytes, and its --request-memory."
     return error_type(error.code())(details)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .. import _native
 from ..errors import ColdrowError, DeadlineExceededError, ResourceExhaustedError
 from ..runtime.request_memory import RequestMemory
 from ..system.allocator import return_freed_memory
-from .uploads import Uploads
+from .uploads import WINDOW_BYTES, Upload, Uploads
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ CALL_BYTES = 16 << 10  # gRPC's and Python's records of a call, or the stack of 
 MESSAGE_COPIES = 3  # gRPC's, Python's, and the parsed one.
 _REPLY_COPIES = 2
 _SWEEP_SECONDS = 0.02
+_READ_SHARE = 1 / 4  # Of the request memory, between two sweeps. A late sweep then slows uploads down.
 _TRIMMED_SHARE = 1 / 8  # Of the request memory. Once that much has been freed, it is returned to the system.
 _TRIMS = 2  # In successive sweeps, as gRPC frees a call's buffers a moment after its end.
 
@@ -42,6 +44,7 @@ class Ticket:
 
     share: Share
     context: Any
+    base_bytes: int
     held_bytes: int = 0
     since: float = 0.0  # When it began to wait for its client.
     transfer_bytes: int = 0  # Of its reply, or what its connection has sent of unfinished messages.
@@ -63,11 +66,15 @@ class Admission:
         self._upload_bytes = self._trimmed_bytes = self._trims_due = 0
         self.dropped: dict[str, int] = {"upload": 0, "reply": 0}
 
-    def start(self) -> None:
-        threading.Thread(target=self._sweep_for_ever, name="coldrow-sweep", daemon=True).start()
+    def start(self, paces_reads: bool = False) -> None:
+        """`paces_reads` holds for all of the process's gRPC, so only its main server sets it."""
+        threading.Thread(target=self._sweep_for_ever, args=(paces_reads,), name="coldrow-sweep", daemon=True).start()
 
-    def enter(self, share: Share, context: Any) -> Ticket:
-        ticket = Ticket(share, context)
+    def enter(self, share: Share, context: Any, streams: bool = False) -> Ticket:
+        """A stream's next message arrives during its last. As it may last, it leaves small requests their room."""
+        if streams and self.memory.room_bytes() < WINDOW_BYTES:
+            raise self.memory.overload()
+        ticket = Ticket(share, context, CALL_BYTES + WINDOW_BYTES * streams)
         self.move(ticket, share)
         try:
             self.hold(ticket, 0)
@@ -100,7 +107,7 @@ class Admission:
 
     def hold(self, ticket: Ticket, size_bytes: int) -> None:
         """Sets what the call holds, beside its records."""
-        size_bytes = max(0, size_bytes + CALL_BYTES - ticket.share.free_bytes)
+        size_bytes = max(0, size_bytes + ticket.base_bytes - ticket.share.free_bytes)
         self.memory.resize(ticket.held_bytes, size_bytes)
         ticket.held_bytes = size_bytes
 
@@ -108,10 +115,14 @@ class Admission:
         ticket.since, ticket.transfer_bytes = time.monotonic(), 0
         self._arriving[ticket] = give_up
 
-    def has_arrived(self, ticket: Ticket, size_bytes: int) -> bool:
+    def has_arrived(self, ticket: Ticket, data: bytes | None) -> bool:
         """False if the call has been given up meanwhile."""
-        self._uploads.note_arrival(ticket.context, size_bytes)
+        self._uploads.note_arrival(ticket.context, WINDOW_BYTES if data is None else len(data))
         return self._arriving.pop(ticket, None) is not None
+
+    def note_refusal(self, context: Any) -> None:
+        """Of a call whose message is never read. Its bytes would be taken for another's."""
+        self._uploads.note_arrival(context, WINDOW_BYTES)
 
     def hold_reply(self, ticket: Ticket, size_bytes: int) -> None:
         self.hold(ticket, _REPLY_COPIES * size_bytes)
@@ -140,9 +151,11 @@ class Admission:
                 return ticket
         return None
 
-    def _sweep_for_ever(self) -> None:
+    def _sweep_for_ever(self, paces_reads: bool) -> None:
         while True:
             time.sleep(_SWEEP_SECONDS)
+            if paces_reads:  # First, as dropping a call may wait for a read of its connection.
+                _native.allow_received(int(_READ_SHARE * self.memory.limit_bytes))
             try:
                 self._count_uploads()
                 self._expire()
@@ -155,6 +168,8 @@ class Admission:
         uploads = sorted(self._uploads.unfinished(list(self._arriving)), key=lambda upload: upload.size_bytes)
         for upload in uploads:
             for ticket in upload.tickets:
+                ticket.transfer_bytes = 0
+            for ticket in _senders(upload):
                 ticket.transfer_bytes = upload.size_bytes
         while True:
             size_bytes = MESSAGE_COPIES * sum(upload.size_bytes for upload in uploads)
@@ -162,8 +177,10 @@ class Admission:
                 self.memory.resize(self._upload_bytes, size_bytes)
             except ResourceExhaustedError as error:
                 largest = uploads.pop()
-                is_alone = len(largest.tickets) == 1 and not uploads
-                for ticket in largest.tickets:
+                self._uploads.forget(largest)
+                senders = _senders(largest)
+                is_alone = len(senders) == 1 and not any(upload.size_bytes > WINDOW_BYTES for upload in uploads)
+                for ticket in senders:
                     self._drop_upload(ticket, error if is_alone else self.memory.overload())
             else:
                 self._upload_bytes = size_bytes
@@ -193,12 +210,19 @@ class Admission:
             give_up(type(error)(*error.args))
 
 
+def _senders(upload: Upload) -> list[Ticket]:
+    """A connection's bytes are put down to its streams only if it has no other call that waits for a message."""
+    return [ticket for ticket in upload.tickets if not ticket.may_idle] or upload.tickets
+
+
 def _late(tickets: Mapping[Ticket, GiveUp], is_short: bool) -> list[Ticket]:
     def seconds_for(ticket: Ticket) -> float:
         return STALLED_SECONDS if is_short else TRANSFER_SECONDS + ticket.transfer_bytes / _SLOWEST_BYTES_A_SECOND
 
     now = time.monotonic()
-    return [ticket for ticket in list(tickets) if now - ticket.since > seconds_for(ticket) and not ticket.may_idle]
+    late = [ticket for ticket in list(tickets) if now - ticket.since > seconds_for(ticket)]
+    # A stream may be idle, but not sit on half a message when others need the room.
+    return [own for own in late if not own.may_idle or (is_short and own.transfer_bytes > 8 * WINDOW_BYTES)]
 
 
 def _waited(ticket: Ticket) -> str:

@@ -144,6 +144,7 @@ class Calls:
                 self._batcher.check_room(call.deadline)
             call.ticket = ticket or self.admission.enter(route.share, context)
         except ColdrowError as error:
+            self.admission.note_refusal(context)
             self.fail(call, error)
             return None
         return call
@@ -200,7 +201,8 @@ class Calls:
         def on_refusal(error: ColdrowError) -> None:
             self.fail(Call(route, None, lambda _: None, self._repository, time.monotonic()), error)
 
-        return threads.handler(self.admission, route.share, functools.partial(self._answer_each, route), on_refusal)
+        answer = functools.partial(self._answer_each, route)
+        return threads.handler(self.admission, route.share, answer, route.streams, on_refusal)
 
     def _answer_each(self, route: Route, ticket: Ticket, receive: threads.Receive) -> Iterator[bytes]:
         outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()

@@ -7,6 +7,7 @@ from ..runtime.footprint import Provision
 from ..runtime.request_memory import RequestMemory
 from ..settings import Settings
 from ..system.limits import host_memory
+from .admission import MESSAGE_COPIES
 
 # An idle connection takes about 25 KiB, and 70 with TLS.
 _CONNECTION_BYTES = 64 << 10
@@ -18,6 +19,7 @@ _UNPLANNED_BATCH_BYTES = 256 << 20
 
 class Capacity(NamedTuple):
     memory: RequestMemory
+    message_bytes: int  # A larger one could not be held. gRPC expands no compressed one past this.
     connections: int
     files: int  # For loaded versions.
 
@@ -31,4 +33,5 @@ def capacity_of(settings: Settings, provision: Provision) -> Capacity:
     for_calls = max(size_bytes - connections * _CONNECTION_BYTES, size_bytes // 2)
     batch_bytes = provision.batch_bytes or min(_UNPLANNED_BATCH_BYTES, size_bytes // 4)
     files = descriptors - min(connections + _OTHER_FILES, descriptors // 2)
-    return Capacity(RequestMemory(for_calls, batch_bytes), connections, files)
+    memory = RequestMemory(for_calls, batch_bytes)
+    return Capacity(memory, min(settings.max_request_bytes, memory.most_bytes // MESSAGE_COPIES), connections, files)

@@ -150,7 +150,7 @@ class EventLoop:
         if call is self._newest:
             self._newest = None
         call.is_followed = self._newest is not None
-        if not self._admission.has_arrived(call.ticket, len(data or b"")):
+        if not self._admission.has_arrived(call.ticket, data):
             return
         if data is None:
             self._calls.abandon(call)

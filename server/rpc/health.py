@@ -26,8 +26,8 @@ class Health:
 
     def handlers(self) -> dict[str, Any]:
         return {
-            "Check": handler(self._admission, PROBES, self._check, lambda _: None),
-            "Watch": handler(self._admission, WATCHES, self._watch, lambda _: None),
+            "Check": handler(self._admission, PROBES, self._check),
+            "Watch": handler(self._admission, WATCHES, self._watch),
         }
 
     def report(self, states: Mapping[str, bool]) -> None:

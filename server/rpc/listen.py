@@ -7,6 +7,7 @@ from typing import Any
 from ..channels import KEEPALIVE_MS, KEEPALIVE_OPTIONS
 from ..errors import InvalidArgumentError
 from ..settings import Settings, is_loopback
+from .uploads import WINDOW_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +42,12 @@ def cannot_listen(settings: Settings, cause: object) -> InvalidArgumentError:
 
 
 def connection_options(most_connections: int) -> list[tuple[str, Any]]:
-    """A connection that is silent, idle or never greets gives its place up."""
+    """A connection buffers little, and one that is silent, idle or never greets gives its place up."""
     return [
         *KEEPALIVE_OPTIONS,
         ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
         ("grpc.max_allowed_incoming_connections", most_connections),
         ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
         ("grpc.max_connection_idle_ms", _IDLE_MS),

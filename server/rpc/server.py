@@ -88,7 +88,7 @@ class Server:
         self._services = [service.full_name for service in offered]
         offered[services.REFLECTION] = services.reflection_methods(self._services)
         options = [
-            ("grpc.max_receive_message_length", settings.max_request_bytes),
+            ("grpc.max_receive_message_length", capacity.message_bytes),
             ("grpc.max_send_message_length", -1),
             # Past these, the core answers CANCELLED, where ours would be RESOURCE_EXHAUSTED.
             ("grpc.server.max_pending_requests", _MOST_UNSEEN_CALLS),
@@ -113,7 +113,7 @@ class Server:
         gc.collect()
         gc.freeze()
         keep_freed_memory(self._admission.memory.batch_bytes)
-        self._admission.start()
+        self._admission.start(paces_reads=True)
         self._grpc.start()
         if self._loop:
             self._loop.start()

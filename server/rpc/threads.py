@@ -27,13 +27,20 @@ def threaded_server(shares: set[Share], options: list[tuple[str, Any]]) -> grpc.
     return grpc.server(pool, maximum_concurrent_rpcs=threads + _MOST_WAITING_CALLS, options=options)
 
 
-def handler(admission: Admission, share: Share, answer: Answer, on_refusal: Callable[[ColdrowError], None]) -> Any:
+def handler(
+    admission: Admission,
+    share: Share,
+    answer: Answer,
+    streams: bool = False,
+    on_refusal: Callable[[ColdrowError], None] = lambda _: None,
+) -> Any:
     """Every method is served as a stream, which is the same on the wire. grpcio then leaves the waiting to us."""
 
     def handle(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
-            ticket = admission.enter(share, context)
+            ticket = admission.enter(share, context, streams)
         except ColdrowError as error:
+            admission.note_refusal(context)
             on_refusal(error)
             return _set_error(context, error)
         give_up = functools.partial(cancel, context)
@@ -44,7 +51,7 @@ def handler(admission: Admission, share: Share, answer: Answer, on_refusal: Call
                 data = next(messages, None)
             except grpc.RpcError as error:
                 data = error.__traceback__ = None  # grpcio keeps the error, whose frames would keep the call.
-            return data if admission.has_arrived(ticket, len(data or b"")) else None
+            return data if admission.has_arrived(ticket, data) else None
 
         # grpcio drops this generator if the call ends while a reply is being sent, which runs the `finally`.
         try:

@@ -13,6 +13,8 @@ from .. import _native
 
 log = logging.getLogger(__name__)
 
+# What a client may send on a call before the server asks for it. gRPC would let that grow to many megabytes.
+WINDOW_BYTES = 128 << 10
 _LOOKS_BACK = 3
 _HEADER_BYTES = 512  # More than a call's headers and frames usually take, so that they do not add up.
 
@@ -24,6 +26,7 @@ class Arriving(Hashable, Protocol):
 class Upload(NamedTuple):
     """Of one connection."""
 
+    port: int
     size_bytes: int
     tickets: list[Any]
 
@@ -43,6 +46,10 @@ class Uploads:
     def note_arrival(self, context: Any, size_bytes: int) -> None:
         if self._sizes:
             self._arrived.append((_port_of(context), size_bytes + _HEADER_BYTES))
+
+    def forget(self, upload: Upload) -> None:
+        """Once the calls that it came from have been dropped."""
+        self._sizes[upload.port] = 0
 
     def unfinished(self, tickets: Iterable[Arriving]) -> list[Upload]:
         """Call it at short intervals, from one thread, with the calls whose messages are due. It errs upwards."""
@@ -65,7 +72,7 @@ class Uploads:
             sizes[port] = max(0, self._sizes[port] + new_bytes - arrived[port]) if goes_on else new_bytes
         self._sizes = sizes
         self._received.append(received)
-        return [Upload(sizes[port], own) for port, own in by_port.items()]
+        return [Upload(port, sizes[port], own) for port, own in by_port.items()]
 
 
 def _port_of(context: Any) -> int:

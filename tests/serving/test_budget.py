@@ -4,6 +4,7 @@ import contextlib
 import resource
 import socket
 import sys
+import threading
 import urllib.error
 import urllib.request
 
@@ -14,8 +15,10 @@ import pytest
 
 import coldrow
 from coldrow.clients.admin import AdminClient
+from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
 from coldrow.rpc.metrics_port import MOST_CONNECTIONS
+from coldrow.rpc.uploads import WINDOW_BYTES
 from tests.reference import assert_close
 
 from . import rude
@@ -77,13 +80,34 @@ def test_unread_replies_are_bounded_and_give_way(tight):
         assert code_of(calls[0]) != grpc.StatusCode.OK
 
 
-@pytest.mark.parametrize("method", [rude.LOOKUP, rude.CHECK, "/coldrow.v1.Updates/StreamUpdates"])
+@pytest.mark.parametrize("method", [rude.LOOKUP, rude.CHECK, rude.STREAM_UPDATES])
 def test_unfinished_uploads_count(tight, method):
     with rude.stalled_uploads(tight.port, 6, 6 << 20, method) as calls:
         eventually(lambda: sum(call.done() for call in calls) >= 4)
         refused = [call for call in calls if call.done()]
         assert all(call.code() == EXHAUSTED and "--request-memory" in call.details() for call in refused)
         assert_serves(tight)
+
+
+def test_a_stream_cannot_send_far_ahead_of_its_answers(twins, tmp_path):
+    request = update_request("", {"item": (np.arange(1000), rows_of(2)[:1000])}, None, None, None)
+    streams, ahead = 8, 3 + 2 * WINDOW_BYTES // request.ByteSize()
+    with (
+        ServerProcess(twins[0] / "items", cache_size="8MiB", state_dir=tmp_path) as server,
+        rude.pipelined_updates(server.target, request, streams) as sent,
+    ):
+        eventually(lambda: metrics(server).total("update_batches_total") > 200)
+        assert sent() <= metrics(server).total("update_batches_total") + streams * ahead
+
+
+def test_an_idle_stream_is_not_blamed_for_other_calls_of_its_connection(tight):
+    over = threading.Event()
+    with rude.channel_to(tight.target) as channel:
+        idle = channel.stream_stream(rude.STREAM_UPDATES)(iter(over.wait, True))
+        for _ in range(5):
+            assert channel.unary_unary(rude.LOOKUP).future(bytes(13 << 20)).code() == EXHAUSTED
+        assert metrics(tight).total("request_memory_used_bytes") < 4 << 20 and not idle.done()
+        over.set()
 
 
 def test_a_request_that_can_never_fit_is_told_so(tight):

@@ -361,6 +361,7 @@ void bind_meters(py::module_& module) {
   module.def("limit_tensors", &limit_tensors);
   module.def("unlimit_tensors", &unlimit_tensors);
   module.def("meter_received", &meter_received);
+  module.def("allow_received", &allow_received);
   module.def("received_by_port", [] { return Array<uint32_t>(kPorts, received_by_port()); });
 }
 

@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstring>
 #include <new>
 #include <string>
@@ -114,13 +115,17 @@ void free_tensor(void* data) {
 }
 
 uint32_t received[kPorts];
+std::atomic<int64_t> allowed_bytes{INT64_MAX};
 ssize_t (*system_receive)(int, msghdr*, int);
 
 ssize_t receive(int fd, msghdr* message, int flags) {
+  for (int waited_ms = 0; waited_ms < 100 && allowed_bytes < 0; ++waited_ms) usleep(1000);
   const ssize_t bytes = system_receive(fd, message, flags);
+  if (bytes <= 0) return bytes;
+  allowed_bytes -= bytes;
   sockaddr_in6 peer{};  // The port has the same place in an IPv4 address.
   socklen_t size = sizeof peer;
-  if (bytes > 0 && !getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size))
+  if (!getpeername(fd, reinterpret_cast<sockaddr*>(&peer), &size))
     __atomic_fetch_add(&received[ntohs(peer.sin6_port)], bytes, __ATOMIC_RELAXED);
   return bytes;
 }
@@ -148,5 +153,7 @@ size_t unlimit_tensors() {
 bool meter_received() { return redirect(find_library("/cygrpc."), "recvmsg", receive, system_receive); }
 
 const uint32_t* received_by_port() { return received; }
+
+void allow_received(int64_t bytes) { allowed_bytes = bytes; }
 
 }  // namespace coldrow

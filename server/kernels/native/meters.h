@@ -24,4 +24,7 @@ bool meter_received();
 constexpr size_t kPorts = 1 << 16;
 const uint32_t* received_by_port();
 
+// grpcio may read so much until the next call. Past that, each read waits for that call, up to a tenth of a second.
+void allow_received(int64_t bytes);
+
 }  // namespace coldrow
