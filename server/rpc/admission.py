@@ -3,9 +3,10 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import _native
 from ..errors import ColdrowError, DeadlineExceededError, ResourceExhaustedError
@@ -20,15 +21,20 @@ TRANSFER_SECONDS = 20.0
 STALLED_SECONDS = 2.0
 _SLOWEST_BYTES_A_SECOND = 1 << 20  # While there is room, a large one gets the time that it takes at this rate too.
 CALL_BYTES = 16 << 10  # gRPC's and Python's records of a call, or the stack of its thread.
+SMALL_BYTES = 4 << 10  # Those have room for a request or a reply of this size, which needs no counting of its own.
 MESSAGE_COPIES = 3  # gRPC's, Python's, and the parsed one.
 _REPLY_COPIES = 2
 _SWEEP_SECONDS = 0.02
+_CALM_SWEEP_SECONDS = 0.1  # Each one takes the GIL from requests several times.
 _READ_SHARE = 1 / 4  # Of the request memory, between two sweeps. A late sweep then slows uploads down.
+_UNCOUNTED_SHARE = 1 / 16  # Of the request memory, for messages that are on their way at the usual speed.
+_SLOW_SECONDS = 1.0
 _TRIMMED_SHARE = 1 / 8  # Of the request memory. Once that much has been freed, it is returned to the system.
 _TRIMS = 2  # In successive sweeps, as gRPC frees a call's buffers a moment after its end.
 
 
-class Share(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Share:
     """The calls of one kind that may be under way. Each kind has its own, so that none can shut another out."""
 
     most_calls: int
@@ -45,7 +51,7 @@ class Ticket:
     share: Share
     context: Any
     base_bytes: int
-    held_bytes: int = 0
+    held_bytes: int
     since: float = 0.0  # When it began to wait for its client.
     transfer_bytes: int = 0  # Of its reply, or what its connection has sent of unfinished messages.
     may_idle: bool = False  # A stream, between two messages.
@@ -57,12 +63,12 @@ GiveUp = Callable[[ColdrowError], None]
 class Admission:
     def __init__(self, memory: RequestMemory) -> None:
         self.memory = memory
-        self._under_way: dict[Share, set[Ticket]] = {}
+        self._under_way: dict[Share, set[Ticket]] = defaultdict(set)
         self._moving = threading.Lock()
         # Calls that wait for their clients, oldest first. Whichever thread pops one deals with it.
         self._arriving: dict[Ticket, GiveUp] = {}
         self._unread: dict[Ticket, GiveUp] = {}
-        self._uploads = Uploads()
+        self._uploads = Uploads(int(_UNCOUNTED_SHARE * memory.limit_bytes))
         self._upload_bytes = self._trimmed_bytes = self._trims_due = 0
         self.dropped: dict[str, int] = {"upload": 0, "reply": 0}
 
@@ -74,19 +80,24 @@ class Admission:
         """A stream's next message arrives during its last. As it may last, it leaves small requests their room."""
         if streams and self.memory.room_bytes() < WINDOW_BYTES:
             raise self.memory.overload()
-        ticket = Ticket(share, context, CALL_BYTES + WINDOW_BYTES * streams)
-        self.move(ticket, share)
+        base_bytes, others, memory = CALL_BYTES + WINDOW_BYTES * streams, self._under_way[share], self.memory
+        ticket = Ticket(share, context, base_bytes, max(0, base_bytes - share.free_bytes))
+        if ticket.held_bytes and not memory.held.add_up_to(ticket.held_bytes, memory.limit_bytes):
+            raise memory.overload()
+        if 2 * len(others) < share.most_calls:  # Far from the limit, it needs no lock.
+            others.add(ticket)
+            return ticket
         try:
-            self.hold(ticket, 0)
+            self.move(ticket, share)
         except ResourceExhaustedError:
-            self.vacate(ticket)
+            self.leave(ticket)
             raise
         return ticket
 
     def move(self, ticket: Ticket, share: Share) -> None:
         stalled = None
         with self._moving:
-            others = self._under_way.setdefault(share, set())
+            others = self._under_way[share]
             if len(others) >= share.most_calls:
                 if (stalled := self._oldest_stalled(share)) is None:
                     raise ResourceExhaustedError(
@@ -136,9 +147,8 @@ class Admission:
         self._unread.pop(ticket, None)
 
     def leave(self, ticket: Ticket) -> None:
-        self._arriving.pop(ticket, None)
         self._unread.pop(ticket, None)
-        self.vacate(ticket)
+        self._under_way[ticket.share].discard(ticket)
         self.memory.resize(ticket.held_bytes, 0)
         ticket.held_bytes = 0
 
@@ -153,7 +163,8 @@ class Admission:
 
     def _sweep_for_ever(self, paces_reads: bool) -> None:
         while True:
-            time.sleep(_SWEEP_SECONDS)
+            is_calm = self._uploads.is_calm and not self._trims_due and not self._is_short()
+            time.sleep(_CALM_SWEEP_SECONDS if is_calm else _SWEEP_SECONDS)
             if paces_reads:  # First, as dropping a call may wait for a read of its connection.
                 _native.allow_received(int(_READ_SHARE * self.memory.limit_bytes))
             try:
@@ -165,7 +176,9 @@ class Admission:
 
     def _count_uploads(self) -> None:
         """If they do not fit, the connection that has sent the most loses its unfinished messages."""
-        uploads = sorted(self._uploads.unfinished(list(self._arriving)), key=lambda upload: upload.size_bytes)
+        arriving, slow_since = list(self._arriving), time.monotonic() - _SLOW_SECONDS
+        is_slow = any(ticket.since < slow_since and not ticket.may_idle for ticket in arriving)
+        uploads = sorted(self._uploads.unfinished(arriving, is_slow), key=lambda upload: upload.size_bytes)
         for upload in uploads:
             for ticket in upload.tickets:
                 ticket.transfer_bytes = 0
@@ -186,8 +199,11 @@ class Admission:
                 self._upload_bytes = size_bytes
                 return
 
+    def _is_short(self) -> bool:
+        return time.monotonic() - self.memory.short_at < 2 * STALLED_SECONDS
+
     def _expire(self) -> None:
-        is_short = time.monotonic() - self.memory.short_at < 2 * STALLED_SECONDS
+        is_short = self._is_short()
         for ticket in _late(self._unread, is_short):
             if give_up := self._unread.pop(ticket, None):
                 self.dropped["reply"] += 1

@@ -30,7 +30,7 @@ from ..runtime.scoring import DenseInputError
 from ..runtime.versions import WouldBlock
 from . import threads
 from .access import Access, header
-from .admission import MESSAGE_COPIES, Admission, Share, Ticket
+from .admission import CALL_BYTES, MESSAGE_COPIES, SMALL_BYTES, Admission, Share, Ticket
 from .metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -240,8 +240,9 @@ class Calls:
         request = work.model.check(work.kind, work.inputs)
         if work.sequence is not None:
             request = request._replace(sequence=work.sequence)
-        beyond_its_batch = max(0, request.running_bytes - self.admission.memory.batch_bytes)
-        self.admission.hold(call.ticket, 2 * message_bytes + request.queued_bytes + beyond_its_batch)
+        beyond_its_batch = request.running_bytes - self.admission.memory.batch_bytes
+        if (queued_bytes := 2 * message_bytes + request.queued_bytes) > SMALL_BYTES or beyond_its_batch > 0:
+            self.admission.hold(call.ticket, queued_bytes + max(0, beyond_its_batch))
         on_done = functools.partial(self._reply, call, work.reply)
         self._batcher.submit(Job(work.model, request, call.deadline, call.context.is_active, on_done), call.is_followed)
 
@@ -256,9 +257,10 @@ class Calls:
 
     def _finish(self, call: Call, outcome: Outcome, job: Job | None = None) -> None:
         call.release()
-        if call.ticket and isinstance(outcome, bytes):
+        ticket, reply_bytes = call.ticket, len(outcome) if isinstance(outcome, bytes) else 0
+        if ticket and (reply_bytes > SMALL_BYTES or ticket.held_bytes > CALL_BYTES):
             try:
-                self.admission.hold_reply(call.ticket, len(outcome))
+                self.admission.hold_reply(ticket, reply_bytes)
             except ResourceExhaustedError as error:
                 outcome = ResourceExhaustedError(*error.args)
         # Counted first, so that a client which has its answer also finds it in the metrics.

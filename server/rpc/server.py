@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _MOST_UNSEEN_CALLS = 10_000
 _TICK_SECONDS = 0.25
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # Calls leave no cycles, and those under way would keep passing the usual 700.
 
 
 class Server:
@@ -112,6 +113,7 @@ class Server:
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         keep_freed_memory(self._admission.memory.batch_bytes)
         self._admission.start(paces_reads=True)
         self._grpc.start()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
 from ..devices.engine import SparseEngine
@@ -70,7 +71,8 @@ class LoadedModel:
         self.origin, self.overlay, self.digest = origin, overlay, origin.manifest.digest()
         self._gpu = host.gpu
         self._totals: Counter[str] = Counter()
-        self._holders, self._lock = 1, threading.Lock()
+        self._totals_lock = threading.Lock()
+        self._holders = _native.Count(1)
         self._scorer: Scorer | None = None
         with contextlib.ExitStack() as owner:
             if overlay:
@@ -94,17 +96,12 @@ class LoadedModel:
 
     def hold(self) -> bool:
         """False if it has been freed."""
-        with self._lock:
-            self._holders += self._holders > 0
-            return self._holders > 0
+        return self._holders.add_unless_zero()
 
     def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if self._holders:
-                return
-        self._scorer = None
-        self.resources.close()
+        if self._holders.add(-1) == 0:
+            self._scorer = None
+            self.resources.close()
 
     @property
     def is_superseded(self) -> bool:
@@ -124,7 +121,7 @@ class LoadedModel:
         deadlines: Sequence[float | None] = (),
     ) -> tuple[list[Result], BatchCost]:
         """Answers requests of one kind. The dense part runs inside `dense_gate`, and the reads do not."""
-        if not self._holders:
+        if not self._holders.value:
             raise UnavailableError(f"Version {self.version} has been unloaded. Try again.")
         if not requests[0].sparse.samples:
             return [
@@ -144,7 +141,7 @@ class LoadedModel:
                 answers, slow_path = self._scorer.score(embedded.outputs, requests)
                 dense_seconds = time.perf_counter() - started
 
-        with self._lock:
+        with self._totals_lock:
             self._totals["requests"] += len(requests)
             for request in requests:
                 self._totals["ids"] += request.ids
@@ -153,7 +150,7 @@ class LoadedModel:
         return results, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads, slow_path)
 
     def totals(self) -> Counter[str]:
-        with self._lock:
+        with self._totals_lock:
             return self._totals.copy()
 
     def table_counters(self) -> dict[str, Counter[str]]:

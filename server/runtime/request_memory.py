@@ -1,9 +1,9 @@
 """The memory that callers can make a server hold."""
 
 import math
-import threading
 import time
 
+from .. import _native
 from ..errors import ResourceExhaustedError
 from ..sizes import format_size
 
@@ -22,23 +22,25 @@ class RequestMemory:
     def __init__(self, limit_bytes: int, batch_bytes: int) -> None:
         self.limit_bytes, self.batch_bytes = limit_bytes, batch_bytes
         self.most_bytes = int(_LARGE_SHARE * limit_bytes)  # For one request.
-        self.held_bytes = 0
+        self.held = _native.Count(0)
         self.freed_bytes = 0  # By holders of more than a usual request, in all.
         self.short_at = -math.inf  # When a request was last refused for what others hold.
         self._small_bytes = int(_LARGE_FROM * limit_bytes)
-        self._lock = threading.Lock()
+
+    @property
+    def held_bytes(self) -> int:
+        return self.held.value
 
     def resize(self, held_bytes: int, wanted_bytes: int) -> None:
         """Changes one holder's part. If there is no room, it raises and nothing changes."""
-        with self._lock:
-            total = self.held_bytes - held_bytes + wanted_bytes
-            limit = self.limit_bytes if wanted_bytes <= self._small_bytes else self.most_bytes
-            if wanted_bytes <= held_bytes or total <= limit:
-                self.held_bytes = total
-                if held_bytes > max(wanted_bytes, _USUAL_BYTES):
-                    self.freed_bytes += held_bytes - wanted_bytes
-                return
-        raise self._refusal(wanted_bytes)
+        if wanted_bytes <= held_bytes:
+            self.held.add(wanted_bytes - held_bytes)
+            if held_bytes > _USUAL_BYTES:
+                self.freed_bytes += held_bytes - wanted_bytes
+            return
+        limit = self.limit_bytes if wanted_bytes <= self._small_bytes else self.most_bytes
+        if wanted_bytes > limit or not self.held.add_up_to(wanted_bytes - held_bytes, limit):
+            raise self._refusal(wanted_bytes)
 
     def room_bytes(self) -> int:
         """For one more large request."""

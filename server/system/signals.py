@@ -9,7 +9,7 @@ import time
 log = logging.getLogger(__name__)
 
 STOPPING_SECONDS = 10  # After the drain, for running batches and the hot set.
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.25
 
 
 class Stop:

@@ -356,7 +356,20 @@ void bind_lookup(py::module_& module) {
       .def("start", &start);
 }
 
+// Each call is one step, as it keeps the GIL. A Python lock that every request takes makes threads queue for both.
+struct Count {
+  int64_t value;
+};
+
 void bind_meters(py::module_& module) {
+  py::class_<Count>(module, "Count")
+      .def(py::init<int64_t>())
+      .def_readonly("value", &Count::value)
+      .def("add", [](Count& count, int64_t more) { return count.value += more; })
+      .def("add_up_to", [](Count& count, int64_t more, int64_t most) {
+        return more <= most - count.value && (count.value += more, true);
+      })
+      .def("add_unless_zero", [](Count& count) { return count.value && ++count.value; });
   module.def("meter_tensors", &meter_tensors);
   module.def("limit_tensors", &limit_tensors);
   module.def("unlimit_tensors", &unlimit_tensors);
