@@ -101,6 +101,8 @@ class SparseEngine:
         return [request.samples] + [_unpooled_rows(place, request) for place in self._unpooled]
 
     def output_bytes(self, request: SparseRequest) -> int:
+        if not self._unpooled:
+            return 4 * request.samples * self._widths[POOLED_OUTPUT]
         return 4 * sum(map(operator.mul, self.heights_of(request), self._widths))
 
     def run(

@@ -98,7 +98,8 @@ class Call:
         """The call holds it until it is answered."""
         served = self.repository.find(name)
         self.model_name = served.folder.name
-        self.release()
+        if self.held:
+            self.release()
         self.held = served.hold(version, self.may_block)
         return self.held
 

@@ -11,6 +11,7 @@ import functools
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,11 +33,11 @@ _OPEN_SLOTS = 256
 class _Context:
     """One call: as much of grpc.ServicerContext as the handlers use, and the way to respond."""
 
-    __slots__ = ("_admission", "_event", "active", "ticket")
+    __slots__ = ("_admission", "_event", "_is_watched", "active", "ticket")
 
     def __init__(self, event: Any, admission: Admission) -> None:
         self._event, self._admission = event, admission
-        self.active = True
+        self.active, self._is_watched = True, False
         self.ticket: Ticket | None = None  # From its admission until it responds.
 
     def is_active(self) -> bool:
@@ -57,6 +58,12 @@ class _Context:
     def begin(self, operations: tuple[Any, ...], tag: Any) -> None:
         self._event.call.start_server_batch(operations, tag)
 
+    def watch(self) -> None:
+        """Asks to hear of the call's end. That costs an event, so only a call that may have to wait does."""
+        if not self._is_watched:
+            self._is_watched = True
+            self.begin((cygrpc.ReceiveCloseOnServerOperation(0),), self)
+
     def respond(self, outcome: Outcome) -> None:
         ticket, self.ticket = self.ticket, None
         if isinstance(outcome, bytes):
@@ -66,7 +73,7 @@ class _Context:
             last = [cygrpc.SendStatusFromServerOperation(kind, code, str(outcome).encode(), 0)]
         if ticket:
             self._admission.expect_reading(ticket, self._cancel)
-        else:  # A refused call has not asked to hear of its end, which saves it an event.
+        if not self._is_watched:
             last.append(cygrpc.ReceiveCloseOnServerOperation(0))
         self.begin((cygrpc.SendInitialMetadataOperation(None, 0), *last), ticket)
 
@@ -77,7 +84,10 @@ class _Context:
 class EventLoop:
     """Make it before the server starts, `start` it after, and `stop` it once the server has stopped."""
 
-    def __init__(self, server: grpc.Server, calls: Calls, routes: list[Route]) -> None:
+    def __init__(
+        self, server: grpc.Server, calls: Calls, routes: list[Route], is_backed_up: Callable[[], bool]
+    ) -> None:
+        self._is_backed_up = is_backed_up
         self._server = core_server(server)
         self._calls, self._admission = calls, calls.admission
         self._routes = routes
@@ -141,7 +151,6 @@ class EventLoop:
             return
         assert call.ticket
         context.ticket, self._newest = call.ticket, call
-        context.begin((cygrpc.ReceiveCloseOnServerOperation(0),), context)
         context.begin((cygrpc.ReceiveMessageOperation(0),), call)
         self._admission.expect_message(call.ticket, functools.partial(self._calls.fail, call))
 
@@ -155,6 +164,8 @@ class EventLoop:
         if data is None:
             self._calls.abandon(call)
         elif len(data) <= LARGE_MESSAGE_BYTES:
+            if self._is_backed_up():
+                call.context.watch()
             self._start(call, data)
         elif self._calls.make_room(call, data):  # Decoded on another thread, it holds nobody up.
             self._start_on(self._decoders, call, data)
@@ -178,4 +189,5 @@ class EventLoop:
                 self._calls.abandon(call)
 
         call.is_followed = False
+        call.context.watch()
         threads.submit(start)

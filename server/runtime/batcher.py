@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # How much of each new measurement goes into the estimate of a request's cost.
 _SMOOTHING = 0.1
 _STOP_SECONDS = 5
+_MOMENT_SECONDS = 0.005
 MAX_BATCH_IDS = 1 << 18
 # No one request is the cause of these, so a smaller batch would only meet them again.
 _OF_THE_WHOLE_BATCH = (UnavailableError, ShardOverloadedError, StalledDiskError, InternalError)
@@ -63,7 +64,7 @@ class Batcher:
         self._changed = threading.Condition(threading.Lock())
         self._dense_turns = threading.BoundedSemaphore(policy.dense_threads)
         self._running = self._queued_samples = 0
-        self._queued_seconds = 0.0
+        self._queued_seconds = self._taken_at = 0.0
         self._gathering = self._more_coming = self._stopping = False
         self._seconds_per_unit: dict[tuple[str, str], float] = {}  # By model and call.
         self._lanes = [
@@ -77,8 +78,16 @@ class Batcher:
     def queue_depth(self) -> int:
         return len(self._queue)
 
+    def is_backed_up(self) -> bool:
+        """Whether a request that comes now may wait for more than a moment."""
+        if self._running < len(self._lanes):
+            return False
+        return max(time.monotonic() - self._taken_at, self._queued_seconds / len(self._lanes)) > _MOMENT_SECONDS
+
     def check_room(self, deadline: float | None) -> None:
         """Refuses a request that the queue has no room or no time for. It is cheap, so it can come first."""
+        if not self._queue:
+            return
         wait_seconds = self._queued_seconds / len(self._lanes)
         if len(self._queue) >= self._policy.max_queue_requests:
             cause = f"{len(self._queue)} requests are waiting (--max-queue)"
@@ -171,7 +180,7 @@ class Batcher:
                 passed.append(self._queue.popleft())
         self._queue.extendleft(reversed(passed))
 
-        now = time.monotonic()
+        now = self._taken_at = time.monotonic()
         for job in jobs:
             job.queue_seconds = now - job.queued_at
             self._queued_samples -= job.request.sparse.samples

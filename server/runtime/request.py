@@ -77,8 +77,10 @@ class RequestChecker:
         shape = self._shape_of(call, names, tuple(dense), shared)
         samples = _count_samples(inputs, shape)
         ids = sum([len(group.values) for group in groups])
-        self._check_limit("max_samples", samples, "samples")
-        self._check_limit("max_ids", ids, "ids")
+        limits = self._limits
+        if samples > limits.max_samples or ids > limits.max_ids:
+            self._check_limit("max_samples", samples, "samples")
+            self._check_limit("max_ids", ids, "ids")
         arrays = [_conform(spec, dense[name], name, samples, name in shared) for spec, name in shape.dense]
 
         streams = self._engine.streams
@@ -94,7 +96,8 @@ class RequestChecker:
         reply_bytes = self._engine.output_bytes(sparse) + dense_bytes
         for name in shared & self._by_id if call == "predict" else ():  # Each sample gets a copy.
             reply_bytes += 8 * samples * bags.id_count(streams.index[name])
-        self._check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
+        if reply_bytes > limits.max_reply_bytes:
+            self._check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
         can_merge = samples > 0 and (call != "predict" or self._suits_a_batch(bags))
         if call == "predict":
             running_bytes = _INPUT_COPIES * reply_bytes + _REPLY_COPIES * samples * self._bytes_a_score

@@ -88,6 +88,8 @@ class ServedModel:
 
     def hold(self, version: int = 0, may_block: bool = True) -> LoadedModel:
         """That version, or the serving one. The caller releases it."""
+        if not version and (model := self._versions.serving) and model.hold():
+            return model
         while (model := self._versions.hold(version)) is None:
             if version not in (0, self.get().version):
                 return self._open_beside(version, may_block)
