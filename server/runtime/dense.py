@@ -123,10 +123,14 @@ def _check_outputs(outputs: Sequence[object], spec: DenseSpec, samples: int) -> 
     """A merged batch's outputs are cut apart by their shapes, so a wrong one would mix requests up."""
     for output, own in zip(outputs, spec.outputs, strict=True):
         kind = (getattr(torch, own.dtype), torch.strided)
-        if not (isinstance(output, torch.Tensor) and (output.dtype, output.layout) == kind):
-            raise BundleError(f"The dense part's output {quoted(own.name)} is not {own.dtype}. {RESTORE}")
-        if spec.batchable and output.numel() != samples * math.prod(own.shape[1:]):
-            raise RuntimeError(
-                f"its output {quoted(own.name)} has the shape {list(output.shape)} for {samples} sample(s). "
-                "Check that the bags' lengths are as the model expects them."
-            )
+        if isinstance(output, torch.Tensor) and (output.dtype, output.layout) == kind:
+            if not spec.batchable or output.numel() == samples * math.prod(own.shape[1:]):
+                continue
+            if list(output.shape[1:]) == own.shape[1:]:  # Only the number of rows is wrong.
+                raise RuntimeError(
+                    f"its output {quoted(own.name)} has the shape {list(output.shape)} for {samples} sample(s). "
+                    "Check that the bags' lengths are as the model expects them."
+                )
+        raise BundleError(
+            f"The dense part's output {quoted(own.name)} is not {own.dtype} of the shape {own.shape}. {RESTORE}"
+        )
