@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import coldrow
-from coldrow.clients.load.ids import IdSampler
+from coldrow.workload.ids import IdSampler
 
 from .lookup import DIM, ROW_BYTES
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows

@@ -14,9 +14,9 @@ from coldrow.clients.admin import AdminClient
 from coldrow.clients.load.results import Step
 from coldrow.clients.load.runner import LoadRunner
 from coldrow.clients.load.search import bisect_rate
-from coldrow.clients.load.traffic import Requests, Traffic
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.workload.traffic import Requests, Traffic
 
 from .measure import Spread, cpu_seconds
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import coldrow
-from coldrow.clients.load.ids import IdSampler
+from coldrow.workload.ids import IdSampler
 from examples.movielens_data import read_movielens
 
 from .lookup import DIM, ROW_BYTES

@@ -16,7 +16,7 @@ from torchrec import KeyedJaggedTensor
 
 import coldrow
 from coldrow.bundle.encoding import decode, encode, row_bytes
-from coldrow.clients.load.ids import IdSampler
+from coldrow.workload.ids import IdSampler
 
 from .measure import compared, drop_from_page_cache, fio_reads_per_second, in_turns, largest_table_file, rate
 from .workloads import CACHE_SHARE, FEATURES, ZIPF_EXPONENT, RandomRows, Workload, fill_quantized, workload_named

@@ -23,7 +23,7 @@ from torchrec.quant.embedding_modules import EmbeddingBagCollection
 from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
 from coldrow.system.allocator import keep_freed_memory
-from coldrow.wire import read_inputs, write_tensor
+from coldrow.wire.messages import read_inputs, write_tensor
 
 from .workloads import Workload, fill_quantized
 

@@ -16,10 +16,10 @@ import numpy as np
 
 import coldrow
 from coldrow.clients.admin import AdminClient
-from coldrow.clients.load.ids import IdSampler
 from coldrow.clients.load.runner import LoadRunner
-from coldrow.clients.load.traffic import Traffic
 from coldrow.process import ServerProcess
+from coldrow.workload.ids import IdSampler
+from coldrow.workload.traffic import Traffic
 
 from .driving import Contender, step_seconds, warm_up
 from .measure import Spread, family, family_memory

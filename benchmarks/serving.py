@@ -13,10 +13,10 @@ import grpc
 import numpy as np
 
 import coldrow
-from coldrow.clients.load.traffic import Requests
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
-from coldrow.wire import read_tensor
+from coldrow.wire.messages import read_tensor
+from coldrow.workload.traffic import Requests
 
 from .driving import Contender, metadata_of, serve, traffic_of, warm_up
 from .measure import compared, fio_reads_per_second, in_turns, largest_table_file, peak_resident_bytes

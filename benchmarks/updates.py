@@ -15,7 +15,7 @@ import numpy as np
 import coldrow
 from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.admin import AdminClient
-from coldrow.clients.load.ids import IdSampler
+from coldrow.workload.ids import IdSampler
 
 from .driving import Contender, p99_of, serve, step_seconds, warm_up
 from .measure import Spread, compared, in_turns, rate

@@ -17,8 +17,8 @@ import torch
 import coldrow
 from coldrow.bundle.virtual import hashes_of
 from coldrow.clients.admin import AdminClient
-from coldrow.clients.load.ids import IdSampler
 from coldrow.process import ServerProcess
+from coldrow.workload.ids import IdSampler
 
 from .lookup import DIM, ROW_BYTES, rate_over
 from .measure import compared, in_turns

@@ -9,12 +9,12 @@ from typing import Any
 import grpc
 
 from .. import errors
-from ..channels import Tls, credentials_of, error_type, open_channel, typed_error
-from ..inputs import gather_inputs
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import coldrow_v1_pb2_grpc as stubs
 from ..result import Result
-from ..wire import read_tensor, write_inputs
+from ..wire.channels import Tls, credentials_of, error_type, open_channel, typed_error
+from ..wire.inputs import gather_inputs
+from ..wire.messages import read_tensor, write_inputs
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_TIMEOUT_SECONDS = 1e9  # gRPC's clock overflows on much more, and then the call expires at once.

@@ -20,8 +20,8 @@ from ..errors import (
     quoted,
     suggestion,
 )
-from ..inputs import as_array, as_integers
 from ..protos import coldrow_v1_pb2 as pb
+from ..wire.inputs import as_array, as_integers
 from .client import Client
 from .updates import by_table, unpacked, update_request
 

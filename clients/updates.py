@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import InvalidArgumentError, quoted
-from ..inputs import as_array, as_integers, as_weights
 from ..protos import coldrow_v1_pb2 as pb
-from ..wire import write_tensor
+from ..wire.inputs import as_array, as_integers, as_weights
+from ..wire.messages import write_tensor
 
 
 class Acknowledgement(NamedTuple):

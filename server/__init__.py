@@ -23,7 +23,6 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .channels import Tls
     from .clients.client import AsyncClient, Client
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from .result import Result
     from .runtime.local import Model, load
     from .updates.snapshots import open_snapshot
+    from .wire.channels import Tls
 
 __version__ = "0.1.0"
 __all__ = [

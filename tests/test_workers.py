@@ -12,8 +12,8 @@ import pytest
 import coldrow
 from coldrow.clients.admin import AdminClient
 from coldrow.clients.load.runner import LoadRunner
-from coldrow.clients.load.traffic import Traffic
 from coldrow.process import ServerProcess
+from coldrow.workload.traffic import Traffic
 from tests.serving.support import export_rows, table_file, wipe_rows
 
 ROWS = 20_000

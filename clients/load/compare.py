@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from ...errors import InvalidArgumentError, listed, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
+from ...workload.traces.summary import TraceSummary, summarize
+from ...workload.traffic import Requests, Traffic
 from ..client import Client
 from ..connection import result_of
-from .trace_summary import TraceSummary, summarize
-from .traffic import Requests, Traffic
 
 _KEPT_VALUES = 250_000
 _LOAD_SECONDS = 600

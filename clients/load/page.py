@@ -5,8 +5,9 @@ from html import escape
 from importlib import resources
 from string import Template
 
-from . import summary, trace_summary
-from .plots import Point, Series, line_chart
+from ...reports.plots import Point, Series, line_chart
+from ...workload.traces import summary as trace_summary
+from . import summary
 from .results import Report, Step
 from .summary import figure
 

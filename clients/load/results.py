@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from ...workload.traces.summary import TraceSummary
+from ...workload.traffic import Traffic
 from ..admin import Metrics
 from .sender import Histogram, Tally
-from .trace_summary import TraceSummary
-from .traffic import Traffic
 
 QUANTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99, "p99.9": 0.999, "max": 1.0}
 _BUSY_SHARE = 0.9

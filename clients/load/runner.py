@@ -13,11 +13,11 @@ import numpy as np
 
 from ...errors import ColdrowError, InvalidArgumentError
 from ...protos import coldrow_v1_pb2 as pb
+from ...workload.traces.summary import summarize
+from ...workload.traffic import Requests, Traffic, trace_notes
 from ..admin import AdminClient, Metrics
 from .results import Reading, Report, ServerCost, Step, load_name
 from .sender import Schedule, Sender, Tally
-from .trace_summary import summarize
-from .traffic import Requests, Traffic, trace_notes
 
 _LEAD_SECONDS = 0.05
 _START_SECONDS = 120

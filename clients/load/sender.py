@@ -12,10 +12,10 @@ from typing import Any
 import grpc
 import numpy as np
 
-from ...channels import typed_error
+from ...wire.channels import typed_error
+from ...workload.traffic import Requests
 from ..client import Client
 from .callers import Answer, cheapest_caller
-from .traffic import Requests
 
 NOT_SENT = "NOT_SENT"  # The status of a request that fell due while too many were unanswered.
 _MAX_PENDING = 4096

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from ...errors import listed
+from ...workload.traffic import Traffic
 from .results import Report, Step
-from .traffic import Traffic
 
 HEADERS = ["Load", ">OK/s", ">p50 ms", ">p99 ms", ">Errors", ">Hit rate", ">Reads", ">CPU ms"]
 _FEW_REQUESTS = 300

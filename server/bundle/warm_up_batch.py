@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from ..errors import StorageError
-from ..inputs import Inputs, gather_inputs
+from ..wire.inputs import Inputs, gather_inputs
 from .documents import MAX_DOCUMENT_BYTES, RESTORE, Document, Record, open_regular_file
 from .folder import Bundle
 from .manifest import Count, Manifest

@@ -9,9 +9,9 @@ import typer
 
 from ..bundle.folder import ModelFolder, geometry_of
 from ..bundle.manifest import STORAGES, EmbeddingSpec, MergeRule, TableSpec
-from ..display import show, show_table
 from ..errors import StorageError, quoted
-from ..progress import byte_progress
+from ..reports.progress import byte_progress
+from ..reports.terminal import show, show_table
 from ..sizes import format_size
 
 ModelPath = Annotated[Path, typer.Argument(help="A model's folder, or one version in it.")]

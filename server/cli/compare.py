@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ..display import show, show_table
+from ..reports.terminal import show, show_table
 from . import loadtest as flags
 from .remote import Remote, remote_command
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..display import show
+from ..reports.terminal import show
 from ..sizes import format_size, parse_size
 
 
@@ -24,7 +24,7 @@ def demo(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
-    from ..demo import CALLERS, SAMPLES, run_demo
+    from ..demo.run import CALLERS, SAMPLES, run_demo
 
     report = run_demo(size_bytes, seconds, folder, keep, show)
     memory = format_size(report.memory_bytes) if report.memory_bytes else "an unknown amount"

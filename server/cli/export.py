@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..display import show
 from ..errors import ExportError, quoted
+from ..reports.terminal import show
 
 
 def export(

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..display import show, show_table
 from ..errors import InvalidArgumentError, quoted
+from ..reports.terminal import show, show_table
 from .remote import Remote, remote_command
 
 if TYPE_CHECKING:
     from ..clients.load.runner import Progress
-    from ..clients.load.traffic import Traffic
+    from ..workload.traffic import Traffic
 
 _DEFAULT_CONCURRENCY = "1,4,16"
 
@@ -120,7 +120,7 @@ def traffic_of(
     trace_columns: str,
     seed: int | None,
 ) -> "Traffic":
-    from ..clients.load.traffic import Traffic
+    from ..workload.traffic import Traffic
 
     lengths = bag_lengths(bag_length)
     traffic = Traffic(batch, zipf, lengths, tuple(items_of(shared)), trace, trace_format, trace_columns)

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ..clients.admin import AdminClient
-from ..display import show, show_table
 from ..protos import coldrow_v1_pb2 as pb
+from ..reports.terminal import show, show_table
 from .remote import Remote, remote_command
 
 commands = typer.Typer(no_args_is_help=True, help="List and change the models of a running server.")

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..display import show, show_table
+from ..config.settings import read_config
 from ..errors import InvalidArgumentError, quoted
-from ..settings import read_config
+from ..reports.terminal import show, show_table
 from ..sizes import format_size
 from .export import build_model, by_table, dtype_of
 from .loadtest import (

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..channels import Tls
 from ..clients.admin import AdminClient
+from ..config.settings import read_tokens
 from ..errors import InvalidArgumentError
-from ..settings import read_tokens
+from ..wire.channels import Tls
 
 _PANEL = "Connection"
 

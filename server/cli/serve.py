@@ -11,8 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..config.settings import Settings, gather_settings, unknown_variables
 from ..errors import InvalidArgumentError
-from ..settings import Settings, gather_settings, unknown_variables
 from ..system.limits import raise_file_limit
 from ..system.logs import configure_logging
 from ..system.signals import exit_at_once_on_sigterm

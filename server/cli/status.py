@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..clients.admin import Metrics
-from ..display import show, show_table
+from ..reports.terminal import show, show_table
 from ..sizes import format_size
 from .models import show_models
 from .remote import Remote, remote_command

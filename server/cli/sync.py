@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from ..config.settings import gather_settings
 from ..errors import ColdrowError, InvalidArgumentError
-from ..settings import gather_settings
 from ..sizes import parse_size
 from ..system.logs import configure_logging
 

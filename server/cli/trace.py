@@ -20,8 +20,8 @@ def trace(
     trace_columns: TraceColumns = "",
 ) -> None:
     """Read a whole trace, and show each feature's column, base and first ids."""
-    from ..clients.load.trace import Trace
-    from ..clients.load.trace_summary import summarize
+    from ..workload.traces.reader import Trace
+    from ..workload.traces.summary import summarize
 
     chosen = [item.partition("=")[0].strip() for item in items_of(trace_columns) if "=" in item]
     if not (names := list(dict.fromkeys(items_of(features) or chosen))):

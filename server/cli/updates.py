@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from ..display import show, show_table
 from ..protos import coldrow_v1_pb2 as pb
+from ..reports.terminal import show, show_table
 from .models import ModelName, discard_updates
 from .remote import Remote, remote_command
 

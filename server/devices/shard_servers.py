@@ -15,8 +15,8 @@ from ..errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from ..links import Link, Links
 from ..protos import links_pb2 as pb
+from ..wire.remote_servers import Link, Links
 
 _PATIENCE_SECONDS = 30
 _AVOIDED_SECONDS = 1

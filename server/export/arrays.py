@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from ..bundle.manifest import POOLINGS, EmbeddingSpec
-from ..choices import TableChoice, choices_of
+from ..bundle.plan_file import TableChoice, choices_of
 from ..errors import ExportError, listed, quoted
-from ..inputs import gather_inputs
+from ..wire.inputs import gather_inputs
 from .assemble import Contents, assemble, embedding_names
 from .deltas import lineage_of
 from .keyed import KeyedRows

@@ -15,7 +15,7 @@ from ..bundle.folder import Bundle, ModelFolder, geometry_of
 from ..bundle.manifest import DeltaSpec, ShardSpec, Storage, TableSpec
 from ..bundle.table_file import TableWriter
 from ..errors import ColdrowError, ExportError, InvalidArgumentError, quoted
-from ..inputs import as_array, as_integers
+from ..wire.inputs import as_array, as_integers
 from .keyed import KeyedRows
 from .layout import TablePlan, check_table_names
 from .sources import row_ranges

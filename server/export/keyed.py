@@ -11,7 +11,7 @@ from ..bundle.encoding import RowType
 from ..bundle.manifest import EvictionSpec
 from ..bundle.virtual import records_of
 from ..errors import ExportError, InvalidArgumentError, listed, quoted
-from ..inputs import as_array, as_integers
+from ..wire.inputs import as_array, as_integers
 from .sources import FloatRows, RowSource, row_ranges
 
 _MOST_SCORE = np.finfo(np.float32).max

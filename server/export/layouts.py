@@ -7,7 +7,7 @@ import numpy as np
 
 from ..bundle.folder import Bundle, geometry_of
 from ..bundle.manifest import FileSpec, LayoutSpec, ShardSpec, TableSpec
-from ..bundle.packing import index_of, order_of, write_packed
+from ..bundle.row_layout import index_of, order_of, write_packed
 from ..bundle.table_file import TableFile
 from ..errors import BundleError
 from .staging import Staging

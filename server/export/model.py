@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..choices import choices_of
+from ..bundle.plan_file import choices_of
 from ..errors import ExportError
 from .assemble import Contents, assemble
 from .deltas import lineage_of

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrec.distributed.types import ShardingPlan
 
-from ..choices import Choices
+from ..bundle.plan_file import Choices
 from ..errors import ExportError, quoted
 from .collection import Collection, table_names
 from .keyed import KeyedRows

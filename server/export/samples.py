@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..inputs import Inputs, gather_inputs
+from ..wire.inputs import Inputs, gather_inputs
 
 
 class Jagged(NamedTuple):

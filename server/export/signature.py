@@ -11,7 +11,7 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ..errors import ExportError, InvalidArgumentError, listed, quoted
-from ..inputs import as_array, as_integers, split_features
+from ..wire.inputs import as_array, as_integers, split_features
 from .samples import Jagged, Samples
 
 Path = tuple[str, ...]

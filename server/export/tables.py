@@ -17,7 +17,7 @@ from ..bundle.folder import Bundle, geometry_of
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..bundle.table_file import TableWriter
 from ..errors import BundleError
-from ..progress import byte_progress
+from ..reports.progress import byte_progress
 from .keyed import KeyedRows
 from .layout import Rectangle, TablePlan
 from .sources import row_ranges

@@ -10,9 +10,8 @@ import numpy as np
 
 from ..bundle.folder import Bundle, ModelFolder, geometry_of, versions_in
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
-from ..bundle.packing import index_of
-from ..choices import choices_of
-from ..clients.load.trace_summary import TraceSummary
+from ..bundle.plan_file import choices_of
+from ..bundle.row_layout import index_of
 from ..errors import InvalidArgumentError, quoted
 from ..export.layouts import add_layout
 from ..export.staging import staged
@@ -21,6 +20,7 @@ from ..kernels.store import cached_row_bytes
 from ..runtime.footprint import BOOKKEEPING_BYTES
 from ..runtime.hot_set import HotSet
 from ..sizes import parse_size
+from ..workload.traces.summary import TraceSummary
 from .partition import page_order
 from .plan import DEFAULT_BATCH, traffic_of
 from .replay import Orders, Replay, ssd_shards, within

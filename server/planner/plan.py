@@ -12,14 +12,14 @@ import numpy as np
 
 from ..bundle.folder import Bundle, ModelFolder
 from ..bundle.manifest import STORAGES, Manifest, TableSpec
-from ..bundle.packing import order_of
-from ..choices import TableChoice
-from ..clients.load.traffic import Traffic
+from ..bundle.plan_file import TableChoice
+from ..bundle.row_layout import order_of
+from ..config.settings import Settings, gather_settings
 from ..errors import ExportError, InvalidArgumentError, ResourceExhaustedError, quoted, suggestion
 from ..export.layout import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
-from ..settings import Settings, gather_settings
 from ..sizes import format_size, parse_size
 from ..system.limits import host_memory, memory_limit, usable_cores
+from ..workload.traffic import Traffic
 from . import speed
 from .configs import draft_manifest, with_stored_rows
 from .memory import Costs, costs_of

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from .. import errors
 from ..bundle.folder import Bundle
-from ..clients.load.traffic import Traffic
-from ..settings import Settings
+from ..config.settings import Settings
+from ..workload.traffic import Traffic
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..clients.load import page, plots
-from ..display import as_text as table_as_text
+from ..clients.load import page
+from ..reports import plots
+from ..reports.terminal import as_text as table_as_text
 from ..sizes import format_size
 from .result import Item, Plan, Point
 

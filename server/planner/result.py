@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from ..choices import Choices
-from ..clients.load.trace_summary import TraceSummary
+from ..bundle.plan_file import Choices
 from ..errors import InvalidArgumentError
+from ..workload.traces.summary import TraceSummary
 
 
 class Item(BaseModel):

@@ -11,15 +11,15 @@ from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.manifest import EmbeddingSpec, Manifest, TableSpec
 from ..bundle.virtual import buckets_of
-from ..clients.load.ids import Bags, IdSampler, fold_ids
-from ..clients.load.names import check_names
-from ..clients.load.trace_summary import TraceSummary, summarize
-from ..clients.load.traffic import Traffic, bag_length, trace_notes
 from ..devices.remap import make_remap
 from ..errors import InvalidArgumentError, listed
+from ..workload.feature_flags import check_names
+from ..workload.ids import Bags, IdSampler, fold_ids
+from ..workload.traces.summary import TraceSummary, summarize
+from ..workload.traffic import Traffic, bag_length, trace_notes
 
 if TYPE_CHECKING:
-    from ..clients.load.trace import Trace
+    from ..workload.traces.reader import Trace
 
 MOST_TRACE_IDS = 1 << 25
 _MINIATURE_ROWS = 1 << 17

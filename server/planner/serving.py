@@ -7,15 +7,15 @@ import logging
 
 from ..bundle.folder import Bundle, model_folders
 from ..bundle.manifest import MANIFEST_NAME, Manifest, Storages
-from ..choices import Choices, choices_of
-from ..clients.load.traffic import Traffic
+from ..bundle.plan_file import Choices, choices_of
+from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
 from ..runtime.footprint import Provision
 from ..runtime.pins import read_pins
-from ..settings import Settings
 from ..sizes import format_size
 from ..system.limits import host_memory, memory_limit
 from ..updates.state_folder import folder_of
+from ..workload.traffic import Traffic
 from .memory import Costs, costs_of
 from .placement import LEAST_CACHE_BYTES, place
 from .probe import Task, run_probe

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..settings import Settings
+from ..config.settings import Settings
 from .probe import Times
 
 # For gRPC, the batcher and the reply. These and the shares are allowances, which `plan-speed` checks as a whole.

@@ -18,7 +18,6 @@ from .. import _native
 from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
-from ..clients.load.traffic import Requests, Traffic
 from ..errors import InvalidArgumentError, quoted
 from ..kernels.store import OpenShard, RowStore
 from ..rpc.inference import metadata_of
@@ -28,7 +27,8 @@ from ..runtime.model import Host, LoadedModel
 from ..runtime.request import Call, Request
 from ..system.allocator import keep_freed_memory
 from ..system.limits import usable_cores
-from ..wire import read_inputs
+from ..wire.messages import read_inputs
+from ..workload.traffic import Requests, Traffic
 from .probe import Probe, Task, Times, resident
 
 _TRIAL_SECONDS = 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import grpc
 
+from ..config.settings import Settings, is_loopback, read_text, read_tokens
 from ..errors import InvalidArgumentError, PermissionDeniedError, UnauthenticatedError
-from ..settings import Settings, is_loopback, read_text, read_tokens
 
 
 class Access:

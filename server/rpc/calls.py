@@ -20,7 +20,6 @@ from ..errors import (
     ResourceExhaustedError,
     StorageError,
 )
-from ..inputs import Inputs
 from ..result import Result
 from ..runtime.batcher import Batcher, Job
 from ..runtime.model import LoadedModel
@@ -28,6 +27,7 @@ from ..runtime.repository import Repository
 from ..runtime.request import Call as CallKind
 from ..runtime.scoring import DenseInputError
 from ..runtime.versions import WouldBlock
+from ..wire.inputs import Inputs
 from . import threads
 from .access import Access, header
 from .admission import CALL_BYTES, MESSAGE_COPIES, SMALL_BYTES, Admission, Share, Ticket

@@ -3,9 +3,9 @@
 import resource
 from typing import NamedTuple
 
+from ..config.settings import Settings
 from ..runtime.footprint import Provision
 from ..runtime.request_memory import RequestMemory
-from ..settings import Settings
 from ..system.limits import host_memory
 from .admission import MESSAGE_COPIES
 

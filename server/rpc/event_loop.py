@@ -17,12 +17,12 @@ from typing import Any
 
 import grpc
 
-from ..channels import ERROR_HEADER
 from ..errors import ColdrowError
 from ..runtime.versions import WouldBlock
+from ..wire.channels import ERROR_HEADER
+from ..wire.grpc_internals import STATUS_CODES, core_server, cygrpc
 from .admission import Admission, Ticket
 from .calls import LARGE_MESSAGE_BYTES, LOADS, Call, Calls, Outcome, Route
-from .core import STATUS_CODES, core_server, cygrpc
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
 from ..runtime.model import LoadedModel
 from ..runtime.request import Call as CallKind
-from ..wire import DATA_TYPES, read_inputs, write_tensors
+from ..wire.messages import DATA_TYPES, read_inputs, write_tensors
 from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]

@@ -9,12 +9,12 @@ import numpy as np
 
 from .. import __version__
 from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
-from ..inputs import LONE_DENSE_NAME, Inputs, gather_inputs
 from ..protos import kserve_pb2 as pb
 from ..runtime.model import Answer, LoadedModel
 from ..runtime.repository import Repository
 from ..runtime.request import Limits
-from ..wire import check_shape, from_bytes
+from ..wire.inputs import LONE_DENSE_NAME, Inputs, gather_inputs
+from ..wire.messages import check_shape, from_bytes
 from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]

@@ -4,9 +4,9 @@ import logging
 import socket
 from typing import Any
 
-from ..channels import KEEPALIVE_MS, KEEPALIVE_OPTIONS
+from ..config.settings import Settings, is_loopback
 from ..errors import InvalidArgumentError
-from ..settings import Settings, is_loopback
+from ..wire.channels import KEEPALIVE_MS, KEEPALIVE_OPTIONS
 from .uploads import WINDOW_BYTES
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 import prometheus_client
 from prometheus_client.core import Metric
 
+from ..config.settings import Settings
 from ..errors import InvalidArgumentError
-from ..settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from ..bundle.manifest import Manifest
 from ..errors import InvalidArgumentError, listed, quoted
-from ..inputs import FeatureGroup, Inputs
 from ..protos import predictor_pb2 as pb
 from ..runtime.model import Answer
-from ..wire import from_bytes
+from ..wire.inputs import FeatureGroup, Inputs
+from ..wire.messages import from_bytes
 from .access import header
 from .calls import Call, Method, Work
 

@@ -4,9 +4,9 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 
+from ..config.settings import Settings
 from ..errors import InvalidArgumentError
 from ..runtime.request_memory import RequestMemory
-from ..settings import Settings
 from .admission import Admission
 from .health import PROBES, SERVICE, WATCHES, Health
 from .listen import address_of, connection_options

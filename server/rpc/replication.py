@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidArgumentError
-from ..links import Link
 from ..protos import links_pb2 as pb
+from ..wire.remote_servers import Link
 from .calls import Call, Method
 from .updates import PROBE_SECONDS, Updates, caller_of
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from .. import _native
+from ..config.settings import Settings
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
-from ..links import Links
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.footprint import Budget, Provision
 from ..runtime.loader import Loader
@@ -22,11 +22,12 @@ from ..runtime.model import BatchCost, Host
 from ..runtime.repository import Repository
 from ..runtime.request import Limits
 from ..runtime.versions import Wish
-from ..settings import Settings
 from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, Stop, exit_within
 from ..updates.link import WriterLink
-from . import admin, core, health, inference, kserve, predictor, replication, services, shards, updates
+from ..wire import grpc_internals as core
+from ..wire.remote_servers import Links
+from . import admin, health, inference, kserve, predictor, replication, services, shards, updates
 from .access import Access, server_credentials
 from .admission import Admission
 from .calls import Calls, Method

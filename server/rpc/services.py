@@ -7,7 +7,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from ..settings import Settings
+from ..config.settings import Settings
 from . import admin, health, replication, updates
 from .admission import Share
 from .calls import LOADS, Method, Route

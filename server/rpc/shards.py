@@ -5,9 +5,9 @@ from typing import NoReturn
 import numpy as np
 
 from ..errors import BundleError, InvalidArgumentError, UnavailableError
-from ..inputs import FeatureGroup, Inputs
 from ..protos import links_pb2 as pb
 from ..result import Result
+from ..wire.inputs import FeatureGroup, Inputs
 from .calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Shards"]

@@ -8,9 +8,9 @@ import time
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
+from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
 from ..runtime.footprint import Provision
-from ..settings import Settings
 from ..system.logs import configure_logging
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder

@@ -7,10 +7,10 @@ from typing import Any
 
 import grpc
 
-from ..channels import ERROR_HEADER
 from ..errors import ColdrowError
+from ..wire.channels import ERROR_HEADER
+from ..wire.grpc_internals import cancel
 from .admission import Admission, Share, Ticket
-from .core import cancel
 
 # For calls that are being refused, or have been given up, and so are in no share.
 _SPARE_THREADS = 32

@@ -14,13 +14,13 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..config.settings import Settings
 from ..errors import BundleError, ColdrowError, UnavailableError
 from ..kernels.memory import SharedMemory
 from ..runtime.footprint import Provision
 from ..runtime.loader import Loader
 from ..runtime.model import LoadedModel
 from ..runtime.versions import Wish
-from ..settings import Settings
 from ..system.patience import PatientLock
 from ..updates.link import WriterLink
 from .calls import Call, Method

@@ -11,10 +11,10 @@ from ..bundle.folder import ModelFolder
 from ..devices.placement import CpuKernel
 from ..devices.transfers import Transfers, resolve_device
 from ..errors import InvalidArgumentError, listed, quoted
-from ..inputs import gather_inputs
 from ..kernels.store import IoMode, RowStore
 from ..result import Result
 from ..sizes import parse_size
+from ..wire.inputs import gather_inputs
 from .model import Host, LoadedModel
 from .request import Call, OutOfRange
 

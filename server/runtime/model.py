@@ -20,9 +20,9 @@ from ..devices.placement import CpuKernel
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers
 from ..errors import InvalidArgumentError, UnavailableError
-from ..inputs import Inputs
 from ..kernels.store import RowStore
 from ..result import Result
+from ..wire.inputs import Inputs
 from .dense import DenseProgram
 from .footprint import Budget
 from .request import Call, Limits, OutOfRange, Request, RequestChecker

@@ -13,7 +13,7 @@ from ..bundle.manifest import Manifest, TensorSpec
 from ..devices.batch import SparseRequest
 from ..devices.engine import SparseEngine
 from ..errors import InvalidArgumentError, ResourceExhaustedError, listed, quoted, suggestion
-from ..inputs import LONE_DENSE_NAME, FeatureGroup, Inputs
+from ..wire.inputs import LONE_DENSE_NAME, FeatureGroup, Inputs
 
 Call = Literal["predict", "lookup", "pool"]  # The last is a front's lookup on a shard server.
 OutOfRange = Literal["error", "zeros"]

@@ -10,9 +10,9 @@ from ..bundle.encoding import RowType, UnencodableRowError, decode, encode, head
 from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.parts import are_held
 from ..errors import BundleError, InvalidArgumentError, listed, quoted, suggestion
-from ..inputs import as_integers
 from ..protos import coldrow_v1_pb2 as pb
-from ..wire import read_flat, read_tensor
+from ..wire.inputs import as_integers
+from ..wire.messages import read_flat, read_tensor
 
 _HEAD_SIZE = struct.Struct("<I")
 _NOTES = ("publisher", "publisher_sequence", "discard_after", "follows")

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..bundle.folder import Bundle, geometry_of
 from ..bundle.manifest import Manifest, ShardSpec, TableSpec
-from ..bundle.packing import order_of, write_packed
+from ..bundle.row_layout import order_of, write_packed
 from ..bundle.table_file import TableFile, TableWriter
 from ..bundle.virtual import VirtualWriter
 from .changes import NetChange

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
+from ..config.settings import Settings
 from ..errors import ColdrowError, UnavailableError
-from ..settings import Settings
 from ..system import patience, sockets
 from ..system.patience import StuckError
 from ..system.restarts import Restarts

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from ..bundle.documents import make_folder, sync_folder
 from ..bundle.folder import Bundle
+from ..config.settings import Settings
 from ..errors import InvalidArgumentError, NotLoadedError, ResourceExhaustedError, StorageError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
-from ..settings import Settings
 from ..system.patience import PatientLock
 from ..system.sockets import Caller
 from .bases import Bases, require_files

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 from ..bundle.folder import Bundle
 from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotYetError, UnavailableError, VersionNotYetError
-from ..links import Link, Links, ask_all
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
 from ..system.sockets import Caller
+from ..wire.remote_servers import Link, Links, ask_all
 from .batch import Batch, Mark
 from .faults import explained
 from .feed import Feed

@@ -5,7 +5,7 @@ import time
 
 from ..bundle.manifest import TableSpec
 from ..bundle.parts import held_share
-from ..settings import Settings
+from ..config.settings import Settings
 from .faults import explained
 from .feed import Feed
 from .live import COMPACTED_FROM, LiveModel

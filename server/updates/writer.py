@@ -17,14 +17,14 @@ from google.protobuf.message import DecodeError
 
 from ..bundle.folder import Bundle, model_folders
 from ..bundle.manifest import MANIFEST_NAME
+from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
-from ..links import Links
 from ..protos import coldrow_v1_pb2 as pb
-from ..settings import Settings
 from ..system import sockets
 from ..system.allocator import keep_freed_memory
 from ..system.logs import configure_logging
 from ..system.patience import PatientLock
+from ..wire.remote_servers import Links
 from . import snapshots
 from .faults import explained
 from .feed import remove_if_unheld

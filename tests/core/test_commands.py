@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import coldrow
-from coldrow import demo
 from coldrow.cli import bundles
+from coldrow.demo import run as demo
 from tests.core.support import flip_bit
 
 

@@ -12,9 +12,9 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
-from coldrow.inputs import gather_inputs
 from coldrow.kernels.store import RowStore
 from coldrow.runtime.model import Host, LoadedModel
+from coldrow.wire.inputs import gather_inputs
 from tests import reference
 from tests.export.models import (
     Around,

@@ -15,8 +15,8 @@ import yaml
 import coldrow
 from coldrow import cli
 from coldrow.clients.updates import Acknowledgement
+from coldrow.config.settings import Settings
 from coldrow.planner import layout, result
-from coldrow.settings import Settings
 from coldrow.updates.handles import SnapshotTable
 from coldrow.updates.snapshots import Snapshot
 from tests.formats.stored import RELEASES

@@ -14,7 +14,7 @@ import coldrow
 from coldrow.bundle.documents import crc32c
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.parts import part_of
-from coldrow.choices import choices_of
+from coldrow.bundle.plan_file import choices_of
 from coldrow.clients.admin import AdminClient
 from coldrow.process import ServerProcess
 from coldrow.runtime.hot_set import HotSet

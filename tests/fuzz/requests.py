@@ -10,7 +10,6 @@ from google.protobuf.message import DecodeError
 from coldrow import InvalidArgumentError
 from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.updates import update_request
-from coldrow.inputs import gather_inputs
 from coldrow.kernels.store import RowStore
 from coldrow.protos import coldrow_v1_pb2, links_pb2, predictor_pb2
 from coldrow.rpc import inference, predictor, shards
@@ -20,7 +19,8 @@ from coldrow.runtime.model import Host
 from coldrow.runtime.repository import Repository
 from coldrow.runtime.request import Limits
 from coldrow.updates.batch import Batch, checked_changes
-from coldrow.wire import write_inputs
+from coldrow.wire.inputs import gather_inputs
+from coldrow.wire.messages import write_inputs
 from tests.formats.stored import RELEASES
 
 from . import mutate

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from coldrow.clients.load.trace import BINARY_FORMATS, FORMATS, Trace
+from coldrow.workload.traces.reader import BINARY_FORMATS, FORMATS, Trace
 
 from . import mutate
 

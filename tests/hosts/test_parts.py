@@ -11,9 +11,9 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.manifest import MANIFEST_NAME, Manifest
 from coldrow.bundle.parts import are_held, part_of
+from coldrow.config.settings import gather_settings
 from coldrow.devices.shard_servers import ShardOverloadedError, ShardServers
 from coldrow.protos import links_pb2
-from coldrow.settings import gather_settings
 from tests.updates.support import random_ids, random_rows
 
 

@@ -10,8 +10,8 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.admin import AdminClient
 from coldrow.clients.updates import update_request
+from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
-from coldrow.settings import Settings
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
 from tests.serving.support import events, eventually

@@ -11,9 +11,9 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
+from coldrow.config.settings import Settings
 from coldrow.errors import NotYetError
 from coldrow.protos import links_pb2
-from coldrow.settings import Settings
 from coldrow.updates import queue
 from coldrow.updates.live import LiveModel
 from coldrow.updates.replica import Replica

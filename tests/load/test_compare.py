@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from coldrow.clients.load.compare import CompareClient, Pairs
-from coldrow.clients.load.traffic import Traffic
 from coldrow.errors import InvalidArgumentError, NotFoundError
+from coldrow.workload.traffic import Traffic
 
 from .conftest import SHIFT
 

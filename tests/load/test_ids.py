@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from coldrow.clients.load.ids import IdSampler, fold_ids
 from coldrow.errors import InvalidArgumentError
+from coldrow.workload.ids import IdSampler, fold_ids
 
 
 @pytest.mark.parametrize("exponent", [0, 0.5, 1, 1.05, 3])

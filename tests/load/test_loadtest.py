@@ -14,9 +14,9 @@ from coldrow.clients.load.callers import Caller, CoreCaller
 from coldrow.clients.load.runner import LoadRunner
 from coldrow.clients.load.search import search
 from coldrow.clients.load.sender import Schedule, Sender
-from coldrow.clients.load.traffic import Requests, Traffic
 from coldrow.errors import InvalidArgumentError, ResourceExhaustedError
 from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.workload.traffic import Requests, Traffic
 
 
 def answered(target, model):

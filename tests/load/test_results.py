@@ -8,7 +8,7 @@ from coldrow.clients.load import page, summary
 from coldrow.clients.load.results import Report, ServerCost, Step
 from coldrow.clients.load.search import MAX_STEPS, bisect_rate
 from coldrow.clients.load.sender import Histogram, Tally
-from coldrow.clients.load.traffic import Traffic
+from coldrow.workload.traffic import Traffic
 
 
 def step_at(rate, latency=0.01, lag=0.0, errors=0, **more):

@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from coldrow.clients.load import trace_summary, trace_text
-from coldrow.clients.load.trace import BINARY_FORMATS, Trace
 from coldrow.errors import InvalidArgumentError
+from coldrow.workload.traces import summary as trace_summary
+from coldrow.workload.traces import text as trace_text
+from coldrow.workload.traces.reader import BINARY_FORMATS, Trace
 from tests.serving.support import command
 
 FEATURES = ["user", "item_id"]

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from coldrow.clients.load.traffic import Requests, Traffic
 from coldrow.errors import InvalidArgumentError
 from coldrow.protos import coldrow_v1_pb2 as pb
-from coldrow.wire import read_inputs
+from coldrow.wire.messages import read_inputs
+from coldrow.workload.traffic import Requests, Traffic
 
 MODEL = pb.ModelMetadata(
     name="m",

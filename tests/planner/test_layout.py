@@ -8,7 +8,7 @@ import pytest
 import coldrow
 from benchmarks.layout import BAG_IDS, clustered
 from coldrow.bundle.folder import ModelFolder
-from coldrow.bundle.packing import index_of, order_of
+from coldrow.bundle.row_layout import index_of, order_of
 from coldrow.planner import layout
 from coldrow.planner.partition import page_order
 from tests.core.support import flip_bit, weights

@@ -13,11 +13,11 @@ from torchrec.models.dlrm import DLRM
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
-from coldrow.choices import choices_of
+from coldrow.bundle.plan_file import choices_of
+from coldrow.config.settings import Settings
 from coldrow.planner import plan as planning
 from coldrow.planner import replay
 from coldrow.planner.probe import Task, run_probe
-from coldrow.settings import Settings
 from coldrow.system.limits import memory_limit, usable_cores
 from tests import reference
 from tests.export.models import Trained

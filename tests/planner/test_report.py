@@ -5,9 +5,9 @@ import re
 import pytest
 
 import coldrow
-from coldrow.clients.load.trace import Trace
-from coldrow.clients.load.trace_summary import summarize
 from coldrow.sizes import parse_size
+from coldrow.workload.traces.reader import Trace
+from coldrow.workload.traces.summary import summarize
 from tests.core.support import weights
 
 

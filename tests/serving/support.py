@@ -13,9 +13,9 @@ import numpy as np
 
 import coldrow
 from coldrow.clients.admin import AdminClient
-from coldrow.inputs import gather_inputs
 from coldrow.protos import coldrow_v1_pb2 as pb
-from coldrow.wire import write_inputs
+from coldrow.wire.inputs import gather_inputs
+from coldrow.wire.messages import write_inputs
 
 ROWS, DIM = 4000, 16
 ROOT = Path(__file__).parents[2]

@@ -15,10 +15,10 @@ from tritonclient.utils import InferenceServerException
 
 import coldrow
 from coldrow.clients.admin import AdminClient
+from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
 from coldrow.protos import predictor_pb2, predictor_pb2_grpc
 from coldrow.rpc.access import Access, server_credentials
-from coldrow.settings import Settings
 
 from .support import command, eventually, export_rows, singles
 

@@ -12,10 +12,10 @@ import torch
 
 import coldrow
 from coldrow import _native, errors
-from coldrow.channels import ERROR_HEADER, is_from_server
 from coldrow.kernels.store import storage_errors
 from coldrow.process import ServerProcess
 from coldrow.runtime.batcher import Batcher, BatchPolicy, Job
+from coldrow.wire.channels import ERROR_HEADER, is_from_server
 
 from . import rude
 from .support import Gate, events, eventually, lookup_request, metrics, rows_of, singles

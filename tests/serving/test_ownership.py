@@ -9,12 +9,12 @@ import pytest
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
-from coldrow.inputs import gather_inputs
 from coldrow.kernels.memory import SharedMemory
 from coldrow.kernels.store import RowStore
 from coldrow.runtime.loader import Loader
 from coldrow.runtime.model import Host
 from coldrow.runtime.versions import ServedModel, Wish
+from coldrow.wire.inputs import gather_inputs
 from tests.reference import assert_close
 
 from .support import export_rows, rows_of, singles, table_file, wipe_rows

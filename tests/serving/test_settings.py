@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from coldrow import InvalidArgumentError
-from coldrow.settings import Settings, gather_settings, read_tokens, unknown_variables
+from coldrow.config.settings import Settings, gather_settings, read_tokens, unknown_variables
 
 from .support import ROOT, command
 

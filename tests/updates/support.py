@@ -11,9 +11,9 @@ from coldrow.bundle.encoding import decode, encode
 from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.admin import AdminClient
 from coldrow.clients.updates import update_request
+from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
-from coldrow.settings import Settings
 from coldrow.updates.link import running_writer
 from tests.serving.support import singles
 

@@ -10,9 +10,9 @@ from torchrec.models.dlrm import DLRM
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.devices.transfers import Transfers
-from coldrow.inputs import gather_inputs
 from coldrow.kernels.store import RowStore
 from coldrow.runtime.model import Host, LoadedModel
+from coldrow.wire.inputs import gather_inputs
 from tests import reference
 
 from .support import DIM, Mirror, connect, export_items, random_ids, random_rows, serve

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from ...errors import InvalidArgumentError, quoted
-from .trace_cells import hashes_in, holds_ids, words_of
+from .cells import hashes_in, holds_ids, words_of
 
 _SEPARATORS = ("\t", "::", ",", ";", "|", " ")
 _SAMPLE_LINES = 200

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...errors import InvalidArgumentError, listed, quoted
-from ...inputs import FeatureGroup, Inputs
-from ...protos import coldrow_v1_pb2 as pb
-from ...wire import NUMPY_TYPES, write_inputs
+from ..errors import InvalidArgumentError, listed, quoted
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire.inputs import FeatureGroup, Inputs
+from ..wire.messages import NUMPY_TYPES, write_inputs
+from .feature_flags import check_names
 from .ids import Bags, Block, IdSampler, fold_ids
-from .names import check_names
 
 if TYPE_CHECKING:
-    from .trace import Trace
+    from .traces.reader import Trace
 
 # A block is made between two sends, so it must take no more than a millisecond or two.
 _BLOCK_VALUES = 8192
@@ -39,7 +39,7 @@ class Traffic:
     seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))
 
     def open_trace(self, features: list[str]) -> "Trace":
-        from .trace import Trace
+        from .traces.reader import Trace
 
         assert self.trace
         return Trace(self.trace, features, format=self.trace_format, columns=self.trace_columns)

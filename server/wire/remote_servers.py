@@ -6,10 +6,10 @@ from typing import Any
 
 import grpc
 
+from ..config.settings import Settings, read_tokens
+from ..errors import ColdrowError
+from ..protos import coldrow_v1_pb2_grpc, links_pb2, links_pb2_grpc
 from .channels import Tls, credentials_of, is_from_server, open_channel, typed_error
-from .errors import ColdrowError
-from .protos import coldrow_v1_pb2_grpc, links_pb2, links_pb2_grpc
-from .settings import Settings, read_tokens
 
 
 class Link:

@@ -19,12 +19,12 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import ColdrowError, InvalidArgumentError, listed, quoted
-from .ids import Block
-from .names import check_names
-from .trace_binary import BINARY_FORMATS, ParquetColumns, RawColumn
-from .trace_cells import bags_of, hashes_in, words_in
-from .trace_summary import Column
-from .trace_text import TextColumns, folded, text_of
+from ..feature_flags import check_names
+from ..ids import Block
+from .binary import BINARY_FORMATS, ParquetColumns, RawColumn
+from .cells import bags_of, hashes_in, words_in
+from .summary import Column
+from .text import TextColumns, folded, text_of
 
 _BASES = {"auto": 0, "decimal": 10, "hex": 16}
 FORMATS = (*_BASES, *BINARY_FORMATS)

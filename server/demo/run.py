@@ -17,13 +17,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .bundle.encoding import row_bytes
-from .clients.admin import AdminClient
-from .errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError
-from .export.arrays import Table, export_tables
-from .process import ServerProcess
-from .settings import ENV_PREFIX
-from .sizes import format_size
+from ..bundle.encoding import row_bytes
+from ..clients.admin import AdminClient
+from ..config.settings import ENV_PREFIX
+from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError
+from ..export.arrays import Table, export_tables
+from ..process import ServerProcess
+from ..sizes import format_size
 
 SAMPLES = 64
 CALLERS = 4

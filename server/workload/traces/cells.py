@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InvalidArgumentError, quoted
-from .ids import Bags
+from ..ids import Bags
 
 _BETWEEN_IDS = "[\\s\x1c-\x1f\xa0\u2009\u202f\u3000,;|\\[\\](){}\"']+"  # For both `re` and Arrow.
 _NOTHING = ("", "-", "−", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from .errors import InvalidArgumentError, listed, quoted, suggestion
-from .sizes import parse_size
-from .system.limits import usable_cores
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..sizes import parse_size
+from ..system.limits import usable_cores
 
 ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from . import errors
+from .. import errors
 
 File = str | os.PathLike[str]
 ERROR_HEADER = "coldrow-error"  # In the trailer of an error that a server has sent, with the error's class.

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from .bundle.documents import check_format_version
-from .bundle.encoding import RowType
-from .bundle.manifest import Storage, Storages
-from .errors import InvalidArgumentError, quoted
-from .settings import Folded, Size, read_text
+from ..config.settings import Folded, Size, read_text
+from ..errors import InvalidArgumentError, quoted
+from .documents import check_format_version
+from .encoding import RowType
+from .manifest import Storage, Storages
 
 FORMAT_VERSION = 1
 _MOST_BYTES = 16 << 20

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InvalidArgumentError
+from ..errors import InvalidArgumentError
 
 MAX_EXPONENT = 10
 _ODD_MULTIPLIERS = (np.uint64(0x9E3779B97F4A7C15), np.uint64(0xBF58476D1CE4E5B9))

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from ...display import as_text, plain
 from ...errors import quoted
+from ...reports.terminal import as_text, plain
 
 if TYPE_CHECKING:
-    from .trace import Trace
+    from .reader import Trace
 
 HEADERS = ["Feature", "Column", "Base", ">Ids", ">Empty bags", "First ids"]
 _FIRST_IDS = 10

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InvalidArgumentError, listed, quoted
+from ..errors import InvalidArgumentError, listed, quoted
+from ..protos import coldrow_v1_pb2 as pb
 from .inputs import FeatureGroup, Inputs, as_integers, as_weights
-from .protos import coldrow_v1_pb2 as pb
 
 NUMPY_TYPES: dict[int, np.dtype] = {
     code: np.dtype(name.removeprefix("DATA_TYPE_").lower()) for name, code in pb.DataType.items() if code

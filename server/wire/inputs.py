@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .errors import InvalidArgumentError, listed, quoted
+from ..errors import InvalidArgumentError, listed, quoted
 
 LONE_DENSE_NAME = "dense"
 

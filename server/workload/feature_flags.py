@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ...errors import InvalidArgumentError, listed, quoted, suggestion
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
 
 
 def check_names(flag: str, given: Iterable[str], known: Sequence[str]) -> None:

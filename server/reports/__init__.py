@@ -1,0 +1,1 @@
+"""What commands show: terminal tables, progress bars and HTML pages."""

@@ -1,0 +1,1 @@
+"""Traffic models and traces, for the planner and the load test alike."""
