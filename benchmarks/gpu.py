@@ -25,7 +25,7 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.devices.transfers import COPY_THREADS, Transfers, resolve_device
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host
+from coldrow.models.loaded_model import Host
 
 DIM = 128
 DENSE_WIDTH = 13

@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
+    from .models.local import Model, load
     from .planner.layout import lay_out
     from .planner.plan import plan
     from .planner.result import Plan
     from .result import Result
-    from .runtime.local import Model, load
     from .updates.snapshots import open_snapshot
     from .wire.channels import Tls
 

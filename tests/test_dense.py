@@ -7,7 +7,8 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
-from coldrow.runtime import dense, linear
+from coldrow.dense import dense_part as dense
+from coldrow.dense import linear
 from tests import reference
 
 LIMITS = {"a": 50, "b": 60, "c": 70}

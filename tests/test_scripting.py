@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from coldrow.dense import linear
+from coldrow.dense.torchscript import scripted
 from coldrow.export.samples import Samples
 from coldrow.export.trace import trace_dense
-from coldrow.runtime import linear
-from coldrow.runtime.scripting import scripted
-from coldrow.runtime.steps import decode
-from coldrow.runtime.tuning import simplified
+from coldrow.graph.program import decode
+from coldrow.graph.simplify import simplified
 
 
 def attention(layers, x):

@@ -12,8 +12,8 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from ..bundle.graph import InputKind
 from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
+from ..graph.stored import InputKind
 from .check import BundleCheck, Reference
 from .deltas import Lineage, write_deltas
 from .layout import TablePlan

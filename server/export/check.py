@@ -14,8 +14,8 @@ from ..bundle.manifest import DenseSpec, MergeRule, ShardSpec, TableSpec
 from ..bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
 from ..errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ..kernels.store import RowStore
-from ..runtime.model import Answer, Host, LoadedModel
-from ..runtime.request import Call
+from ..models.loaded_model import Answer, Host, LoadedModel
+from ..runtime.check import Call
 from .outputs import named_outputs
 from .samples import Samples, Sizes
 

@@ -9,9 +9,9 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from ..bundle.graph import Graph, GraphInput, GraphNode
 from ..errors import BundleError, ExportError, quoted
-from ..runtime.operators import find_operator
+from ..graph.operators import find_operator
+from ..graph.stored import Graph, GraphInput, GraphNode
 
 aten = torch.ops.aten
 _CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)

@@ -14,9 +14,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ..bundle.graph import Graph, GraphInput, InputKind
 from ..bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec
 from ..errors import ExportError, quoted
+from ..graph.stored import Graph, GraphInput, InputKind
 from .decompositions import decompositions
 from .lowering import lower
 from .outputs import named_outputs

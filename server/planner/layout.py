@@ -17,8 +17,8 @@ from ..export.layouts import add_layout
 from ..export.staging import staged
 from ..export.team import Team
 from ..kernels.store import cached_row_bytes
-from ..runtime.footprint import BOOKKEEPING_BYTES
-from ..runtime.hot_set import HotSet
+from ..models.footprint import BOOKKEEPING_BYTES
+from ..models.hot_set import HotSet
 from ..sizes import parse_size
 from ..workload.traces.summary import TraceSummary
 from .partition import page_order

@@ -11,7 +11,7 @@ from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.virtual import hashes_of
 from ..kernels.memory import PrivateMemory
 from ..kernels.store import cached_row_bytes, mean_row_bytes
-from ..runtime.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES
+from ..models.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES
 from .sample import Sample, TableKey, Uses, share_of_hottest
 
 # A sample whose rows take more runs on a share of its pages, with that share of the cache.

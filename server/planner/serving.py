@@ -10,8 +10,8 @@ from ..bundle.manifest import MANIFEST_NAME, Manifest, Storages
 from ..bundle.plan_file import Choices, choices_of
 from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError, listed, quoted
-from ..runtime.footprint import Provision
-from ..runtime.pins import read_pins
+from ..models.footprint import Provision
+from ..models.pins import read_pins
 from ..sizes import format_size
 from ..system.limits import host_memory, memory_limit
 from ..updates.state_folder import folder_of

@@ -20,13 +20,13 @@ from ..errors import (
     ResourceExhaustedError,
     StorageError,
 )
+from ..models.loaded_model import LoadedModel
+from ..models.repository import Repository
+from ..models.versions import WouldBlock
 from ..result import Result
 from ..runtime.batcher import Batcher, Job
-from ..runtime.model import LoadedModel
-from ..runtime.repository import Repository
-from ..runtime.request import Call as CallKind
+from ..runtime.check import Call as CallKind
 from ..runtime.scoring import DenseInputError
-from ..runtime.versions import WouldBlock
 from ..wire.inputs import Inputs
 from . import threads
 from .access import Access, header

@@ -4,7 +4,7 @@ import resource
 from typing import NamedTuple
 
 from ..config.settings import Settings
-from ..runtime.footprint import Provision
+from ..models.footprint import Provision
 from ..runtime.request_memory import RequestMemory
 from ..system.limits import host_memory
 from .admission import MESSAGE_COPIES

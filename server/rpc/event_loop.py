@@ -18,7 +18,7 @@ from typing import Any
 import grpc
 
 from ..errors import ColdrowError
-from ..runtime.versions import WouldBlock
+from ..models.versions import WouldBlock
 from ..wire.channels import ERROR_HEADER
 from ..wire.grpc_internals import STATUS_CODES, core_server, cygrpc
 from .admission import Admission, Ticket

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ..bundle.manifest import TensorSpec
+from ..models.loaded_model import LoadedModel
 from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
-from ..runtime.model import LoadedModel
-from ..runtime.request import Call as CallKind
+from ..runtime.check import Call as CallKind
 from ..wire.messages import DATA_TYPES, read_inputs, write_tensors
 from .calls import Call, Method, Work
 

@@ -13,9 +13,9 @@ from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ..errors import UnavailableError
+from ..models.loaded_model import BatchCost, Host
+from ..models.repository import Repository
 from ..runtime.batcher import Job
-from ..runtime.model import BatchCost, Host
-from ..runtime.repository import Repository
 from ..updates.link import WriterLink
 from .admission import Admission
 

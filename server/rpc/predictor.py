@@ -6,8 +6,8 @@ import numpy as np
 
 from ..bundle.manifest import Manifest
 from ..errors import InvalidArgumentError, listed, quoted
+from ..models.loaded_model import Answer
 from ..protos import predictor_pb2 as pb
-from ..runtime.model import Answer
 from ..wire.inputs import FeatureGroup, Inputs
 from ..wire.messages import from_bytes
 from .access import header

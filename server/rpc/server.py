@@ -15,13 +15,13 @@ from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
+from ..models.footprint import Budget, Provision
+from ..models.loaded_model import BatchCost, Host
+from ..models.loader import Loader
+from ..models.repository import Repository
+from ..models.versions import Wish
 from ..runtime.batcher import Batcher, BatchPolicy, Job
-from ..runtime.footprint import Budget, Provision
-from ..runtime.loader import Loader
-from ..runtime.model import BatchCost, Host
-from ..runtime.repository import Repository
-from ..runtime.request import Limits
-from ..runtime.versions import Wish
+from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, Stop, exit_within
 from ..updates.link import WriterLink

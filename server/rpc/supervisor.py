@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 
 from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
-from ..runtime.footprint import Provision
+from ..models.footprint import Provision
 from ..system.logs import configure_logging
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder

@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from ..errors import BundleError, InvalidArgumentError, NotLoadedError
+from ..models.repository import Repository
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import links_pb2
-from ..runtime.repository import Repository
 from ..system.sockets import Caller, current_caller
 from ..updates.link import WriterLink
 from ..wire.remote_servers import Link, Links

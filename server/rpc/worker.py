@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from ..config.settings import Settings
 from ..errors import BundleError, ColdrowError, UnavailableError
 from ..kernels.memory import SharedMemory
-from ..runtime.footprint import Provision
-from ..runtime.loader import Loader
-from ..runtime.model import LoadedModel
-from ..runtime.versions import Wish
+from ..models.footprint import Provision
+from ..models.loaded_model import LoadedModel
+from ..models.loader import Loader
+from ..models.versions import Wish
 from ..system.patience import PatientLock
 from ..updates.link import WriterLink
 from .calls import Call, Method

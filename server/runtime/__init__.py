@@ -1,1 +1,1 @@
-"""Loaded models, their versions, and the batching of requests."""
+"""A request's way: check, batch, look up, score, reply. `pipeline.py` tells it."""

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 
 from ..devices.shard_servers import ShardOverloadedError
 from ..errors import DeadlineExceededError, InternalError, ResourceExhaustedError, StalledDiskError, UnavailableError
+from ..models.loaded_model import BatchCost, LoadedModel
 from ..result import Result
-from .model import BatchCost, LoadedModel
-from .request import Request
+from .check import Request
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import torch
 
 from .. import _native
 from ..bundle.manifest import DenseSpec
+from ..dense.dense_part import DenseProgram
 from ..devices.engine import SparseEngine
 from ..devices.transfers import Transfers
 from ..errors import InternalError, InvalidArgumentError
 from ..kernels.slot import POOLED_OUTPUT
-from .dense import DenseProgram
-from .request import Request
+from .check import Request
 from .request_memory import RequestMemory
 
 log = logging.getLogger(__name__)

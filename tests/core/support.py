@@ -13,7 +13,7 @@ from coldrow.bundle.documents import crc32c
 from coldrow.bundle.folder import ModelFolder
 from coldrow.devices.transfers import Transfers
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host
+from coldrow.models.loaded_model import Host
 from tests import reference
 
 

@@ -14,13 +14,13 @@ import coldrow
 from benchmarks import gpu as gpu_benchmark
 from coldrow.bundle.encoding import ROW_TYPES
 from coldrow.bundle.folder import ModelFolder
-from coldrow.bundle.graph import Graph
+from coldrow.dense.dense_part import DenseProgram
 from coldrow.devices.transfers import Transfers, resolve_device, row_ranges
+from coldrow.graph.stored import Graph
 from coldrow.kernels import fbgemm_kernel
 from coldrow.kernels.slot import Slot
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.dense import DenseProgram
-from coldrow.runtime.model import Host, LoadedModel
+from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.wire.inputs import gather_inputs
 from tests.core.support import load_on_mock_gpu, seeded, singles, torchrec_answer, weights
 from tests.reference import assert_close, random_bags

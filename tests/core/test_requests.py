@@ -11,8 +11,8 @@ from torchrec import KeyedJaggedTensor
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host
-from coldrow.runtime.request import Limits
+from coldrow.models.loaded_model import Host
+from coldrow.runtime.check import Limits
 from coldrow.sizes import format_size, parse_size
 from coldrow.wire.inputs import as_integers, gather_inputs
 from tests import reference

@@ -12,8 +12,8 @@ from torchrec.modules.mc_modules import LFU_EvictionPolicy, ManagedCollisionColl
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.loader import Loader
-from coldrow.runtime.model import Host
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
 from tests.reference import assert_close, bag_collection, kjt, random_bags, run, table
 
 LIMITS = {"user": 50, "item": 31}

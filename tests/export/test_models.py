@@ -13,7 +13,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRM_Projection
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host, LoadedModel
+from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.wire.inputs import gather_inputs
 from tests import reference
 from tests.export.models import (

@@ -16,8 +16,8 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.parts import part_of
 from coldrow.bundle.plan_file import choices_of
 from coldrow.clients.admin import AdminClient
+from coldrow.models.hot_set import HotSet
 from coldrow.process import ServerProcess
-from coldrow.runtime.hot_set import HotSet
 from coldrow.updates.log import UpdateLog
 from tests.formats.stored import RELEASES, answers, assert_answers
 from tests.fuzz.bundles import Copy

@@ -13,8 +13,8 @@ from coldrow.bundle.documents import crc32c
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.table_file import PAGE_BYTES
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.loader import Loader
-from coldrow.runtime.model import Host
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
 from tests.formats.stored import RELEASES, answers, ask
 
 from . import mutate

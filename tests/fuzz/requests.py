@@ -11,13 +11,13 @@ from coldrow import InvalidArgumentError
 from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.updates import update_request
 from coldrow.kernels.store import RowStore
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
+from coldrow.models.repository import Repository
 from coldrow.protos import coldrow_v1_pb2, links_pb2, predictor_pb2
 from coldrow.rpc import inference, predictor, shards
 from coldrow.rpc.calls import Call, Work
-from coldrow.runtime.loader import Loader
-from coldrow.runtime.model import Host
-from coldrow.runtime.repository import Repository
-from coldrow.runtime.request import Limits
+from coldrow.runtime.check import Limits
 from coldrow.updates.batch import Batch, checked_changes
 from coldrow.wire.inputs import gather_inputs
 from coldrow.wire.messages import write_inputs

@@ -12,7 +12,7 @@ import pytest
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host
+from coldrow.models.loaded_model import Host
 from tests.formats.stored import RELEASES, answers
 from tests.serving.support import ROOT
 

@@ -11,10 +11,10 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.updates import update_request
 from coldrow.config.settings import Settings
 from coldrow.kernels.store import RowStore
+from coldrow.models.footprint import Budget, Provision
+from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.planner import serving
 from coldrow.process import ServerProcess
-from coldrow.runtime.footprint import Budget, Provision
-from coldrow.runtime.model import Host, LoadedModel
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
 from tests.serving.support import DIM, ROWS, events, export_rows, metrics, rows_of, singles

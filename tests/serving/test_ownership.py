@@ -11,9 +11,9 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.memory import SharedMemory
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.loader import Loader
-from coldrow.runtime.model import Host
-from coldrow.runtime.versions import ServedModel, Wish
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
+from coldrow.models.versions import ServedModel, Wish
 from coldrow.wire.inputs import gather_inputs
 from tests.reference import assert_close
 

@@ -7,12 +7,12 @@ import pytest
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
+from coldrow.models.pins import Pins, RolledBack
+from coldrow.models.repository import Repository
+from coldrow.models.versions import Wish
 from coldrow.process import ServerProcess
-from coldrow.runtime.loader import Loader
-from coldrow.runtime.model import Host
-from coldrow.runtime.pins import Pins, RolledBack
-from coldrow.runtime.repository import Repository
-from coldrow.runtime.versions import Wish
 
 from .support import ROOT, command, events, export_rows, status_of
 

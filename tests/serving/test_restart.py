@@ -9,8 +9,8 @@ import pytest
 
 import coldrow
 from coldrow.clients.admin import AdminClient
+from coldrow.models.hot_set import HotSet, hot_set_path
 from coldrow.process import ServerProcess
-from coldrow.runtime.hot_set import HotSet, hot_set_path
 from tests.reference import assert_close
 
 from .support import command, events, export_rows, metrics, rows_of, singles, table_file

@@ -11,7 +11,7 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.devices.transfers import Transfers
 from coldrow.kernels.store import RowStore
-from coldrow.runtime.model import Host, LoadedModel
+from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.wire.inputs import gather_inputs
 from tests import reference
 

@@ -3,8 +3,8 @@
 import fcntl
 import os
 
+from coldrow.dense.dense_part import DenseProgram
 from coldrow.devices.engine import SparseEngine
-from coldrow.runtime.dense import DenseProgram
 
 
 def _behind_a_gate(function, name):

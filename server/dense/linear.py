@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from .steps import Program, Step
+from ..graph.program import Program, Step
 
 Layout = Literal["plain", "transposed", "packed"]
 BATCH_SIZES = (1, 4, 16, 64)  # Each stands for those from it to the next.

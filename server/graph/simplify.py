@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .steps import Program, Ref, Step, substitute
+from .program import Program, Ref, Step, substitute
 
 aten = torch.ops.aten
 _MOST_FOLDED_BYTES = 16 << 20

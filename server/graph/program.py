@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..bundle.graph import Graph
 from ..errors import quoted
 from .operators import Operator, find_operator
+from .stored import Graph
 
 _CONSTANT_TYPES = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 

@@ -15,7 +15,7 @@ from ..devices.remote import require_version
 from ..errors import StorageError, UnavailableError
 from ..updates.link import WriterLink
 from .hot_set import HotSet, hot_set_path
-from .model import Host, LoadedModel
+from .loaded_model import Host, LoadedModel
 from .warm_up import warm_up
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ import logging
 
 from ..bundle.warm_up_batch import WarmUpBatch
 from ..errors import BundleError, InvalidArgumentError, ResourceExhaustedError, StorageError, UnavailableError
-from .model import LoadedModel
+from .loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ import torch
 from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
+from ..dense.dense_part import DenseProgram
 from ..devices.engine import SparseEngine
 from ..devices.placement import CpuKernel
 from ..devices.shard_servers import ShardServers
@@ -22,12 +23,11 @@ from ..devices.transfers import Transfers
 from ..errors import InvalidArgumentError, UnavailableError
 from ..kernels.store import RowStore
 from ..result import Result
+from ..runtime.check import Call, Limits, OutOfRange, Request, RequestChecker
+from ..runtime.request_memory import RequestMemory
+from ..runtime.scoring import Answer, Scorer
 from ..wire.inputs import Inputs
-from .dense import DenseProgram
 from .footprint import Budget
-from .request import Call, Limits, OutOfRange, Request, RequestChecker
-from .request_memory import RequestMemory
-from .scoring import Answer, Scorer
 
 _NO_GATE = contextlib.nullcontext()
 

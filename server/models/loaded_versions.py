@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from .model import LoadedModel
+from .loaded_model import LoadedModel
 
 
 class LoadedVersions:

@@ -9,15 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..bundle.folder import ModelFolder, holds_one_model, models_in
-from ..errors import (
-    BundleError,
-    ColdrowError,
-    InvalidArgumentError,
-    NotFoundError,
-    listed,
-    quoted,
-    suggestion,
-)
+from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, listed, quoted, suggestion
 from .loader import Loader
 from .versions import ServedModel, Wish
 

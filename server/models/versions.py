@@ -21,9 +21,9 @@ from ..errors import (
     quoted,
 )
 from ..system.patience import PatientLock
+from .loaded_model import LoadedModel
 from .loaded_versions import LoadedVersions
 from .loader import Loader
-from .model import LoadedModel
 from .pins import Pins, RolledBack, read_pins, write_pins
 
 log = logging.getLogger(__name__)

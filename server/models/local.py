@@ -13,10 +13,10 @@ from ..devices.transfers import Transfers, resolve_device
 from ..errors import InvalidArgumentError, listed, quoted
 from ..kernels.store import IoMode, RowStore
 from ..result import Result
+from ..runtime.check import Call, OutOfRange
 from ..sizes import parse_size
 from ..wire.inputs import gather_inputs
-from .model import Host, LoadedModel
-from .request import Call, OutOfRange
+from .loaded_model import Host, LoadedModel
 
 DEFAULT_CACHE_SIZE = "1GiB"
 _CLOSED = "This model is closed. Load it again with coldrow.load."

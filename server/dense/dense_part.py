@@ -12,13 +12,13 @@ import torch
 
 from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
-from ..bundle.graph import Graph
 from ..bundle.manifest import DenseSpec, Manifest
 from ..errors import BundleError, quoted
+from ..graph.program import Interpreter, decode
+from ..graph.simplify import simplified
+from ..graph.stored import Graph
 from . import linear
-from .scripting import scripted
-from .steps import Interpreter, decode
-from .tuning import simplified
+from .torchscript import scripted
 
 log = logging.getLogger(__name__)
 

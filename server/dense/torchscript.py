@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from .operators import PYTHON_OPERATORS
-from .steps import Program, Ref, Step
+from ..graph.operators import PYTHON_OPERATORS
+from ..graph.program import Program, Ref, Step
 
 _jit: Any = torch._C
 _PYTHON_NAMES = {function: name for name, function in PYTHON_OPERATORS.items()}

@@ -17,7 +17,7 @@ from ..bundle.manifest import ShardSpec, TableSpec
 from ..bundle.virtual import buckets_of
 from ..kernels.store import RowStore
 from .footprint import BOOKKEEPING_BYTES
-from .model import LoadedModel
+from .loaded_model import LoadedModel
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ dense device) or `float` ("inf", "-inf" or "nan").
 
 from typing import Any, Literal
 
-from .documents import Document, Record
+from ..bundle.documents import Document, Record
 
 InputKind = Literal["dense", "pooled", "rows", "values", "lengths", "weights"]
 

@@ -1,0 +1,1 @@
+"""Runs a dense graph. Each back end is one file."""

@@ -1,0 +1,1 @@
+"""Loading models: their versions, the repository, and the hot set."""
