@@ -42,7 +42,7 @@ def command(config: Path | None, **flags: Any) -> None:
         settings = settings.model_copy(update={"state_dir": None})
     if settings.state_dir:
         _check_state_dir(settings.state_dir)
-    from ..rpc.probes import health_port
+    from ..serve.probes import health_port
 
     with health_port(settings) as report_ready:
         _serve(settings, report_ready)
@@ -55,11 +55,11 @@ def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
     settings, provision = provide(settings)
     with running_writer(settings) as writer:
         if settings.workers > 1:
-            from ..rpc.supervisor import supervise
+            from ..serve.supervisor import supervise
 
             supervise(settings, writer, provision, report_ready)
         else:
-            from ..rpc.server import Server
+            from ..serve.server import Server
 
             Server(settings, writer, provision).run(report_ready)
 

@@ -21,10 +21,10 @@ from ..bundle.manifest import ShardSpec, TableSpec
 from ..errors import InvalidArgumentError, quoted
 from ..kernels.store import OpenShard, RowStore
 from ..models.loaded_model import Host, LoadedModel
-from ..rpc.inference import metadata_of
-from ..rpc.server import make_host
+from ..rpc.services.inference import metadata_of
 from ..runtime.batcher import MAX_BATCH_IDS
 from ..runtime.check import Call, Request
+from ..serve.server import make_host
 from ..system.allocator import keep_freed_memory
 from ..system.limits import usable_cores
 from ..wire.messages import read_inputs

@@ -1,1 +1,1 @@
-"""The gRPC services, with access control and metrics."""
+"""The gRPC services and their transport: access, admission, errors and metrics."""

@@ -15,8 +15,8 @@ from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
 from coldrow.models.repository import Repository
 from coldrow.protos import coldrow_v1_pb2, links_pb2, predictor_pb2
-from coldrow.rpc import inference, predictor, shards
 from coldrow.rpc.calls import Call, Work
+from coldrow.rpc.services import inference, predictor, shards
 from coldrow.runtime.check import Limits
 from coldrow.updates.batch import Batch, checked_changes
 from coldrow.wire.inputs import gather_inputs
@@ -114,7 +114,7 @@ class KServe(Requests):
     def seed(self, pick, model, large):
         # Only here: tritonclient, which other tests import, defines the same messages.
         from coldrow.protos import kserve_pb2
-        from coldrow.rpc import kserve
+        from coldrow.rpc.services import kserve
 
         methods = kserve.methods(self.repository, lambda: True)
         if pick.random() < 0.04:

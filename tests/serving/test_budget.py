@@ -17,8 +17,8 @@ import coldrow
 from coldrow.clients.admin import AdminClient
 from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
-from coldrow.rpc.metrics_port import MOST_CONNECTIONS
 from coldrow.rpc.uploads import WINDOW_BYTES
+from coldrow.serve.metrics_port import MOST_CONNECTIONS
 from tests.reference import assert_close
 
 from . import rude

@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2
 from coldrow.clients.admin import AdminClient
 from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
-from coldrow.rpc.health import PROBES, WATCHES
+from coldrow.rpc.services.health import PROBES, WATCHES
 from tests.updates.support import connect
 
 from . import rude

@@ -18,7 +18,7 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
 from coldrow.config.settings import Settings
-from coldrow.rpc.updates import Updates
+from coldrow.rpc.services.updates import Updates
 from coldrow.system import sockets
 from coldrow.updates.batch import Batch
 from coldrow.updates.live import LiveModel

@@ -8,9 +8,9 @@ from google.protobuf.descriptor import ServiceDescriptor
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ..config.settings import Settings
-from . import admin, health, replication, updates
 from .admission import Share
 from .calls import LOADS, Method, Route
+from .services import admin, health, replication, updates
 
 Services = Mapping[ServiceDescriptor, Mapping[str, Method]]
 REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]

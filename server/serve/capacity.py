@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ..config.settings import Settings
 from ..models.footprint import Provision
+from ..rpc.admission import MESSAGE_COPIES
 from ..runtime.request_memory import RequestMemory
 from ..system.limits import host_memory
-from .admission import MESSAGE_COPIES
 
 # An idle connection takes about 25 KiB, and 70 with TLS.
 _CONNECTION_BYTES = 64 << 10

@@ -18,8 +18,8 @@ from ..system.signals import STOPPING_SECONDS, Stop
 from ..updates.link import WriterLink
 from .listen import announce, reserve_port
 from .metrics_port import Registry, serve_metrics
-from .peers import Peers
 from .probes import ReportReady
+from .worker_sockets import Peers
 
 log = logging.getLogger(__name__)
 

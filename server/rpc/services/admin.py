@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from ..errors import BundleError, InvalidArgumentError, NotFoundError
-from ..models.repository import Repository
-from ..models.versions import ServedModel, Wish
-from ..protos import coldrow_v1_pb2 as pb
-from .calls import Method
+from ...errors import BundleError, InvalidArgumentError, NotFoundError
+from ...models.repository import Repository
+from ...models.versions import ServedModel, Wish
+from ...protos import coldrow_v1_pb2 as pb
+from ..calls import Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Admin"]
 

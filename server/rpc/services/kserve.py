@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__
-from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
-from ..models.loaded_model import Answer, LoadedModel
-from ..models.repository import Repository
-from ..protos import kserve_pb2 as pb
-from ..runtime.check import Limits
-from ..wire.inputs import LONE_DENSE_NAME, Inputs, gather_inputs
-from ..wire.messages import check_shape, from_bytes
-from .calls import Call, Method, Work
+from ... import __version__
+from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
+from ...models.loaded_model import Answer, LoadedModel
+from ...models.repository import Repository
+from ...protos import kserve_pb2 as pb
+from ...runtime.check import Limits
+from ...wire.inputs import LONE_DENSE_NAME, Inputs, gather_inputs
+from ...wire.messages import check_shape, from_bytes
+from ..calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 
 from ..config.settings import Settings
 from ..errors import InvalidArgumentError
+from ..rpc.admission import Admission
+from ..rpc.services.health import PROBES, SERVICE, WATCHES, Health
+from ..rpc.threads import threaded_server
 from ..runtime.request_memory import RequestMemory
-from .admission import Admission
-from .health import PROBES, SERVICE, WATCHES, Health
 from .listen import address_of, connection_options
-from .threads import threaded_server
 
 log = logging.getLogger(__name__)
 

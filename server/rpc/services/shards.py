@@ -4,11 +4,11 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..errors import BundleError, InvalidArgumentError, UnavailableError
-from ..protos import links_pb2 as pb
-from ..result import Result
-from ..wire.inputs import FeatureGroup, Inputs
-from .calls import Call, Method, Work
+from ...errors import BundleError, InvalidArgumentError, UnavailableError
+from ...protos import links_pb2 as pb
+from ...result import Result
+from ...wire.inputs import FeatureGroup, Inputs
+from ..calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Shards"]
 

@@ -21,13 +21,13 @@ from ..models.footprint import Provision
 from ..models.loaded_model import LoadedModel
 from ..models.loader import Loader
 from ..models.versions import Wish
+from ..rpc.calls import Call, Method
+from ..rpc.services.updates import caller_of
 from ..system.patience import PatientLock
 from ..updates.link import WriterLink
-from .calls import Call, Method
 from .metrics_port import Registry
-from .peers import Peers
 from .server import Server
-from .updates import caller_of
+from .worker_sockets import Peers
 
 log = logging.getLogger(__name__)
 

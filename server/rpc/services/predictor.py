@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from ..bundle.manifest import Manifest
-from ..errors import InvalidArgumentError, listed, quoted
-from ..models.loaded_model import Answer
-from ..protos import predictor_pb2 as pb
-from ..wire.inputs import FeatureGroup, Inputs
-from ..wire.messages import from_bytes
-from .access import header
-from .calls import Call, Method, Work
+from ...bundle.manifest import Manifest
+from ...errors import InvalidArgumentError, listed, quoted
+from ...models.loaded_model import Answer
+from ...protos import predictor_pb2 as pb
+from ...wire.inputs import FeatureGroup, Inputs
+from ...wire.messages import from_bytes
+from ..access import header
+from ..calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Predictor"]
 MODEL_HEADER = "coldrow-model"

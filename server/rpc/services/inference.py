@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle.manifest import TensorSpec
-from ..models.loaded_model import LoadedModel
-from ..protos import coldrow_v1_pb2 as pb
-from ..result import Result
-from ..runtime.check import Call as CallKind
-from ..wire.messages import DATA_TYPES, read_inputs, write_tensors
-from .calls import Call, Method, Work
+from ...bundle.manifest import TensorSpec
+from ...models.loaded_model import LoadedModel
+from ...protos import coldrow_v1_pb2 as pb
+from ...result import Result
+from ...runtime.check import Call as CallKind
+from ...wire.messages import DATA_TYPES, read_inputs, write_tensors
+from ..calls import Call, Method, Work
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 

@@ -5,14 +5,14 @@ import threading
 import time
 from typing import Any
 
-from ..errors import BundleError, InvalidArgumentError, NotLoadedError
-from ..models.repository import Repository
-from ..protos import coldrow_v1_pb2 as pb
-from ..protos import links_pb2
-from ..system.sockets import Caller, current_caller
-from ..updates.link import WriterLink
-from ..wire.remote_servers import Link, Links
-from .calls import Call, Method
+from ...errors import BundleError, InvalidArgumentError, NotLoadedError
+from ...models.repository import Repository
+from ...protos import coldrow_v1_pb2 as pb
+from ...protos import links_pb2
+from ...system.sockets import Caller, current_caller
+from ...updates.link import WriterLink
+from ...wire.remote_servers import Link, Links
+from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
 _UPDATE_SECONDS = 120  # An update is never long work, so it ends then even if the writer seems busy with it.

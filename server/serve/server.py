@@ -20,6 +20,14 @@ from ..models.loaded_model import BatchCost, Host
 from ..models.loader import Loader
 from ..models.repository import Repository
 from ..models.versions import Wish
+from ..rpc import routes as services
+from ..rpc.access import Access, server_credentials
+from ..rpc.admission import Admission
+from ..rpc.calls import Calls, Method
+from ..rpc.event_loop import EventLoop
+from ..rpc.metrics import Metrics
+from ..rpc.services import admin, health, inference, kserve, predictor, replication, shards, updates
+from ..rpc.threads import threaded_server
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
@@ -27,17 +35,10 @@ from ..system.signals import STOPPING_SECONDS, Stop, exit_within
 from ..updates.link import WriterLink
 from ..wire import grpc_internals as core
 from ..wire.remote_servers import Links
-from . import admin, health, inference, kserve, predictor, replication, services, shards, updates
-from .access import Access, server_credentials
-from .admission import Admission
-from .calls import Calls, Method
 from .capacity import capacity_of
-from .event_loop import EventLoop
 from .listen import address_of, announce, cannot_listen, connection_options, reserve_port
-from .metrics import Metrics
 from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady
-from .threads import threaded_server
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import InvalidArgumentError
-from ..protos import links_pb2 as pb
-from ..wire.remote_servers import Link
-from .calls import Call, Method
+from ...errors import InvalidArgumentError
+from ...protos import links_pb2 as pb
+from ...wire.remote_servers import Link
+from ..calls import Call, Method
 from .updates import PROBE_SECONDS, Updates, caller_of
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Replication"]

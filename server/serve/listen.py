@@ -6,8 +6,8 @@ from typing import Any
 
 from ..config.settings import Settings, is_loopback
 from ..errors import InvalidArgumentError
+from ..rpc.uploads import WINDOW_BYTES
 from ..wire.channels import KEEPALIVE_MS, KEEPALIVE_OPTIONS
-from .uploads import WINDOW_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2 as pb
 
-from ..errors import InvalidArgumentError, NotFoundError, quoted
-from .admission import MESSAGE_COPIES, Admission, Share, Ticket
-from .threads import Receive, handler
+from ...errors import InvalidArgumentError, NotFoundError, quoted
+from ..admission import MESSAGE_COPIES, Admission, Share, Ticket
+from ..threads import Receive, handler
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Health"]
 PROBES = Share(32, "probes are under way", stalled_seconds=0.02, free_bytes=64 << 10)

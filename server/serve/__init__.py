@@ -1,0 +1,1 @@
+"""The processes of `coldrow serve`: the server, the supervisor and its workers, and their ports."""
