@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from .planner.plan import plan
     from .planner.result import Plan
     from .result import Result
-    from .updates.snapshots import open_snapshot
+    from .updates.snapshots.snapshot import open_snapshot
     from .wire.channels import Tls
 
 __version__ = "0.1.0"
@@ -67,17 +67,17 @@ __all__ = [
 _HOMES = {
     "AsyncClient": ".clients.client",
     "Client": ".clients.client",
-    "Model": ".runtime.local",
+    "Model": ".models.local",
     "Plan": ".planner.result",
     "Result": ".result",
     "Streamer": ".clients.streamer",
     "Table": ".export.arrays",
-    "Tls": ".channels",
+    "Tls": ".wire.channels",
     "export": ".export.model",
     "export_tables": ".export.arrays",
     "lay_out": ".planner.layout",
-    "load": ".runtime.local",
-    "open_snapshot": ".updates.snapshots",
+    "load": ".models.local",
+    "open_snapshot": ".updates.snapshots.snapshot",
     "plan": ".planner.plan",
 }
 

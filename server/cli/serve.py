@@ -50,7 +50,7 @@ def command(config: Path | None, **flags: Any) -> None:
 
 def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
     from ..planner.serving import provide
-    from ..updates.link import running_writer
+    from ..updates.writer.client import running_writer
 
     settings, provision = provide(settings)
     with running_writer(settings) as writer:

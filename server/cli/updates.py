@@ -78,7 +78,7 @@ def clear(
 @snapshot.command()
 def stage(path: SnapshotPath) -> None:
     """Print a snapshot's metadata as JSON, without reading a row."""
-    from ..updates.snapshots import open_snapshot
+    from ..updates.snapshots.snapshot import open_snapshot
 
     print(json.dumps(open_snapshot(path).metadata(), indent=1))
 
@@ -87,7 +87,7 @@ def stage(path: SnapshotPath) -> None:
 def publish(path: SnapshotPath, model: ModelPath) -> None:
     """Write a snapshot as a version that contains its updates."""
     from ..export import from_snapshot
-    from ..updates.snapshots import open_snapshot
+    from ..updates.snapshots.snapshot import open_snapshot
 
     print(from_snapshot.publish(open_snapshot(path), model))
 
@@ -100,7 +100,7 @@ def restore(
 ) -> None:
     """Set a server up to go on from a snapshot, with its update log and its publishers."""
     from ..export import from_snapshot
-    from ..updates.snapshots import open_snapshot
+    from ..updates.snapshots.snapshot import open_snapshot
 
     print(from_snapshot.restore(open_snapshot(path), model, state_dir.expanduser()))
 

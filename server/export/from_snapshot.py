@@ -9,10 +9,10 @@ from pathlib import Path
 from ..bundle.documents import make_folder, sync_file, sync_folder
 from ..bundle.folder import ModelFolder
 from ..errors import ColdrowError, ExportError, quoted
-from ..updates.fold import Folding
+from ..updates.compaction.fold import Folding
 from ..updates.log import UpdateLog
 from ..updates.safeguards import Witness
-from ..updates.snapshots import Snapshot
+from ..updates.snapshots.snapshot import Snapshot
 from ..updates.state_folder import folder_of, lock_state_dir
 from .staging import staged
 from .team import Team

@@ -13,7 +13,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..devices.remote import require_version
 from ..errors import StorageError, UnavailableError
-from ..updates.link import WriterLink
+from ..updates.writer.client import WriterLink
 from .hot_set import HotSet, hot_set_path
 from .loaded_model import Host, LoadedModel
 from .warm_up import warm_up

@@ -10,8 +10,8 @@ from ..bundle.manifest import Manifest
 from ..config.settings import Settings
 from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes
 from ..models.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, holdings
-from ..updates.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
+from ..updates.overlay.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.safeguards import RESERVE_BYTES
 from ..workload.traffic import Traffic
 from .probe import Probe

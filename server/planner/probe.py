@@ -67,7 +67,7 @@ def resident(name: str) -> int:
 def main() -> None:
     task, reply = pickle.load(sys.stdin.buffer), sys.stdout.buffer
     sys.stdout = sys.stderr
-    from ..updates import writer  # noqa: F401
+    from ..updates.writer import process as writer
 
     probe = Probe(helper_bytes=resident("RssAnon"))
     from .trials import measure

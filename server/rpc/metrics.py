@@ -16,7 +16,7 @@ from ..errors import UnavailableError
 from ..models.loaded_model import BatchCost, Host
 from ..models.repository import Repository
 from ..runtime.batcher import Job
-from ..updates.link import WriterLink
+from ..updates.writer.client import WriterLink
 from .admission import Admission
 
 Labels = tuple[str, ...]

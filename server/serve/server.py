@@ -32,7 +32,7 @@ from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, Stop, exit_within
-from ..updates.link import WriterLink
+from ..updates.writer.client import WriterLink
 from ..wire import grpc_internals as core
 from ..wire.remote_servers import Links
 from .capacity import capacity_of

@@ -15,7 +15,7 @@ from ..system.logs import configure_logging
 from ..system.restarts import Restarts
 from ..system.scratch import scratch_folder
 from ..system.signals import STOPPING_SECONDS, Stop
-from ..updates.link import WriterLink
+from ..updates.writer.client import WriterLink
 from .listen import announce, reserve_port
 from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady

@@ -24,7 +24,7 @@ from ..models.versions import Wish
 from ..rpc.calls import Call, Method
 from ..rpc.services.updates import caller_of
 from ..system.patience import PatientLock
-from ..updates.link import WriterLink
+from ..updates.writer.client import WriterLink
 from .metrics_port import Registry
 from .server import Server
 from .worker_sockets import Peers

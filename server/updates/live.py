@@ -18,15 +18,15 @@ from ..errors import InvalidArgumentError, NotLoadedError, ResourceExhaustedErro
 from ..protos import coldrow_v1_pb2 as pb
 from ..system.patience import PatientLock
 from ..system.sockets import Caller
-from .bases import Bases, require_files
 from .batch import Batch, checked_changes
-from .feed import Feed
+from .compaction.bases import Bases, require_files
 from .log import BaseRecord, UpdateLog
-from .overlays import Overlays
+from .named_locks import Turns
+from .overlay.feed import Feed
+from .overlay.overlays import Overlays
 from .presence import Alarm, LogFiles
 from .queue import keep_waiting
 from .safeguards import Witness
-from .turns import Turns
 
 log = logging.getLogger(__name__)
 

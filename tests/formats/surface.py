@@ -17,8 +17,8 @@ from coldrow import cli
 from coldrow.clients.updates import Acknowledgement
 from coldrow.config.settings import Settings
 from coldrow.planner import layout, result
-from coldrow.updates.handles import SnapshotTable
-from coldrow.updates.snapshots import Snapshot
+from coldrow.updates.snapshots.handles import SnapshotTable
+from coldrow.updates.snapshots.snapshot import Snapshot
 from tests.formats.stored import RELEASES
 from tests.serving.support import ROOT
 

@@ -16,7 +16,7 @@ from coldrow.errors import NotYetError
 from coldrow.protos import links_pb2
 from coldrow.updates import queue
 from coldrow.updates.live import LiveModel
-from coldrow.updates.replica import Replica
+from coldrow.updates.replication.replica import Replica
 from tests.updates.support import DIM, export_items
 
 

@@ -14,7 +14,7 @@ from coldrow.clients.updates import update_request
 from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
-from coldrow.updates.link import running_writer
+from coldrow.updates.writer.client import running_writer
 from tests.serving.support import singles
 
 DIM = 8

@@ -23,7 +23,7 @@ from coldrow.system import sockets
 from coldrow.updates.batch import Batch
 from coldrow.updates.live import LiveModel
 from coldrow.updates.log import UpdateLog
-from coldrow.updates.upkeep import Upkeep
+from coldrow.updates.writer.upkeep import Upkeep
 from tests.serving.support import eventually, singles
 
 from .support import DIM, connect, export_items, serve, writer_of

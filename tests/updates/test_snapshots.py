@@ -14,7 +14,7 @@ import torch
 import coldrow
 from coldrow.bundle.table_file import TableFile
 from coldrow.export import from_snapshot
-from coldrow.updates import merged
+from coldrow.updates.compaction import merged
 from coldrow.updates.log import UpdateLog
 from tests.serving.support import command, singles
 

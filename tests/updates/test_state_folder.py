@@ -14,7 +14,7 @@ from coldrow.clients.updates import update_request
 from coldrow.updates.faults import explained
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
-from coldrow.updates.upkeep import Upkeep
+from coldrow.updates.writer.upkeep import Upkeep
 from tests.serving.support import events, eventually
 
 from .support import Written, serve

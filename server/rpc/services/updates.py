@@ -10,7 +10,7 @@ from ...models.repository import Repository
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2
 from ...system.sockets import Caller, current_caller
-from ...updates.link import WriterLink
+from ...updates.writer.client import WriterLink
 from ...wire.remote_servers import Link, Links
 from ..calls import Call, Method
 

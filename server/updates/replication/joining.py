@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
-from ..bundle.documents import file_name_for, sync_file, sync_folder, write_file
-from ..bundle.folder import Bundle
-from ..bundle.manifest import MANIFEST_NAME, Manifest
-from ..errors import BundleError, ColdrowError, NotYetError, UnavailableError, VersionNotYetError
-from ..protos import coldrow_v1_pb2 as pb
-from ..protos import links_pb2
-from ..wire.remote_servers import Link, Links, ask_all
-from .batch import Batch
-from .live import LiveModel
+from ...bundle.documents import file_name_for, sync_file, sync_folder, write_file
+from ...bundle.folder import Bundle
+from ...bundle.manifest import MANIFEST_NAME, Manifest
+from ...errors import BundleError, ColdrowError, NotYetError, UnavailableError, VersionNotYetError
+from ...protos import coldrow_v1_pb2 as pb
+from ...protos import links_pb2
+from ...wire.remote_servers import Link, Links, ask_all
+from ..batch import Batch
+from ..live import LiveModel
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..bundle.encoding import decode
-from ..bundle.manifest import TableSpec
-from ..bundle.parts import held_share
-from ..bundle.virtual import TAIL, tails_of
+from ...bundle.encoding import decode
+from ...bundle.manifest import TableSpec
+from ...bundle.parts import held_share
+from ...bundle.virtual import TAIL, tails_of
 
 _SCORE_BIN = 0.2
 _SCORE_BINS = 1 << 16

@@ -10,17 +10,17 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ..bundle.folder import Bundle
-from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotYetError, UnavailableError, VersionNotYetError
-from ..protos import coldrow_v1_pb2 as pb
-from ..protos import links_pb2
-from ..system.sockets import Caller
-from ..wire.remote_servers import Link, Links, ask_all
-from .batch import Batch, Mark
-from .faults import explained
-from .feed import Feed
+from ...bundle.folder import Bundle
+from ...errors import BundleError, ColdrowError, InvalidArgumentError, NotYetError, UnavailableError, VersionNotYetError
+from ...protos import coldrow_v1_pb2 as pb
+from ...protos import links_pb2
+from ...system.sockets import Caller
+from ...wire.remote_servers import Link, Links, ask_all
+from ..batch import Batch, Mark
+from ..faults import explained
+from ..live import LiveModel
+from ..overlay.feed import Feed
 from .joining import ASK_SECONDS, Joining, entries_of
-from .live import LiveModel
 
 log = logging.getLogger(__name__)
 

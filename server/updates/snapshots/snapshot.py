@@ -14,10 +14,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ..bundle.documents import Document, make_folder, open_regular_file, sync_folder, write_file
-from ..bundle.folder import Bundle
-from ..bundle.manifest import MANIFEST_NAME, Manifest
-from ..errors import (
+from ...bundle.documents import Document, make_folder, open_regular_file, sync_folder, write_file
+from ...bundle.folder import Bundle
+from ...bundle.manifest import MANIFEST_NAME, Manifest
+from ...errors import (
     BundleError,
     ColdrowError,
     InvalidArgumentError,
@@ -27,12 +27,12 @@ from ..errors import (
     quoted,
     suggestion,
 )
-from ..system.scratch import scratch_folder
-from .changes import NetChange, net_changes
-from .fold import share_file
+from ...system.scratch import scratch_folder
+from ..changes import NetChange, net_changes
+from ..compaction.fold import share_file
+from ..live import LiveModel
+from ..log import UpdateLog
 from .handles import SnapshotTable
-from .live import LiveModel
-from .log import UpdateLog
 
 logger = logging.getLogger(__name__)
 

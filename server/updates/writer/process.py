@@ -15,26 +15,26 @@ from typing import Any, NamedTuple, NoReturn
 
 from google.protobuf.message import DecodeError
 
-from ..bundle.folder import Bundle, model_folders
-from ..bundle.manifest import MANIFEST_NAME
-from ..config.settings import Settings
-from ..errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
-from ..protos import coldrow_v1_pb2 as pb
-from ..system import sockets
-from ..system.allocator import keep_freed_memory
-from ..system.logs import configure_logging
-from ..system.patience import PatientLock
-from ..wire.remote_servers import Links
-from . import snapshots
-from .faults import explained
-from .feed import remove_if_unheld
-from .live import LiveModel
-from .presence import gone
-from .queue import UpdateQueue
-from .replica import Replica
-from .safeguards import Reserve, Witness
-from .state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
-from .turns import Turns
+from ...bundle.folder import Bundle, model_folders
+from ...bundle.manifest import MANIFEST_NAME
+from ...config.settings import Settings
+from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
+from ...protos import coldrow_v1_pb2 as pb
+from ...system import sockets
+from ...system.allocator import keep_freed_memory
+from ...system.logs import configure_logging
+from ...system.patience import PatientLock
+from ...wire.remote_servers import Links
+from ..faults import explained
+from ..live import LiveModel
+from ..named_locks import Turns
+from ..overlay.feed import remove_if_unheld
+from ..presence import gone
+from ..queue import UpdateQueue
+from ..replication.replica import Replica
+from ..safeguards import Reserve, Witness
+from ..snapshots import snapshot as snapshots
+from ..state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
 from .upkeep import Upkeep
 
 log = logging.getLogger(__name__)

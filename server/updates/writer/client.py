@@ -11,15 +11,15 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from ..bundle.folder import Bundle
-from ..bundle.overlay import Overlay
-from ..config.settings import Settings
-from ..errors import ColdrowError, UnavailableError
-from ..system import patience, sockets
-from ..system.patience import StuckError
-from ..system.restarts import Restarts
-from ..system.scratch import scratch_folder
-from ..system.sockets import AbsentError, Caller
+from ...bundle.folder import Bundle
+from ...bundle.overlay import Overlay
+from ...config.settings import Settings
+from ...errors import ColdrowError, UnavailableError
+from ...system import patience, sockets
+from ...system.patience import StuckError
+from ...system.restarts import Restarts
+from ...system.scratch import scratch_folder
+from ...system.sockets import AbsentError, Caller
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +119,6 @@ def _end(process: BaseProcess) -> None:
 
 
 def _write(settings: Settings, socket: Path) -> None:
-    from .writer import run
+    from .process import run
 
     run(settings, socket)

@@ -5,8 +5,8 @@ import os
 import threading
 from pathlib import Path
 
-from ..bundle.folder import Bundle
-from ..bundle.manifest import MANIFEST_NAME
+from ...bundle.folder import Bundle
+from ...bundle.manifest import MANIFEST_NAME
 
 _MOST = 64
 

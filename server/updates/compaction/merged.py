@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..bundle.encoding import select_columns
-from ..bundle.folder import Bundle, geometry_of
-from ..bundle.manifest import BUCKETS, ShardSpec, TableSpec
-from ..bundle.virtual import first_hash, hashes_of, in_hash_order, records_of, tails_of
-from .changes import NetChange
+from ...bundle.encoding import select_columns
+from ...bundle.folder import Bundle, geometry_of
+from ...bundle.manifest import BUCKETS, ShardSpec, TableSpec
+from ...bundle.virtual import first_hash, hashes_of, in_hash_order, records_of, tails_of
+from ..changes import NetChange
 
 _STRETCH_BYTES = 1 << 20
 _MOST_SCORE = np.finfo(np.float32).max

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..bundle.folder import Bundle, geometry_of
-from ..bundle.manifest import Manifest, ShardSpec, TableSpec
-from ..bundle.row_layout import order_of, write_packed
-from ..bundle.table_file import TableFile, TableWriter
-from ..bundle.virtual import VirtualWriter
-from .changes import NetChange
+from ...bundle.folder import Bundle, geometry_of
+from ...bundle.manifest import Manifest, ShardSpec, TableSpec
+from ...bundle.row_layout import order_of, write_packed
+from ...bundle.table_file import TableFile, TableWriter
+from ...bundle.virtual import VirtualWriter
+from ..changes import NetChange
 from .eviction import EvictionPass
 from .merged import MergedTable
 

@@ -3,12 +3,12 @@
 import logging
 import time
 
-from ..bundle.manifest import TableSpec
-from ..bundle.parts import held_share
-from ..config.settings import Settings
-from .faults import explained
-from .feed import Feed
-from .live import COMPACTED_FROM, LiveModel
+from ...bundle.manifest import TableSpec
+from ...bundle.parts import held_share
+from ...config.settings import Settings
+from ..faults import explained
+from ..live import COMPACTED_FROM, LiveModel
+from ..overlay.feed import Feed
 
 log = logging.getLogger(__name__)
 

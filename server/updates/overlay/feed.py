@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..bundle.encoding import select_columns
-from ..bundle.folder import Bundle
-from ..bundle.manifest import MANIFEST_NAME, TableSpec
-from ..bundle.overlay import MOST_ROWS, map_index, rows_file
-from ..bundle.table_file import bypass_page_cache, write_at
-from ..errors import NotLoadedError, UnavailableError
-from ..system import memory_files
-from .batch import Batch, TableChange
+from ...bundle.encoding import select_columns
+from ...bundle.folder import Bundle
+from ...bundle.manifest import MANIFEST_NAME, TableSpec
+from ...bundle.overlay import MOST_ROWS, map_index, rows_file
+from ...bundle.table_file import bypass_page_cache, write_at
+from ...errors import NotLoadedError, UnavailableError
+from ...system import memory_files
+from ..batch import Batch, TableChange
+from ..presence import first_missing
 from .copies import Copies
-from .presence import first_missing
 
 log = logging.getLogger(__name__)
 

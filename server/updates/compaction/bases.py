@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from ..bundle.documents import sync_folder, write_file
-from ..bundle.folder import Bundle
-from ..bundle.manifest import MANIFEST_NAME, Manifest
-from ..errors import BundleError
-from ..system.patience import rest
-from .batch import Batch
-from .changes import net_changes
+from ...bundle.documents import sync_folder, write_file
+from ...bundle.folder import Bundle
+from ...bundle.manifest import MANIFEST_NAME, Manifest
+from ...errors import BundleError
+from ...system.patience import rest
+from ..batch import Batch
+from ..changes import net_changes
+from ..log import BaseRecord, UpdateLog
 from .fold import Folding
-from .log import BaseRecord, UpdateLog
 
 
 class Bases:

@@ -1,0 +1,1 @@
+"""Keeps the update logs of several servers equal."""

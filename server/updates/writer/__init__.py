@@ -1,0 +1,1 @@
+"""The writer process, and the server's client for it."""
