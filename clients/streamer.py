@@ -107,7 +107,7 @@ class Streamer:
 
     def follow(self, module: Any) -> Self:
         """From now on, `step` sends the rows that this TorchRec model has trained. Each rank follows its own."""
-        from ..export.touched import TouchedRows
+        from ..export.torchrec.touched import TouchedRows
 
         if self._followed or self._sequence is not None:
             raise InvalidArgumentError("Call `follow` once, before anything is sent.")

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from coldrow.dense import linear
 from coldrow.dense.torchscript import scripted
-from coldrow.export.samples import Samples
-from coldrow.export.trace import trace_dense
+from coldrow.export.capture.samples import Samples
+from coldrow.export.capture.trace import trace_dense
 from coldrow.graph.program import decode
 from coldrow.graph.simplify import simplified
 

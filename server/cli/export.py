@@ -62,8 +62,8 @@ def export(
     model, example_inputs = build_model(builder)
 
     with _needing_torchrec():
-        from ..export.layout import SSD_TABLES_KEY
         from ..export.model import export as export_model
+        from ..export.sharding import SSD_TABLES_KEY
 
     version = export_model(
         model,

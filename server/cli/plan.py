@@ -61,7 +61,7 @@ def plan(
     flags = {"memory": memory, "workers": workers, "cache_size": cache_size}
     settings = (read_config(config) if config else {}) | {name: own for name, own in flags.items() if own is not None}
     is_folder = ":" not in source or os.path.exists(os.path.expanduser(source))
-    from ..export.layout import SSD_TABLES_KEY
+    from ..export.sharding import SSD_TABLES_KEY
     from ..planner.plan import plan as make_plan
 
     made = make_plan(

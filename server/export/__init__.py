@@ -1,1 +1,1 @@
-"""From a TorchRec model, a checkpoint or arrays to a bundle. Nothing else imports TorchRec."""
+"""From a TorchRec model, a checkpoint or arrays to a bundle."""

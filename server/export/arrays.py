@@ -16,14 +16,14 @@ from ..bundle.plan_file import TableChoice, choices_of
 from ..errors import ExportError, listed, quoted
 from ..wire.inputs import gather_inputs
 from .assemble import Contents, assemble, embedding_names
-from .deltas import lineage_of
-from .keyed import KeyedRows
-from .kv_zch import kv_zch_columns
-from .layout import TablePlan, check_table_names, choose, plan_table
-from .reference import embed
-from .samples import Jagged, Samples
-from .sources import FloatRows, RowSource
-from .trace import GraphValues, trace_dense
+from .capture.samples import Jagged, Samples
+from .capture.trace import GraphValues, trace_dense
+from .sharding import TablePlan, check_table_names, choose, plan_table
+from .sources.keyed import KeyedRows
+from .sources.kv_zch import kv_zch_columns
+from .sources.rows import FloatRows, RowSource
+from .verify.reference import embed
+from .write.deltas import lineage_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Table:
 
         `timestamps` and `scores` may name columns too.
         """
-        from .parquet import ParquetColumn
+        from .sources.parquet import ParquetColumn
 
         for key in ("timestamps", "scores"):
             if isinstance(options.get(key), str):

@@ -14,16 +14,16 @@ import torch
 
 from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from ..graph.stored import InputKind
-from .check import BundleCheck, Reference
-from .deltas import Lineage, write_deltas
-from .layout import TablePlan
-from .layouts import inherited
-from .samples import Samples
-from .spread import SpreadRows
-from .staging import Staging, staged
-from .tables import write_tables
-from .team import Team
-from .trace import TracedDense
+from .capture.samples import Samples
+from .capture.trace import TracedDense
+from .distributed.process_group import Team
+from .distributed.sharded_table import SpreadRows
+from .sharding import TablePlan
+from .verify.check import BundleCheck, Reference
+from .write.deltas import Lineage, write_deltas
+from .write.row_layouts import inherited
+from .write.staging import Staging, staged
+from .write.tables import write_tables
 
 log = logging.getLogger(__name__)
 

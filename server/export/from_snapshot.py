@@ -14,8 +14,8 @@ from ..updates.log import UpdateLog
 from ..updates.safeguards import Witness
 from ..updates.snapshots.snapshot import Snapshot
 from ..updates.state_folder import folder_of, lock_state_dir
-from .staging import staged
-from .team import Team
+from .distributed.process_group import Team
+from .write.staging import staged
 
 
 def publish(snapshot: Snapshot, path: Path) -> Path:

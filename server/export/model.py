@@ -11,20 +11,20 @@ import torch
 from ..bundle.plan_file import choices_of
 from ..errors import ExportError
 from .assemble import Contents, assemble
-from .deltas import lineage_of
-from .samples import Samples
-from .team import teamed
-from .trace import GraphValues, trace_dense
+from .capture.samples import Samples
+from .capture.trace import GraphValues, trace_dense
+from .distributed.process_group import teamed
+from .write.deltas import lineage_of
 
 try:
-    from .checkpoint import Checkpoint
-    from .collection import find_collections, training_group, unwrapped
-    from .lookups import Lookups
-    from .options import TableOptions
-    from .signature import Signature
-    from .stand_ins import DenseCopy, collections_in_use
-    from .traced_features import TracedFeatures
-    from .weights import Weights, table_key
+    from .sources.checkpoint import Checkpoint
+    from .torchrec.collection import find_collections, training_group, unwrapped
+    from .torchrec.lookups import Lookups
+    from .torchrec.options import TableOptions
+    from .torchrec.signature import Signature
+    from .torchrec.stand_ins import DenseCopy, collections_in_use
+    from .torchrec.traced_features import TracedFeatures
+    from .torchrec.weights import Weights, table_key
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"coldrow.export needs TorchRec and FBGEMM ({error}). Export where the model was trained, "

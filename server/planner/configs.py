@@ -21,7 +21,7 @@ from ..bundle.manifest import (
 )
 from ..bundle.virtual import index_shape
 from ..errors import InvalidArgumentError, quoted
-from ..export.layout import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, choose
+from ..export.sharding import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, choose
 
 # Compaction rewrites whole shards, and a version is copied a shard at a time.
 _MOST_SHARD_BYTES = 8 << 30
@@ -82,7 +82,7 @@ def _of_list(source: Any) -> dict[str, Any]:
 
 def _of_module(model: Any) -> tuple[dict[str, Any], int, int]:
     """The configs, the bytes of the dense part, and those of the managed-collision maps when every slot is taken."""
-    from ..export.collection import find_collections, table_names, unwrapped
+    from ..export.torchrec.collection import find_collections, table_names, unwrapped
 
     model = unwrapped(model)
     found = find_collections(model)

@@ -13,9 +13,9 @@ from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.plan_file import choices_of
 from ..bundle.row_layout import index_of
 from ..errors import InvalidArgumentError, quoted
-from ..export.layouts import add_layout
-from ..export.staging import staged
-from ..export.team import Team
+from ..export.distributed.process_group import Team
+from ..export.write.row_layouts import add_layout
+from ..export.write.staging import staged
 from ..kernels.store import cached_row_bytes
 from ..models.footprint import BOOKKEEPING_BYTES
 from ..models.hot_set import HotSet

@@ -16,7 +16,7 @@ from ..bundle.plan_file import TableChoice
 from ..bundle.row_layout import order_of
 from ..config.settings import Settings, gather_settings
 from ..errors import ExportError, InvalidArgumentError, ResourceExhaustedError, quoted, suggestion
-from ..export.layout import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
+from ..export.sharding import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
 from ..sizes import format_size, parse_size
 from ..system.limits import host_memory, memory_limit, usable_cores
 from ..workload.traffic import Traffic

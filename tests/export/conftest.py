@@ -3,7 +3,7 @@
 import pytest
 
 from coldrow.bundle.folder import ModelFolder
-from coldrow.export.staging import Staging
+from coldrow.export.write.staging import Staging
 from tests.export.models import opened_as_a_server
 
 

@@ -18,7 +18,7 @@ from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectio
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 import coldrow
-from coldrow.export import tables
+from coldrow.export.write import tables
 from tests.export.models import TRAINED_LIMITS, Scorer, Trained, bags
 from tests.reference import kjt, on_ssd
 

@@ -19,7 +19,7 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 import coldrow
 from benchmarks import export as benchmark
 from coldrow.cli.export import export as export_command
-from coldrow.export.checkpoint_files import open_checkpoint
+from coldrow.export.sources.checkpoint_files import open_checkpoint
 from tests.export.models import Around, Scorer, Trained, assert_serves, bags
 from tests.reference import kjt, quantized, table
 

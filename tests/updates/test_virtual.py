@@ -13,7 +13,7 @@ import coldrow
 from coldrow.bundle import virtual
 from coldrow.bundle.encoding import ROW_TYPES
 from coldrow.bundle.folder import ModelFolder
-from coldrow.export import virtual as writing
+from coldrow.export.write import virtual as writing
 from tests import reference
 from tests.serving.support import singles
 

@@ -1,0 +1,1 @@
+"""Captures the dense part as a graph."""

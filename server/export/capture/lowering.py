@@ -1,0 +1,136 @@
+"""From torch.export's program to the bundle's graph format."""
+
+import itertools
+import math
+import operator
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from ...errors import BundleError, ExportError, quoted
+from ...graph.operators import find_operator
+from ...graph.stored import Graph, GraphInput, GraphNode
+
+aten = torch.ops.aten
+_CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)
+
+
+def lower(
+    program: torch.export.ExportedProgram, inputs: list[GraphInput]
+) -> tuple[Graph, dict[str, torch.Tensor], list[torch.Tensor]]:
+    """The graph without what no output needs, its weights, and a fake tensor for each output."""
+    signature = program.graph_signature
+    nodes = list(program.graph.nodes)
+    for node in nodes:
+        if (whole := _rejoined(node)) is not None:
+            node.replace_all_uses_with(whole)
+
+    results = []
+    for spec, node in zip(signature.output_specs, nodes[-1].args[0], strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(node)
+        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
+            raise ExportError(
+                f"The model changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in eval "
+                "mode, and a served model has no state. Make that change only `if self.training`."
+            )
+    needed = {*results, *(node for node in nodes if node.target in _CHECKS and not _asks_for_two(node))}
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    names = {node.name for node in needed}
+
+    stored = {**program.state_dict, **program.constants}
+    weights = {}
+    for item in signature.input_specs:
+        if item.kind != InputKind.USER_INPUT and item.arg.name in names:
+            weights[item.arg.name] = _weight(str(item.target), stored.get(str(item.target)))
+
+    graph = Graph(
+        inputs=[item for item in inputs if item.name in names],
+        nodes=[_node(node) for node in nodes if node in needed and node.op == "call_function"],
+        outputs=[node.name for node in results],
+    )
+    return graph, weights, [node.meta["val"] for node in results]
+
+
+def _asks_for_two(check: Node) -> bool:
+    """torch.export takes every input's size for 2 or more, and asserts the same of a computed size that equals one."""
+    condition: Any = check.args[0]
+    return isinstance(condition, Node) and condition.target is operator.ge and bool(condition.args[1] == 2)
+
+
+def _rejoined(node: Node) -> Node | None:
+    """The tensor that a `cat` only puts together again. DLRM does this to all its embeddings."""
+    if node.target != aten.cat.default:
+        return None
+    parts: Any = node.args[0]
+    split = parts[0].args[0] if parts[0].target is operator.getitem else None
+    if split is None or split.target != aten.split_with_sizes.default:
+        return None
+    rank = node.meta["val"].ndim
+    same_dim = (*node.args[1:], 0)[0] % rank == (*split.args[2:], 0)[0] % rank
+    in_order = [(part.target, part.args) for part in parts] == list(
+        zip(itertools.repeat(operator.getitem), ((split, index) for index in range(len(split.args[1]))))
+    )
+    return split.args[0] if same_dim and in_order and not node.kwargs and not split.kwargs else None
+
+
+def _weight(name: str, tensor: Any) -> torch.Tensor:
+    name = name.removeprefix("model.")
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+        raise ExportError(f"{quoted(name)} in the dense part is not a plain tensor. Export the dense part in floats.")
+    if tensor.is_meta:
+        raise ExportError(f"{quoted(name)} is on the meta device and has no values. Load it, or pass checkpoint=.")
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+
+
+def _node(node: Node) -> GraphNode:
+    target = node.target
+    name = str(target) if isinstance(target, torch._ops.OpOverload) else f"python.{getattr(target, '__name__', '')}"
+    try:
+        find_operator(name)
+    except BundleError:
+        raise ExportError(
+            f"{_owner(node)} calls {quoted(name.removeprefix('python.'))}, which a server cannot run without "
+            "your code. Use PyTorch's own operators there, outside autocast and torch.cond."
+        ) from None
+    if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not _has_dropout_off(node):
+        raise ExportError(
+            f"{_owner(node)} draws random numbers ({name}), even in eval mode, so its answers cannot be "
+            "checked or repeated. Draw them only `if self.training`, or pass them in as an input."
+        )
+    kwargs = {key: _argument(value, node) for key, value in node.kwargs.items()}
+    return GraphNode(name=node.name, op=name, args=_argument(node.args, node), kwargs=kwargs)
+
+
+def _has_dropout_off(node: Any) -> bool:
+    """Attention and recurrent layers are marked as random for their dropout, which is off in eval mode."""
+    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
+    given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    switches = [given[name] for name in ("dropout_p", "train", "training") if name in given]
+    return bool(switches) and not (all(switches) and given.get("p", given.get("dropout", 1)))
+
+
+def _argument(value: Any, node: Node) -> Any:
+    if isinstance(value, Node):
+        return {"value": value.name}
+    if isinstance(value, list | tuple):
+        return [_argument(item, node) for item in value]
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    if isinstance(value, torch.device):
+        return {"device": None}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise ExportError(f"{_owner(node)} passes a {type(value).__name__} to {node.target}, which cannot be saved.")
+
+
+def _owner(node: Node) -> str:
+    path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    path = path.removeprefix("model").lstrip(".")
+    return f"Module {quoted(path)} ({kind.rpartition('.')[2]})" if path else "The model's forward"

@@ -1,0 +1,1 @@
+"""Exports from the ranks of a training job."""

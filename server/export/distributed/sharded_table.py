@@ -1,0 +1,82 @@
+"""A float table whose shards lie in several processes. Each writes its own, and none is sent whole."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...errors import ExportError, quoted
+from ..sharding import Rectangle
+from ..sources.rows import FloatRows, row_ranges
+from ..sources.sharded_tensor import Mosaic, Tile
+from .process_group import Team
+
+
+class _Remote:
+    """Another rank's shard. It answers with the rows' extremes while writing, and with fetched rows after."""
+
+    def __init__(self, area: Rectangle) -> None:
+        self.shape = (area.rows, area.columns)
+        self.extremes: Path | None = None
+        self.asked: dict[int, np.ndarray] = {}
+
+    def narrow(self, dim: int, first: int, count: int) -> np.ndarray:
+        if self.extremes:
+            pairs = np.fromfile(self.extremes, np.float32, 2 * count, offset=8 * first).reshape(count, 2)
+            return pairs[:, np.arange(self.shape[1]) % 2]
+        blank = np.zeros(self.shape[1], np.float32)
+        return np.stack([self.asked.setdefault(row, blank) for row in range(first, first + count)])
+
+
+class SpreadRows(FloatRows):
+    def __init__(self, table: str, shape: tuple[int, int], tiles: Sequence[Tile], rows: int, team: Team) -> None:
+        own = {Rectangle(top, data.shape[0], left, data.shape[1]): data for (top, left), data in tiles}
+        self._team = team
+        self._owners: dict[Rectangle, int] = {}
+        for rank, areas in enumerate(team.share([area for area in own if area.rows])):
+            for area in areas:
+                self._owners.setdefault(area, rank)  # Of replicas, the first is written.
+        self._own = {area: own[area] for area, rank in self._owners.items() if rank == team.rank}
+        self._remote = {area: _Remote(area) for area in self._owners if area not in self._own}
+        pieces = [Tile((a.first_row, a.first_column), data) for a, data in (self._own | self._remote).items()]
+        super().__init__(table, Mosaic(f"table {quoted(table)}", shape, torch.float32, pieces), rows)
+
+    def writer_of(self, shard: Rectangle) -> int:
+        ranks = {rank for area, rank in self._owners.items() if area.overlaps(shard)}
+        if len(ranks) > 1:
+            raise ExportError(
+                f"sharding= asks for a shard of table {quoted(self._table)} that lies on several ranks, and each "
+                "rank writes only what it holds. Leave the table out of sharding=, or reshard from a checkpoint."
+            )
+        return min(ranks, default=0)
+
+    def share_extremes(self, scratch: Path) -> None:
+        """A row's scale and bias come from its least and greatest value, in whichever column shard they are.
+
+        So ranks pass each other those two numbers, and the bytes are those of the unsharded table.
+        """
+        for index, area in enumerate(self._owners):
+            path = scratch.with_name(f"{scratch.name}-{index}")
+            if area in self._remote:
+                self._remote[area].extremes = path
+            elif any(other.first_column != area.first_column for other in self._remote):
+                with path.open("xb") as file:
+                    for first, count in row_ranges(0, area.rows, area.columns):
+                        file.write(torch.stack(self._own_rows(area, first, count).aminmax(dim=1), dim=1).numpy().data)
+        self._team.share(None)
+
+    def end_writing(self) -> None:
+        for remote in self._remote.values():
+            remote.extremes = None
+
+    def fetch_asked_rows(self) -> None:
+        """Sends the leader the few rows that it has tried to read, for its check of the bundle."""
+        asked = self._team.share({area: list(remote.asked) for area, remote in self._remote.items()})[0]
+        sent = {a: {row: self._own_rows(a, row, 1)[0].numpy() for row in asked.get(a, ())} for a in self._own}
+        for answer in self._team.collect(sent)[1:]:
+            for area, rows in answer.items():
+                self._remote[area].asked = rows
+
+    def _own_rows(self, area: Rectangle, first: int, count: int) -> torch.Tensor:
+        return torch.as_tensor(self._own[area].narrow(0, first, count)).detach().cpu().float()

@@ -1,0 +1,132 @@
+"""A checkpoint's tensors, under the keys that the model has for them."""
+
+import itertools
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ...errors import ExportError, listed, quoted
+from .checkpoint_files import open_checkpoint
+from .sharded_tensor import whole
+from .stored_tensor import UnusableTensor
+
+# What wrappers put into keys, at any depth. A prefix, such as "module." or "model.", is worked out instead.
+_WRAPPERS = {"_dmp_wrapped_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+# A quantized collection is one module, where its float original is a wrapper around another.
+_WRAPPERS |= {"_embedding_module", "_embedding_bag_collection"}
+_SYNONYMS = {"feature_processor": "_feature_processors"}
+
+Key = tuple[str, ...]
+
+
+class Checkpoint:
+    def __init__(
+        self, path: str | os.PathLike[str], model: torch.nn.Module, model_keys: list[str], prefix: str | None
+    ) -> None:
+        self._ties = _ties(model)
+        self._path = Path(path).expanduser()
+        stored = open_checkpoint(self._path)
+        if prefix:
+            start = prefix.rstrip(".") + "."
+            if not (chosen := {key.removeprefix(start): t for key, t in stored.items() if key.startswith(start)}):
+                raise ExportError(f"No key of {self._path} starts with {quoted(start)}. It has {listed(stored, 5)}.")
+            stored = chosen
+        self._names = list(stored)
+        self._tensors = {_parts(key): tensor for key, tensor in stored.items()}
+        self._dropped, self._added = self._align([_parts(key) for key in model_keys])
+
+    def find(self, key: str) -> Any:
+        """A handle, or None. Of weights that the model ties, the checkpoint needs just one name."""
+        names = [_parts(key), *self._ties.get(_parts(key), ())]
+        found = [self._tensors.get(self._added + name[self._dropped :]) for name in names]
+        found = sorted((own for own in found if own is not None), key=lambda own: isinstance(own, UnusableTensor))
+        if found and isinstance(found[0], UnusableTensor):
+            raise ExportError(f"{found[0].fault}.")
+        return found[0] if found else None
+
+    def get(self, key: str, shape: tuple[int, ...] | None = None) -> Any:
+        if (found := self.find(key)) is None:
+            raise self._missing([key])
+        if shape is not None and found.shape != (shape or (1,)):
+            raise ExportError(
+                f"{quoted(key)} has the shape {list(found.shape)} in the checkpoint and {list(shape)} in the model. "
+                "Build the model with the sizes that it was trained with."
+            )
+        return found
+
+    def load_into(self, module: torch.nn.Module) -> None:
+        """Replaces every parameter and saved buffer."""
+        state = {key: t for key, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+        # Tied weights stay alike, with the values of their last name, as after `load_state_dict`.
+        saved_as = {id(tensor): key for key, tensor in state.items() if self.find(key) is not None}
+        if missing := [key for key, tensor in state.items() if id(tensor) not in saved_as]:
+            raise self._missing(missing)
+        loaded = {}
+        for key, tensor in state.items():
+            shape = None if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+            values = whole(self.get(saved_as[id(tensor)], shape)).to(tensor.dtype)
+            loaded[key] = values if shape is None else values.reshape(shape)
+        module.load_state_dict(loaded, strict=False, assign=True)
+
+    def _missing(self, keys: list[str]) -> ExportError:
+        return ExportError(
+            f"The checkpoint {self._path} lacks the key(s) {listed(keys, 10)}. It has {listed(self._names, 5)}. "
+            "Build the model as it was when the checkpoint was saved."
+        )
+
+    def _align(self, wanted: list[Key]) -> tuple[int, Key]:
+        """How many parts to drop from the front of the model's keys, and which to add, to find most of them."""
+        by_last: dict[str, list[Key]] = defaultdict(list)
+        for key in self._tensors:
+            by_last[key[-1]].append(key)
+        shared = len(list(itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*wanted, strict=False))))
+        found: dict[tuple[int, Key], set[Key]] = defaultdict(set)
+        for dropped in range(shared + 1):
+            for key in wanted:
+                ending = key[dropped:]
+                for stored in by_last[key[-1]]:
+                    # A table's "weight" alone says nothing of whose it is.
+                    if stored[-len(ending) :] == ending and len(ending) >= min(3, len(key)):
+                        found[dropped, stored[: -len(ending)]].add(stored)
+        if not found:
+            return 0, ()
+        # The most keys, then the longest match, then an exact one.
+        rank = {way: (-len(keys), way[0], bool(way[1])) for way, keys in found.items()}
+        best = [way for way in found if rank[way] == min(rank.values())]
+        if len(best) > 1:
+            raise ExportError(
+                f"{self._path} holds the model several times, under {listed('.'.join(way[1]) for way in best)}. "
+                "Name one with checkpoint_prefix= (--checkpoint-prefix)."
+            )
+        return best[0]
+
+
+def _parts(key: str) -> Key:
+    parts = key.replace("_dmp_wrapped_module.module.", "").split(".")
+    return tuple(_SYNONYMS.get(part, part) for part in parts if part not in _WRAPPERS)
+
+
+def _ties(model: torch.nn.Module) -> dict[Key, list[Key]]:
+    """For each parameter and buffer, all the names of the same values. That includes tables, and the meta device."""
+    names: dict[object, list[Key]] = defaultdict(list)
+    for path, module in torch.nn.Module.named_modules(model, remove_duplicate=False):
+        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            if tensor is not None:
+                names[_identity(tensor)].append(_parts(f"{path}.{name}".lstrip(".")))
+    return {name: tied for tied in names.values() for name in tied}
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return id(tensor)
+    return (
+        StorageWeakRef(tensor.untyped_storage()),
+        tensor.dtype,
+        tensor.storage_offset(),
+        tensor.shape,
+        tensor.stride(),
+    )

@@ -1,0 +1,48 @@
+"""A tensor that exists only as pieces: the shards of a live table, or the chunks of a checkpoint."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...errors import ExportError
+
+
+class Tile(NamedTuple):
+    offsets: tuple[int, ...]
+    data: Any  # A tensor, or a handle with `shape`, `dtype` and `narrow`.
+
+
+class Mosaic:
+    """A handle like its tiles. `narrow` reads only the rows that are asked for."""
+
+    def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, tiles: Sequence[Tile]) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+        self._tiles = [tile for tile in tiles if math.prod(tile.data.shape)]
+        self.is_meta = any(getattr(tile.data, "is_meta", False) for tile in self._tiles)
+        held = sum(math.prod(tile.data.shape) for tile in self._tiles)
+        if held != math.prod(shape):
+            raise ExportError(
+                f"The shards of {what} hold {held} values, but its shape is {list(shape)}. "
+                "Every rank's shards are needed, each once."
+            )
+
+    def narrow(self, dim: int, first: int, count: int) -> torch.Tensor:
+        assert dim == 0
+        shape = (count, *self.shape[1:])
+        rows = torch.empty(shape, dtype=self.dtype)
+        for (top, *others), data in self._tiles:
+            start, end = max(first, top), min(first + count, top + data.shape[0])
+            if start < end:
+                part = torch.as_tensor(data.narrow(0, start - top, end - start)).detach()
+                if part.shape == shape:
+                    return part
+                across = [slice(offset, offset + size) for offset, size in zip(others, part.shape[1:], strict=True)]
+                rows[slice(start - first, end - first), *across] = part
+        return rows
+
+
+def whole(handle: Any) -> torch.Tensor:
+    """All of a handle's values, on the CPU."""
+    return torch.as_tensor(handle.narrow(0, 0, handle.shape[0])).detach().cpu()

@@ -1,0 +1,1 @@
+"""Reads TorchRec's modules. Nothing else imports TorchRec."""

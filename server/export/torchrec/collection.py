@@ -1,0 +1,230 @@
+"""TorchRec's embedding collections: finding them in a model, and what they hold and return."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torchrec.distributed import embedding, embeddingbag, fp_embeddingbag, mc_embedding_modules
+from torchrec.distributed.model_parallel import DistributedModelParallel
+from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
+from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
+from torchrec.distributed.types import ShardedModule
+from torchrec.modules import embedding_modules as plain
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection, FusedEmbeddingCollection
+from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
+from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
+from torchrec.quant import embedding_modules as quantized
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+
+from ...bundle.manifest import POOLINGS, Pooling
+from ...errors import ExportError, quoted
+from ..sharding import choose
+
+_QUANTIZED = (
+    quantized.EmbeddingBagCollection,
+    quantized.EmbeddingCollection,
+    ShardedQuantEmbeddingBagCollection,
+    ShardedQuantEmbeddingCollection,
+)
+# These hold a collection, and remap ids or compute weights on the way to it.
+_HOLDERS = (
+    FeatureProcessedEmbeddingBagCollection,
+    BaseManagedCollisionEmbeddingCollection,
+    fp_embeddingbag.ShardedFeatureProcessedEmbeddingBagCollection,
+    mc_embedding_modules.BaseShardedManagedCollisionEmbeddingCollection,
+)
+_COLLECTIONS = (
+    plain.EmbeddingBagCollection,
+    plain.EmbeddingCollection,
+    FusedEmbeddingBagCollection,
+    FusedEmbeddingCollection,
+    embeddingbag.ShardedEmbeddingBagCollection,
+    embedding.ShardedEmbeddingCollection,
+    *_QUANTIZED,
+    *_HOLDERS,
+)
+_COLLECTION_NAMES = {kind.__name__ for kind in _COLLECTIONS}
+_FROM_CHECKPOINT = "Save a checkpoint, and export the unsharded model with checkpoint=."
+_REFUSED: dict[Any, str] = {
+    (ITEPEmbeddingBagCollection, ITEPEmbeddingCollection): (
+        "prunes its tables while it runs. Export the collection inside it, with its address lookups as "
+        "index_remapping=."
+    ),
+    (FullyShardedDataParallel, FSDPModule): f"has its dense weights sharded. {_FROM_CHECKPOINT}",
+    ShardedModule: f"is sharded in a way that export cannot read. {_FROM_CHECKPOINT}",
+}
+
+
+@dataclass(frozen=True)
+class Use:
+    """One feature looked up in one table of a collection."""
+
+    key: str  # Its name in the collection's output.
+    feature: str
+    table: str
+    pooling: Pooling
+    dim: int
+
+
+class Collection:
+    def __init__(self, path: str, module: Any) -> None:
+        self.path = path
+        self.module = module
+        self.title = _title(path, module)
+        parts = module._modules
+        # The module that has the tables.
+        self.inner = module
+        if isinstance(module, _HOLDERS):
+            self.inner = parts.get("_embedding_module", parts.get("_embedding_bag_collection"))
+        self.collisions = parts.get("_managed_collision_collection")
+        self.processors = parts.get("_feature_processors", parts.get("feature_processor"))
+        if "feature_processors_per_rank" in parts:
+            self.processors = module.feature_processors_per_rank[0]
+
+        self.pooled = hasattr(self.inner, "_embedding_bag_configs")
+        self.quantized = isinstance(self.inner, _QUANTIZED)
+        self.sharded = isinstance(self.inner, ShardedModule)
+        # By the request's weights, which feature processors replace.
+        self.weighted = self.pooled and self.inner._is_weighted and self.processors is None
+        self._refuse_changed_behaviour()
+
+        configs = self.inner._embedding_bag_configs if self.pooled else self.inner._embedding_configs
+        if self.quantized:  # It regroups its tables, and its outputs with them.
+            groups = [config.pooling if self.pooled else config.data_type for config in configs]
+            configs = [configs[i] for i in sorted(range(len(configs)), key=lambda i: groups.index(groups[i]))]
+        self.configs = {config.name: config for config in configs}
+        self.uses = [
+            Use(key, feature, config.name, self._pooling(config), config.embedding_dim)
+            for config, keys in zip(configs, plain.get_embedding_names_by_table(configs), strict=True)
+            for key, feature in zip(keys, config.feature_names, strict=True)
+        ]
+
+    def pooled_output(self, values: torch.Tensor) -> Any:
+        keys, dims = [use.key for use in self.uses], [use.dim for use in self.uses]
+        return self._returned(KeyedTensor(keys=keys, length_per_key=dims, values=values.to(self._output_dtype())))
+
+    def unpooled_output(self, features: KeyedJaggedTensor, rows: Callable[[Use], torch.Tensor]) -> Any:
+        with_ids = self.inner._need_indices and self.collisions is None
+        return self._returned(
+            {
+                use.key: JaggedTensor(
+                    values=rows(use).to(self._output_dtype()),
+                    lengths=features[use.feature].lengths(),
+                    weights=features[use.feature].values() if with_ids else None,
+                )
+                for use in self.uses
+            }
+        )
+
+    def output(self, features: KeyedJaggedTensor, rows: Callable[[Use], torch.Tensor]) -> Any:
+        if self.pooled:
+            return self.pooled_output(torch.cat([rows(use) for use in self.uses], dim=1))
+        return self.unpooled_output(features, rows)
+
+    def _returned(self, embeddings: Any) -> Any:
+        if self.collisions is None or not self.path:
+            return embeddings
+        has_ids = self.quantized or self.module._return_remapped_features
+        return embeddings, _RemappedIds(self.title) if has_ids else None
+
+    def _output_dtype(self) -> torch.dtype:
+        if not self.quantized:
+            return torch.float32
+        return self.module._fused_params["output_dtype"].as_dtype() if self.sharded else self.module.output_dtype()
+
+    def _pooling(self, config: Any) -> Pooling:
+        return (
+            choose(config.pooling, POOLINGS, f"The pooling of table {quoted(config.name)}") if self.pooled else "none"
+        )
+
+    def _refuse_changed_behaviour(self) -> None:
+        if not all(is_stock(part) for part in (self.module, self.inner, self.collisions) if part is not None):
+            raise ExportError(
+                f"{self.title} has a forward or hooks of its own, which the server's lookup would skip. "
+                "Put that code in a module around a plain collection."
+            )
+        if not self._output_dtype().is_floating_point:
+            raise ExportError(f"{self.title} returns {self._output_dtype()}. Quantize it with a float output type.")
+
+
+class _RemappedIds:
+    """The second result of a managed-collision collection. Most models drop it, and the others are refused."""
+
+    def __init__(self, title: str) -> None:
+        self._title = title
+
+    def __getattr__(self, _: Any) -> NoReturn:
+        raise ExportError(
+            f"{self._title} returns remapped ids that the model goes on to use, but the server keeps those to "
+            "itself. Take lengths from the model's input, and put every table of those ids in that collection."
+        )
+
+    __getitem__ = __getattr__
+
+
+def is_stock(module: Any) -> bool:
+    """Whether calling the module runs TorchRec's code and no other."""
+    own_code = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not own_code and type(module).forward.__module__.startswith("torchrec.")
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside DistributedModelParallel, DistributedDataParallel and torch.compile."""
+    if isinstance(module, DistributedModelParallel):
+        return unwrapped(module._dmp_wrapped_module)
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    compiled = dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's is no dict.
+    return module if compiled is None else unwrapped(compiled)
+
+
+def walk(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """The modules down to the collections, parents first. A wrapper has the path of what it wraps."""
+    yield path, module
+    if (inner := unwrapped(module)) is not module:
+        yield from walk(inner, path)
+    elif not isinstance(module, _COLLECTIONS):
+        for name, child in module.named_children():
+            yield from walk(child, f"{path}.{name}" if path else name)
+
+
+def training_group(model: torch.nn.Module) -> Any:
+    """The process group that the model's tables are sharded over, if they are."""
+    for _, module in walk(model):
+        if isinstance(module, ShardedModule) and not isinstance(module, _QUANTIZED):
+            return getattr(getattr(module, "_env", None), "process_group", None)
+    return None
+
+
+def table_names(collections: list[Collection]) -> dict[tuple[Collection, str], str]:
+    """A table keeps its name, unless another collection has one of that name too."""
+    uses = Counter(table for collection in collections for table in collection.configs)
+    return {(c, t): t if uses[t] == 1 else f"{c.path}.{t}" for c in collections for t in c.configs}
+
+
+def find_collections(model: torch.nn.Module) -> list[Collection]:
+    found: dict[int, Collection] = {}
+    for path, module in walk(model):
+        if isinstance(module, _COLLECTIONS):
+            found.setdefault(id(module), Collection(path, module))
+        elif isinstance(module, torch.jit.ScriptModule) and module.original_name in _COLLECTION_NAMES:
+            raise ExportError(
+                f"The collection {quoted(path)} is compiled to TorchScript, which hides its tables' configs. "
+                "Export the model from before torch.jit.script. Modules of the dense part may stay scripted."
+            )
+        elif reason := next((text for kinds, text in _REFUSED.items() if isinstance(module, kinds)), None):
+            raise ExportError(f"{_title(path, module)} {reason}")
+    if not found:
+        raise ExportError(
+            "The model holds no EmbeddingBagCollection or EmbeddingCollection. "
+            "For tables of another kind, give their weights to coldrow.export_tables."
+        )
+    return list(found.values())
+
+
+def _title(path: str, module: Any) -> str:
+    return f"Module {quoted(path)} ({type(module).__name__})" if path else "The model"

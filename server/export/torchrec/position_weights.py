@@ -1,0 +1,34 @@
+"""Feature processors. Those that weigh each id by its place in the bag become an array for each feature."""
+
+import numpy as np
+import torch
+from torchrec.modules.feature_processor_ import PositionWeightedModule, PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessorDictWrapper
+
+from ...errors import ExportError, quoted
+from .collection import Collection, is_stock
+from .weights import Weights
+
+
+def position_weights(collection: Collection, feature: str, weights: Weights) -> np.ndarray | None:
+    """None for a feature that has no processor, whose ids all weigh 1."""
+    processor = collection.processors
+    if isinstance(processor, FeatureProcessorDictWrapper) and is_stock(processor):
+        processor = processor._feature_processors
+    if isinstance(processor, torch.nn.ModuleDict):
+        processor = dict(processor.items()).get(feature)
+    if processor is None:
+        return None
+    if not (isinstance(processor, PositionWeightedModule | PositionWeightedModuleCollection) and is_stock(processor)):
+        raise ExportError(
+            f"{collection.title} weighs feature {quoted(feature)} with a {type(processor).__name__}, whose code a "
+            "server cannot run. Use PositionWeightedModule or PositionWeightedModuleCollection, or send the "
+            "weights from the client and export the weighted collection inside."
+        )
+    if isinstance(processor, PositionWeightedModule):
+        found = weights.tensor(collection, processor, "position_weight")
+    elif feature in processor.position_weights:
+        found = weights.tensor(collection, processor.position_weights, feature)
+    else:
+        return None
+    return None if found is None else found.float().numpy().copy()

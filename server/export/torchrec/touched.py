@@ -1,0 +1,123 @@
+"""Follows a TorchRec model while it trains, to tell which rows may have changed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ...errors import ExportError, quoted
+from .collection import Collection, find_collections, table_names, training_group, unwrapped
+from .weights import local_tiles, weights_of
+
+
+class Touched(NamedTuple):
+    table: str
+    ids: torch.Tensor
+    rows: torch.Tensor  # On the model's device.
+    lookups: torch.Tensor
+
+
+class TouchedRows:
+    """A row counts as changed once a forward pass with gradients has looked it up. Each rank sees its own shards.
+
+    A sharded collection reports through the hook that TorchRec's ModelDeltaTracker uses. That tracker
+    itself follows only one table of a feature, and no unsharded model. One that is there keeps working.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._group = training_group(model)
+        self.rank = self._group.rank() if self._group else 0
+        self._collections = find_collections(unwrapped(model))
+        self.names = table_names(self._collections)
+        self._seen: defaultdict[tuple[Collection, str], list[torch.Tensor]] = defaultdict(list)
+        self._undo: list[Any] = []
+        for collection in self._collections:
+            _check(collection)
+        # They are views of the weights, which training changes in place.
+        self._tiles = {key: [t for t in local_tiles(weights_of(*key)) if len(t.data)] for key in self.names}
+        for collection in self._collections:
+            self._watch(collection)
+
+    def rows(self) -> Iterator[Touched]:
+        """Those looked up since `forget`, as they are now. With ranks, all of them must call it."""
+        for (collection, table), name in self.names.items():
+            tiles = self._tiles[collection, table]
+            looked_up = self._seen[collection, table]
+            if _is_replicated(collection, table):
+                everyones: list[Any] = [None] * self._group.size()
+                dist.all_gather_object(everyones, [ids.cpu() for ids in looked_up], self._group)
+                looked_up = [] if self.rank else [ids for own in everyones for ids in own]
+            if not (looked_up and tiles):
+                continue
+            # Lookups on a rank count from its shard's first row.
+            ids, counts = torch.cat(looked_up).to(tiles[0].data.device).unique(return_counts=True)
+            known = (ids >= 0) & (ids < len(tiles[0].data))
+            ids, counts = ids[known].long(), counts[known]
+            rows = torch.cat([tile.data.detach()[ids] for tile in sorted(tiles, key=lambda t: t.offsets)], dim=1)
+            yield Touched(name, ids + tiles[0].offsets[0], rows, counts)
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _watch(self, collection: Collection) -> None:
+        module = collection.inner
+
+        def note(features: Any) -> None:
+            if torch.is_grad_enabled():
+                given = features.to_dict()
+                for use in collection.uses:
+                    if use.feature in given:
+                        self._seen[collection, use.table].append(given[use.feature].values().detach().clone())
+
+        if not collection.sharded:
+            # On the tables, since export refuses a collection that has hooks.
+            for table, bag in (module.embedding_bags if collection.pooled else module.embeddings).items():
+                self._undo.append(
+                    bag.register_forward_pre_hook(self._noter(collection, table), with_kwargs=True).remove
+                )
+            return
+        earlier = module.post_lookup_tracker_fn
+
+        def after_lookup(features: Any, *others: Any) -> None:
+            note(features)
+            if earlier:
+                earlier(features, *others)
+
+        module.post_lookup_tracker_fn = after_lookup
+        self._undo.append(lambda: setattr(module, "post_lookup_tracker_fn", earlier))
+
+    def _noter(self, collection: Collection, table: str) -> Any:
+        def note(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            if torch.is_grad_enabled():
+                self._seen[collection, table].append((arguments or (keywords["input"],))[0].detach().clone())
+
+        return note
+
+
+def _is_replicated(collection: Collection, table: str) -> bool:
+    return collection.sharded and collection.inner.module_sharding_plan[table].sharding_spec is None
+
+
+def _check(collection: Collection) -> None:
+    by_hand = "Hand its rows to the streamer's `send` instead."
+    if collection.quantized or collection.collisions is not None:
+        raise ExportError(
+            f"{collection.title} is quantized, or remaps ids in a way that updates cannot carry. {by_hand}"
+        )
+    for table, config in collection.configs.items():
+        if config.use_virtual_table:
+            raise ExportError(f"Table {quoted(table)} is virtual, and its rows cannot be read by id. {by_hand}")
+        if collection.sharded and not _is_replicated(collection, table):
+            shards = collection.inner.module_sharding_plan[table].sharding_spec.shards
+            holders = {(shard.shard_offsets[0], shard.placement.rank()) for shard in shards if shard.shard_sizes[0]}
+            if not len(holders) == len(dict(holders)) == len({rank for _, rank in holders}):
+                raise ExportError(
+                    f"The rows of table {quoted(table)} are cut between ranks, and an update needs whole ones. "
+                    "Shard it table-wise or row-wise."
+                )

@@ -1,0 +1,158 @@
+"""Where a collection's values are: in the module itself, spread over ranks, or in a checkpoint."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
+from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT as _PRUNING
+
+from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
+from ...errors import ExportError, quoted
+from ..distributed.process_group import Team
+from ..distributed.sharded_table import SpreadRows
+from ..sharding import choose
+from ..sources.checkpoint import Checkpoint
+from ..sources.keyed import KeyedRows
+from ..sources.kv_zch import kv_zch_columns
+from ..sources.rows import FloatRows, QuantizedRows, RowSource
+from ..sources.sharded_tensor import Mosaic, Tile, whole
+from .collection import Collection
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint | None, team: Team) -> None:
+        self._checkpoint, self._team = checkpoint, team
+        self.from_checkpoint = checkpoint is not None
+        self._state = cache(lambda module: module.state_dict())
+
+    def table(self, collection: Collection, table: str) -> RowSource:
+        if collection.configs[table].use_virtual_table:
+            return _virtual_table(self._checkpoint, collection, table)
+        if self._checkpoint:
+            return _stored_table(self._checkpoint, collection, table)
+        if collection.quantized:
+            return _quantized_table(collection, table)
+        config, rows = collection.configs[table], _kept_rows(collection, table)
+        if not collection.sharded:
+            return FloatRows(table, weights_of(collection, table), rows)
+        tiles = local_tiles(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
+        shape = (config.num_embeddings, config.embedding_dim)
+        return SpreadRows(table, shape, tiles, rows or shape[0], self._team)
+
+    def tensor(self, collection: Collection, module: Any, name: str) -> torch.Tensor | None:
+        """A parameter or buffer of a module inside a collection. Of a sharded one, only the leader gets it."""
+        path = next(path for path, inner in torch.nn.Module.named_modules(collection.module) if inner is module)
+        key, value = _joined(collection.path, path, name), getattr(module, name)
+        if self._checkpoint:
+            return whole(self._checkpoint.get(key, None if collection.sharded else tuple(value.shape)))
+        if value.is_meta:
+            raise ExportError(f"{quoted(key)} is on the meta device and has no values. Load it, or pass checkpoint=.")
+        if collection.sharded and not collection.quantized:
+            spread = self._state(collection.module).get(_joined(path, name))
+            if isinstance(spread, ShardedTensor):
+                shares = self._team.collect([Tile(offsets, whole(data)) for offsets, data in local_tiles(spread)])
+                tiles = {tile.offsets: tile for share in shares for tile in share}
+                return whole(Mosaic(quoted(key), spread.size(), value.dtype, [*tiles.values()])) if shares else None
+        return value.detach().cpu()
+
+
+def weights_of(collection: Collection, table: str) -> Any:
+    """Of a float collection, sharded or not."""
+    if collection.sharded:
+        return collection.inner.state_dict()[f"{_folder(collection)}.{table}.weight"]
+    return getattr(collection.inner, _folder(collection))[table].weight
+
+
+def table_key(collection: Collection, table: str) -> str:
+    return _joined(collection.path, _folder(collection), table, "weight")
+
+
+def _joined(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _folder(collection: Collection) -> str:
+    return "embedding_bags" if collection.pooled else "embeddings"
+
+
+def _kept_rows(collection: Collection, table: str) -> int | None:
+    """A pruned table keeps its first rows, as in TorchRec's quantizer."""
+    marked = getattr(collection.module, _PRUNING, {})
+    return marked.get(table, collection.configs[table].num_embeddings_post_pruning) if collection.pooled else None
+
+
+def _row_type(config: Any) -> RowType:
+    return choose(config.data_type, ROW_TYPES, f"The data type of table {quoted(config.name)}")
+
+
+def local_tiles(value: Any) -> list[Tile]:
+    if isinstance(value, ShardedTensor):
+        return [Tile(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
+    if isinstance(value, DTensor):
+        local: Any = value._local_tensor
+        return list(map(Tile, map(tuple, local.local_offsets()), local.local_shards()))
+    return [Tile((0, 0), value)]
+
+
+def _virtual_table(checkpoint: Checkpoint | None, collection: Collection, table: str) -> RowSource:
+    if checkpoint is None or collection.collisions is not None:
+        raise ExportError(
+            f"Table {quoted(table)} is virtual, so its ids and rows come from a checkpoint. Build the model on the "
+            "meta device, without managed collisions for that table, and pass checkpoint=."
+        )
+    config, stem = collection.configs[table], table_key(collection, table).removesuffix("weight")
+    policy = config.virtual_table_eviction_policy
+    columns = kv_zch_columns(table, lambda part: checkpoint.find(stem + part), config.embedding_dim, policy)
+    return KeyedRows(table, **columns, eviction=policy)
+
+
+def _stored_table(checkpoint: Checkpoint, collection: Collection, table: str) -> RowSource:
+    config, key, kept = collection.configs[table], table_key(collection, table), _kept_rows(collection, table)
+    stored = checkpoint.get(key)
+    rows = kept if kept and stored.shape[0] == kept else config.num_embeddings
+    if stored.dtype != torch.uint8:
+        source = FloatRows(table, checkpoint.get(key, (rows, config.embedding_dim)), kept)
+        source.fixed_dtype = _row_type(config) if collection.quantized else None
+        return source
+    if not collection.quantized:
+        raise ExportError(
+            f"Table {quoted(table)} is quantized in the checkpoint, which does not say to what type. "
+            "Quantize the model on the meta device in the same way, and export that."
+        )
+    dtype = _row_type(config)
+    parts = [part for suffix in ("_qscale", "_qbias") if (part := checkpoint.find(key + suffix)) is not None]
+    size = row_bytes(dtype, config.embedding_dim)
+    padded = size + -size % getattr(collection.module, "row_alignment", 1)
+    widths = [size - header_bytes(dtype)] if parts else [size, padded]
+    checkpoint.get(key, (rows, stored.shape[-1] if stored.shape[-1] in widths else widths[-1]))
+    return QuantizedRows([*parts, stored], dtype, config.embedding_dim)
+
+
+def _quantized_table(collection: Collection, table: str) -> RowSource:
+    """FBGEMM's kernels hand out codes and their scales apart. Side by side, they are the bundle's rows."""
+    config, module = collection.configs[table], collection.module
+    dtype, header = _row_type(config), header_bytes(_row_type(config))
+    tiles: list[Tile] = []
+    scales: dict[int, torch.Tensor] = {}
+    for kernel in module.tbes_configs() if collection.sharded else module._emb_modules:
+        for index, (codes, scale_bias) in enumerate(kernel.split_embedding_weights()):
+            shard = module.tbes_configs()[kernel].embedding_tables[index] if collection.sharded else None
+            if (shard.name if shard else kernel.embedding_specs[index][0]) != table or not len(codes):
+                continue
+            if codes.is_meta:
+                raise ExportError(
+                    f"Table {quoted(table)} is on the meta device and has no values. Load it, or pass checkpoint=."
+                )
+            top, left = shard.local_metadata.shard_offsets if shard else (0, 0)
+            width = row_bytes(dtype, kernel.embedding_specs[index][2]) - header
+            tiles.append(Tile((top, row_bytes(dtype, left)), codes.view(torch.uint8)[:, :width]))
+            if header and not torch.equal(scales.setdefault(top, scale_bias).cpu(), scale_bias.cpu()):
+                raise ExportError(
+                    f"The column shards of table {quoted(table)} were quantized apart, so a row has several "
+                    "scales. Quantize the model before sharding it, or export the float model."
+                )
+    tiles += [Tile((top, 0), scale_bias.view(torch.uint8)) for top, scale_bias in scales.items()]
+    shape = (max((t.offsets[0] + len(t.data) for t in tiles), default=0), row_bytes(dtype, config.embedding_dim))
+    return QuantizedRows([Mosaic(f"table {quoted(table)}", shape, torch.uint8, tiles)], dtype, config.embedding_dim)

@@ -1,0 +1,1 @@
+"""Checks that a bundle answers as its model does."""

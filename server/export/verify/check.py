@@ -1,0 +1,189 @@
+"""The last step of an export: does the bundle answer as the model does?"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...bundle.folder import Bundle
+from ...bundle.manifest import DenseSpec, MergeRule, ShardSpec, TableSpec
+from ...bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
+from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
+from ...kernels.store import RowStore
+from ...models.loaded_model import Answer, Host, LoadedModel
+from ...runtime.check import Call
+from ..capture.outputs import named_outputs
+from ..capture.samples import Samples, Sizes
+
+Reference = Callable[[Samples], Any]
+_MOST_EXAMPLE_SAMPLES = 32
+_MIXED_SAMPLES = 7
+_WARM_UP_IDS = 2048  # Of a batch of several samples. Attention over unpadded rows takes the square of that in memory.
+_LOADED_BYTES = 1 << 20
+# Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
+_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 5e-2
+_UNTRACEABLE = (
+    "Its forward does something that a trace cannot hold, such as Python code that depends on sizes, "
+    "values or earlier calls. Write that part with tensor operations."
+)
+_ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= does not name. Name every such row."
+
+
+class BundleCheck:
+    def __init__(self, bundle: Bundle, example: Samples, untraced_sizes: Sequence[Sizes] = ()) -> None:
+        self._model = LoadedModel(_read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
+        self._call: Call = "predict" if bundle.manifest.dense else "lookup"
+        self._example = example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
+        self._random = np.random.default_rng(0)
+        limits = {name: self._model.engine.streams.id_limit(name) for name in example.sparse}
+        self._id_limits = {name: limit for name, limit in limits.items() if limit}
+        self._batches = {
+            "the example batch": example,
+            "a single sample": example.select([0]),
+            "empty bags": example.tiled(2).with_lengths({name: np.zeros(2, np.int64) for name in example.sparse}),
+            "random ids": self._varied(example.tiled(_MIXED_SAMPLES)),
+            "bags of other lengths": self._uneven(_MIXED_SAMPLES, example.sparse),
+        }
+        for sizes in untraced_sizes:
+            counts = "".join(f", {count} ids of {quoted(name)}" for name, count in sizes.ids.items())
+            self._batches[f"a batch of {sizes.samples} samples{counts}"] = example.resized(sizes)
+
+    def rehearse(self, reference: Reference) -> None:
+        """Makes `reference` ask for the rows that `compare` will need."""
+        for samples in self._batches.values():
+            with torch.no_grad(), contextlib.suppress(Exception):
+                reference(samples)
+
+    def compare(self, reference: Reference, half_precision: bool = False, is_delta: bool = False) -> None:
+        example, cause = self._example, _ROWS_LEFT_OUT if is_delta else _UNTRACEABLE
+        try:
+            self._model.check(self._call, example.inputs())
+        except InvalidArgumentError as error:
+            raise ExportError(f"The example batch is not a valid request. {error}") from None
+        for title, samples in self._batches.items():
+            try:
+                with torch.no_grad():
+                    expected = named_outputs(reference(samples))
+            except Exception:
+                if samples is example:
+                    raise
+                continue  # The model itself does not take such a batch.
+            try:
+                answer = self._answer(samples)
+            except InvalidArgumentError as error:
+                raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
+            for name, tensor in expected.items():
+                if not _close(
+                    answer[name], tensor.numpy(force=True), _HALF_TOLERANCE if half_precision else _TOLERANCE
+                ):
+                    raise ExportError(
+                        f"On {title}, the bundle's output {quoted(name)} differs from the model's. {cause}"
+                    )
+
+    def merge_rules(self, unpooled: Collection[str]) -> list[MergeRule] | None:
+        """What requests must keep to, for merging to leave their answers as they are. None if nothing will do.
+
+        `unpooled` has the features whose ids, weights, lengths or single rows the dense part reads.
+        """
+        size, features = 2 * _MIXED_SAMPLES, self._example.sparse
+        pool = self._varied(self._example.tiled(size))
+        # The example's samples may be alike in their bags' lengths and their integers, which would hide a mixing.
+        by_integers = self._keeps_apart(pool.with_smaller_integers(self._random))
+        if not self._keeps_apart(pool) or False in (by_integers, self._keeps_apart(self._uneven(size, features))):
+            return None
+        groups: dict[object, list[str]] = {}
+        for name in (name for name in features if name in unpooled):
+            # Two, as one of them may start as the example's bags of another feature do.
+            is_free = all(self._keeps_apart(self._uneven(size, [name], own)) for own in ((1, 2, 3), (2, 3, 1)))
+            groups.setdefault(name if is_free else features[name].lengths.tobytes(), []).append(name)
+
+        rules = []
+        for first, *others in groups.values():
+            group, lengths = [first, *others], features[first].lengths
+            if verdict := self._keeps_apart(self._uneven(size, group)):
+                rules += [MergeRule(feature=name, as_long_as=first) for name in others]
+                # A model that takes a bag's first or last row would take a neighbour's for an empty one.
+                if not all(self._keeps_apart(self._uneven(size, group, own)) for own in ((0, 1, 2), (2, 0, 1))):
+                    rules.append(MergeRule(feature=first, shortest=1))
+            elif verdict is None and lengths.min() == lengths.max():
+                rules += [MergeRule(feature=name, shortest=int(lengths[0]), longest=int(lengths[0])) for name in group]
+            else:
+                return None
+        return None if rules and by_integers is None else rules
+
+    def warm_up_batch(self, dense: DenseSpec, unpooled: Collection[str], by_id: Collection[str]) -> WarmUpBatch | None:
+        """A made-up batch that the bundle takes, if there is one. `by_id` has the features whose ids the model reads.
+
+        Of the example it keeps one sample's lengths, as models take those for granted. Its ids name no row if they can.
+        """
+        lengths = {name: bags.lengths for name, bags in self._example.sparse.items() if name in unpooled}
+        fullest = max(range(self._example.size), key=lambda sample: sum(own[sample] > 0 for own in lengths.values()))
+        ids = sum(int(own[fullest]) for own in lengths.values())
+        if ids > MOST_IDS:
+            return None
+        sizes = sorted({1, max(1, min(MOST_SAMPLES, _WARM_UP_IDS // max(1, ids)))})
+        for value in (1, 0):
+            bags = {n: Bag(id=value if n in by_id else -1, length=int(own[fullest])) for n, own in lengths.items()}
+            batch = WarmUpBatch(sizes=sizes, dense_value=value, bags=bags)
+            if taken := [size for size in sizes if self._takes(dense, batch, size)]:
+                return batch.model_copy(update={"sizes": taken})
+        return None
+
+    def _takes(self, dense: DenseSpec, batch: WarmUpBatch, samples: int) -> bool:
+        try:
+            (answer,), _ = self._model.run([self._model.check("predict", batch.inputs(self._model.manifest, samples))])
+        except ColdrowError:
+            return False
+        # A server holds a batchable model to this, and the draft is not batchable yet.
+        return not dense.batchable or all(
+            answer[spec.name].size == samples * math.prod(spec.shape[1:]) for spec in dense.outputs
+        )
+
+    def _keeps_apart(self, pool: Samples) -> bool | None:
+        """None if the model does not take these samples."""
+        try:
+            merged = self._answer(pool.select(range(_MIXED_SAMPLES)))
+            first, rest = self._answer(pool.select([0])), self._answer(pool.select(range(1, _MIXED_SAMPLES)))
+            # In a batch of the same size the arithmetic is the same, so even a faint influence shows.
+            other_company = self._answer(pool.select([0, *range(_MIXED_SAMPLES + 1, pool.size)]))
+        except InvalidArgumentError:
+            return None
+        return all(
+            _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), _TOLERANCE)
+            and _close(other_company[name][:1], array[:1], 1e-6)
+            for name, array in merged.items()
+        )
+
+    def _varied(self, samples: Samples) -> Samples:
+        return samples.with_random_ids(self._id_limits, self._random).with_noise(self._random)
+
+    def _uneven(self, size: int, features: Iterable[str], lengths: Sequence[int] = (1, 2, 3)) -> Samples:
+        """Those features get bags of those lengths in turn."""
+        return self._varied(self._example.tiled(size).with_lengths(dict.fromkeys(features, np.resize(lengths, size))))
+
+    def _answer(self, samples: Samples) -> Answer:
+        (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])
+        return answer
+
+
+def _read_from_disk(bundle: Bundle) -> Bundle:
+    """The bundle with every large shard on SSD, so that checking it loads none of those into memory."""
+
+    def placed(table: TableSpec, shard: ShardSpec) -> ShardSpec:
+        return shard.model_copy(update={"storage": "ssd"}) if table.shard_bytes(shard) > _LOADED_BYTES else shard
+
+    tables = [t.model_copy(update={"shards": [placed(t, s) for s in t.shards]}) for t in bundle.manifest.tables]
+    return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update={"tables": tables}))
+
+
+def _close(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if actual.squeeze().shape != expected.squeeze().shape:
+        return False
+    actual, expected = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(actual, expected, rtol=0, atol=tolerance * max(largest, 1e-2), equal_nan=True)

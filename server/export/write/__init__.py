@@ -1,0 +1,1 @@
+"""Writes a bundle's files, and publishes them."""

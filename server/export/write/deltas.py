@@ -1,0 +1,132 @@
+"""Delta versions: links to the files of an earlier version, and the rows that have changed since."""
+
+import contextlib
+import numbers
+import os
+import secrets
+import time
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...bundle.encoding import select_columns
+from ...bundle.folder import Bundle, ModelFolder, geometry_of
+from ...bundle.manifest import DeltaSpec, ShardSpec, Storage, TableSpec
+from ...bundle.table_file import TableWriter
+from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
+from ...wire.inputs import as_array, as_integers
+from ..distributed.sharded_table import SpreadRows
+from ..sharding import TablePlan, check_table_names
+from ..sources.keyed import KeyedRows
+from ..sources.rows import row_ranges
+from .staging import Staging
+
+
+class Lineage(NamedTuple):
+    """What a version follows from."""
+
+    base: Bundle | None = None
+    changed: Mapping[str, Any] = {}
+    update_sequence: int = 0
+
+
+def lineage_of(path: str | os.PathLike[str], base: Any, changed: Any, update_sequence: Any) -> Lineage:
+    if not (
+        update_sequence is None or (isinstance(update_sequence, numbers.Integral) and 0 <= int(update_sequence) < 2**62)
+    ):
+        raise ExportError(
+            f"update_sequence= is the number of the last update that the rows contain, not {quoted(update_sequence)}."
+        )
+    if (base is None) != (changed is None) or not isinstance(changed, Mapping | None):
+        raise ExportError("A delta version needs both base=VERSION and changed={table: ids}.")
+    if base is None:
+        return Lineage(update_sequence=int(update_sequence or 0))
+    try:
+        bundle = ModelFolder.at(path).open(int(base)) if str(base).isdecimal() else ModelFolder.at(base).open()
+    except (ColdrowError, TypeError) as error:
+        raise ExportError(
+            f"base= takes a version's number or its path, and {quoted(base)} does not open. {error}"
+        ) from None
+    return Lineage(
+        bundle, changed or {}, bundle.manifest.update_sequence if update_sequence is None else int(update_sequence)
+    )
+
+
+def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed: Mapping[str, Any]) -> list[TableSpec]:
+    """The tables keep the base's shards and storage."""
+    check_table_names("changed", changed, [plan.name for plan in plans])
+    tables = []
+    for plan in plans:
+        table = _base_of(plan, base)
+        for file in table.files():
+            base.link(file, staging.path / file, may_point=(base.path / file).is_symlink())
+        ids = _distinct_ids(plan.name, changed.get(plan.name, []))
+        deltas = [_write_delta(staging, plan, table, ids)] if len(ids) else []
+        eviction = plan.source.eviction if isinstance(plan.source, KeyedRows) else None
+        tables.append(table.model_copy(update={"deltas": table.deltas + deltas, "eviction": eviction}))
+    return tables
+
+
+def _distinct_ids(table: str, given: Any) -> np.ndarray:
+    if isinstance(given, Set):
+        given = list(given)
+    elif tuple(getattr(given, "shape", ()))[1:] == (1,):  # As `weight_id` is.
+        given = as_array(given, "The changed ids")[:, 0]
+    try:
+        return np.unique(as_integers(given, f"The changed ids of table {quoted(table)}")).astype(np.int64)
+    except InvalidArgumentError as error:
+        raise ExportError(str(error)) from None
+
+
+def _base_of(plan: TablePlan, base: Bundle) -> TableSpec:
+    source, what = plan.source, f"table {quoted(plan.name)}"
+    if isinstance(source, SpreadRows):
+        raise ExportError(f"A delta cannot be taken from {what} while it is sharded. Export one from a checkpoint.")
+    table = next((table for table in base.manifest.tables if table.name == plan.name), None)
+    if table is None:
+        raise ExportError(f"{base.path} has no {what}. Export a whole version.")
+    then = (table.dtype, "virtual" if table.virtual else table.rows, table.dim)
+    now = (plan.dtype, "virtual" if isinstance(source, KeyedRows) else source.rows, source.dim)
+    if then != now:
+        raise ExportError(
+            f"The type, rows and dimension of {what} are {now}, but {then} in {base.path}. "
+            "Give the same dtype, or export a whole version."
+        )
+    return table
+
+
+def _write_delta(staging: Staging, plan: TablePlan, table: TableSpec, ids: np.ndarray) -> DeltaSpec:
+    """An id that a virtual table no longer has is deleted."""
+    rows = plan.source.rows_of(ids) if isinstance(plan.source, KeyedRows) else ids
+    if not table.virtual and not 0 <= ids[0] <= ids[-1] < table.rows:
+        bad = ids[0] if ids[0] < 0 else ids[-1]
+        raise ExportError(
+            f"changed= has the id {bad}, but table {quoted(table.name)} has the rows 0 to {table.rows - 1}."
+        )
+    order = np.argsort(rows.view(np.uint64))  # In the source's order, and the deleted ones last.
+    ids, rows = ids[order], rows[order][: np.count_nonzero(rows >= 0)]
+
+    stem = f"{table.shards[0].file.partition('.')[0]}.delta-{secrets.token_hex(6)}"
+    storage: Storage = "ssd" if any(shard.storage == "ssd" for shard in table.shards) else "cpu"
+    shards = [
+        ShardSpec(
+            file=f"{stem}.{band}.rows",
+            file_id=secrets.token_hex(16),
+            first_row=0,
+            rows=len(rows),
+            first_column=first_column,
+            columns=columns,
+            storage=storage,
+        )
+        for band, (first_column, columns) in enumerate(table.band_spans())
+    ]
+    with contextlib.ExitStack() as stack:
+        writers = [stack.enter_context(TableWriter(staging.path / s.file, geometry_of(table, s))) for s in shards]
+        for first, count in row_ranges(0, len(rows), table.dim):
+            encoded = plan.source.take(rows[first : first + count], table.dtype)
+            for shard, writer in zip(shards, writers, strict=True):
+                writer.write(select_columns(encoded, table.dtype, shard.first_column, shard.columns))
+        for writer in writers:
+            writer.finish()
+    return DeltaSpec(ids=staging.add(f"{stem}.ids", ids.astype("<i8").tobytes()), time=int(time.time()), shards=shards)

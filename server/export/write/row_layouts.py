@@ -1,0 +1,51 @@
+"""Writes shards' layouts, and hands those of a version on to the next."""
+
+import contextlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...bundle.folder import Bundle, geometry_of
+from ...bundle.manifest import FileSpec, LayoutSpec, ShardSpec, TableSpec
+from ...bundle.row_layout import index_of, order_of, write_packed
+from ...bundle.table_file import TableFile
+from ...errors import BundleError
+from .staging import Staging
+
+
+def add_layout(staging: Staging, table: TableSpec, orders: Mapping[str, np.ndarray]) -> TableSpec:
+    """To the shards whose file ids are in `orders`. Their files are in the staging folder already."""
+
+    def laid_out(shard: ShardSpec) -> ShardSpec:
+        if (order := orders.get(shard.file_id)) is None:
+            return shard
+        path, stem = staging.path / shard.file, shard.file.removesuffix(".rows")
+        with TableFile(path, geometry_of(table, shard)) as source:
+            target = staging.place(f"{stem}.packed", path.resolve().parent if path.is_symlink() else None)
+            file_id = write_packed(source, order, target)
+        index = staging.add(f"{stem}.layout", index_of(order, shard.rows))
+        layout = LayoutSpec(file=f"{stem}.packed", file_id=file_id, rows=len(order), index=index)
+        return shard.model_copy(update={"layout": layout})
+
+    return table.model_copy(update={"shards": [laid_out(shard) for shard in table.shards]})
+
+
+def inherited(staging: Staging, tables: list[TableSpec]) -> tuple[list[TableSpec], FileSpec | None]:
+    """The tables with the layouts that the same shards have in the version before, and its seeded hot set."""
+    previous, hot_set = staging.previous(), None
+    if previous is None:
+        return tables, None
+    with contextlib.suppress(BundleError):  # These only save reads, so damaged ones are left behind.
+        hot_set = staging.add(spec.file, previous.read(spec)) if (spec := previous.manifest.hot_set) else None
+    return [add_layout(staging, table, _orders(previous, table)) for table in tables], hot_set
+
+
+def _orders(previous: Bundle, table: TableSpec) -> dict[str, np.ndarray]:
+    shards = [shard for own in previous.manifest.tables if own.name == table.name for shard in own.shards]
+    olds = {(own.first_row, own.rows, own.first_column): own.layout for own in shards}
+    orders = {}
+    for shard in () if table.virtual else table.shards:
+        if not shard.layout and (layout := olds.get((shard.first_row, shard.rows, shard.first_column))):
+            with contextlib.suppress(BundleError):
+                orders[shard.file_id] = order_of(previous.read(layout.index), shard.rows)
+    return orders
