@@ -5,7 +5,7 @@ import json
 import secrets
 import ssl
 
-from tests.serving.test_access import issue
+from tests.rpc.test_access import issue
 
 from .support import Daemon, fetch, free_port, run, tool
 

@@ -7,8 +7,8 @@ import torch
 
 import coldrow
 from coldrow.clients.admin import AdminClient
-from tests.serving.support import rows_of
-from tests.serving.test_access import issue
+from tests.rpc.test_access import issue
+from tests.support.servers import rows_of
 
 from .cluster import Cluster
 from .release import Release

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import support as serving
+from tests.support import servers as serving
 
 DEPLOY = Path(__file__).parents[1]
 CHART = DEPLOY / "helm" / "coldrow"

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import coldrow
-from tests.serving.support import DIM, singles
+from tests.support.servers import DIM, singles
 
 from .support import CHART, DEPLOY, eventually, run
 

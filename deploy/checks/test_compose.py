@@ -8,7 +8,7 @@ import yaml
 
 import coldrow
 from coldrow.process import ServerProcess
-from tests.serving.support import command
+from tests.support.servers import command
 
 from .support import DEPLOY, run
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import coldrow
-from tests.serving.support import command
+from tests.support.servers import command
 
 from .support import DEPLOY, Daemon, free_port, run, tool
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import coldrow
-from tests.serving.support import DIM, singles, wipe_rows
+from tests.support.servers import DIM, singles, wipe_rows
 
 from .support import DEPLOY, Daemon, eventually, fetch, free_port, tool
 

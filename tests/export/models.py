@@ -14,7 +14,7 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
-from tests.reference import assert_close, bag_collection, kjt, random_bags, run, table
+from tests.support.reference import assert_close, bag_collection, kjt, random_bags, run, table
 
 LIMITS = {"user": 50, "item": 31}
 

@@ -20,7 +20,7 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 import coldrow
 from coldrow.export.write import tables
 from tests.export.models import TRAINED_LIMITS, Scorer, Trained, bags
-from tests.reference import kjt, on_ssd
+from tests.support.reference import kjt, on_ssd
 
 
 def sharded_model():

@@ -21,7 +21,7 @@ from benchmarks import export as benchmark
 from coldrow.cli.export import export as export_command
 from coldrow.export.sources.checkpoint_files import open_checkpoint
 from tests.export.models import Around, Scorer, Trained, assert_serves, bags
-from tests.reference import kjt, quantized, table
+from tests.support.reference import kjt, quantized, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

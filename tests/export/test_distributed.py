@@ -20,8 +20,8 @@ from tests.export.models import (
     opened_as_a_server,
     shards_of,
 )
-from tests.gloo import run_two_ranks
-from tests.reference import quantized
+from tests.support.gloo import run_two_ranks
+from tests.support.reference import quantized
 
 ROOT = Path(__file__).parents[2]
 LIMITS = TRAINED_LIMITS | {"raw": 20}  # With ids that training never saw.

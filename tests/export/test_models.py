@@ -15,7 +15,6 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.wire.inputs import gather_inputs
-from tests import reference
 from tests.export.models import (
     Around,
     Scorer,
@@ -26,7 +25,8 @@ from tests.export.models import (
     sequence_table,
     two_tables,
 )
-from tests.reference import assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
+from tests.support import reference
+from tests.support.reference import assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
 
 ZOO = {
     "DLRM": lambda tables: DLRM(tables, 3, [8], [8, 1]),

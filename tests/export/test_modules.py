@@ -26,7 +26,7 @@ from torchrec.quant import embedding_modules as quant
 
 import coldrow
 from tests.export.models import Around, assert_same, assert_serves, bags, manifest_of, sequence_table, two_tables
-from tests.reference import assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
+from tests.support.reference import assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
 
 CPU = torch.device("cpu")
 SLOTS = 64

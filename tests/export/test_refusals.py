@@ -8,7 +8,7 @@ from torchrec.modules.itep_modules import GenericITEPModule
 
 import coldrow
 from tests.export.models import Around, Scorer, bags, two_tables
-from tests.reference import kjt, on_ssd, quantized, table
+from tests.support.reference import kjt, on_ssd, quantized, table
 
 
 class Branching(torch.nn.Module):

@@ -20,7 +20,17 @@ from torchrec.quant.embedding_modules import quant_prep_enable_quant_state_dict_
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from tests.export.models import Around, Scorer, assert_serves, bags, sequence_table, shards_of, two_tables
-from tests.reference import TORCH_TYPES, assert_close, bag_collection, kjt, on_ssd, quantized, randomized, run, table
+from tests.support.reference import (
+    TORCH_TYPES,
+    assert_close,
+    bag_collection,
+    kjt,
+    on_ssd,
+    quantized,
+    randomized,
+    run,
+    table,
+)
 
 CPU = torch.device("cpu")
 

@@ -19,7 +19,7 @@ from coldrow.sync.copier import Sync, Wanted
 from coldrow.sync.source import Source
 from tests.export.models import Around, assert_same, opened_as_a_server, sequence_table, two_tables
 from tests.formats.stored import HERE as FORMATS
-from tests.reference import kjt, on_ssd, quantized, randomized, run
+from tests.support.reference import kjt, on_ssd, quantized, randomized, run
 
 
 class Odd(torch.nn.Module):

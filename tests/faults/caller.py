@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import coldrow
-from tests.serving.support import eventually, singles
+from tests.support.servers import eventually, singles
 
 from .history import TABLES, History, ids_of
 

@@ -12,7 +12,7 @@ import pytest
 import coldrow
 from coldrow.bundle.folder import versions_in
 from coldrow.process import ServerProcess
-from tests.serving.support import events, eventually
+from tests.support.servers import events, eventually
 
 from .caller import patiently
 from .crashes import WORK

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import coldrow
-from tests.serving.support import ROOT
+from tests.support.servers import ROOT
 
 from .history import TABLES, ids_of, rows_of
 

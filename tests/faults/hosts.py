@@ -7,8 +7,8 @@ import time
 import psutil
 
 from coldrow.bundle.folder import ModelFolder
-from tests.hosts.support import Sharded, reserved_ports
-from tests.updates.support import connect, writer_of
+from tests.support.hosts import Sharded, reserved_ports
+from tests.support.updates import connect, writer_of
 
 from .caller import Caller, patiently
 from .exporter import export

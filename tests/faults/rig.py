@@ -14,8 +14,8 @@ from coldrow.bundle.folder import ModelFolder, versions_in
 from coldrow.process import ServerProcess
 from coldrow.updates.log import UpdateLog
 from coldrow.updates.state_folder import folder_of
-from tests.serving.support import eventually
-from tests.updates.support import connect
+from tests.support.servers import eventually
+from tests.support.updates import connect
 
 from .caller import Caller, patiently
 from .exporter import Exporter

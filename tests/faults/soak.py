@@ -12,8 +12,8 @@ import coldrow
 from benchmarks.measure import family_memory
 from coldrow.clients.admin import AdminClient
 from coldrow.process import ServerProcess
-from tests import reference
-from tests.serving.support import events, eventually
+from tests.support import reference
+from tests.support.servers import events, eventually
 
 from .rig import Rig
 

@@ -20,10 +20,10 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.parts import part_of
 from coldrow.clients.admin import AdminClient
 from coldrow.process import ServerProcess
-from tests import reference
-from tests.core.support import torchrec_answer, weights
 from tests.export import test_modules as modules
 from tests.export.models import Around
+from tests.support import reference
+from tests.support.bundles import torchrec_answer, weights
 
 SAMPLES = 8
 IDS = np.array([0, -1, 2**63 - 1, -(2**63), *np.random.default_rng(0).integers(-(2**63), 2**63 - 1, 196)])

@@ -20,7 +20,7 @@ from coldrow.planner import layout, result
 from coldrow.updates.snapshots.handles import SnapshotTable
 from coldrow.updates.snapshots.snapshot import Snapshot
 from tests.formats.stored import RELEASES
-from tests.serving.support import ROOT
+from tests.support.servers import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
 # Users get these from calls, and make none themselves.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.formats.surface import PINNED, signature_of
-from tests.serving.support import ROOT
+from tests.support.servers import ROOT
 
 
 def test_nothing_public_is_removed_or_changed():

@@ -14,7 +14,7 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from tests.formats.stored import RELEASES, answers
-from tests.serving.support import ROOT
+from tests.support.servers import ROOT
 
 from . import engine
 from .bundles import Copy, sealed

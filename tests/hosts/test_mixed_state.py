@@ -4,9 +4,8 @@ import pytest
 
 import coldrow
 from coldrow.process import ServerProcess
-from tests.serving.support import events, eventually, export_rows, singles
-
-from .support import SETTINGS, addresses, reserved_ports
+from tests.support.hosts import SETTINGS, addresses, reserved_ports
+from tests.support.servers import events, eventually, export_rows, singles
 
 
 def test_a_front_takes_no_rows_from_a_server_that_lacks_the_updates(tmp_path):

@@ -14,7 +14,7 @@ from coldrow.bundle.parts import are_held, part_of
 from coldrow.config.settings import gather_settings
 from coldrow.devices.shard_servers import ShardOverloadedError, ShardServers
 from coldrow.protos import links_pb2
-from tests.updates.support import random_ids, random_rows
+from tests.support.updates import random_ids, random_rows
 
 
 def export(path, rows=1000):

@@ -14,11 +14,10 @@ from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
-from tests.serving.support import events, eventually
-from tests.serving.test_access import issue
-from tests.updates.support import Mirror, export_items, random_rows, writer_of
-
-from .support import SETTINGS, addresses, health, reserved_ports
+from tests.rpc.test_access import issue
+from tests.support.hosts import SETTINGS, addresses, health, reserved_ports
+from tests.support.servers import events, eventually
+from tests.support.updates import Mirror, export_items, random_rows, writer_of
 
 ROWS = 2000
 ACCESS = {"tls_cert": "server.pem", "tls_key": "server.key", "tls_client_ca": "ca.pem", "admin_token_file": "token"}

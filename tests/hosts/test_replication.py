@@ -17,7 +17,7 @@ from coldrow.protos import links_pb2
 from coldrow.updates import queue
 from coldrow.updates.live import LiveModel
 from coldrow.updates.replication.replica import Replica
-from tests.updates.support import DIM, export_items
+from tests.support.updates import DIM, export_items
 
 
 class Direct:

@@ -16,12 +16,11 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.parts import part_of
 from coldrow.clients.admin import AdminClient
 from coldrow.protos import links_pb2, links_pb2_grpc
-from tests import reference
 from tests.export.models import Around, bags, two_tables
-from tests.serving.support import events, eventually, metrics, singles, status_of
-from tests.updates.support import DIM, Mirror, random_ids, random_rows
-
-from .support import Repeated, Sharded, health, reserved_ports, succeeds
+from tests.support import reference
+from tests.support.hosts import Repeated, Sharded, health, reserved_ports, succeeds
+from tests.support.servers import events, eventually, metrics, singles, status_of
+from tests.support.updates import DIM, Mirror, random_ids, random_rows
 
 ROWS = 600
 LIMITS = dict.fromkeys(["rows", "again", "mean", "columns", "weighted", "whole", "sequence"], ROWS)

@@ -11,9 +11,9 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.row_layout import index_of, order_of
 from coldrow.planner import layout
 from coldrow.planner.partition import page_order
-from tests.core.support import flip_bit, weights
-from tests.serving.support import command, metrics, singles
-from tests.updates.support import connect, serve
+from tests.support.bundles import flip_bit, weights
+from tests.support.servers import command, metrics, singles
+from tests.support.updates import connect, serve
 
 ROWS, DIM = 8192, 32
 BAGS = clustered(np.random.default_rng(0), ROWS, 2500)

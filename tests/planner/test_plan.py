@@ -19,9 +19,9 @@ from coldrow.planner import plan as planning
 from coldrow.planner import replay
 from coldrow.planner.probe import Task, run_probe
 from coldrow.system.limits import memory_limit, usable_cores
-from tests import reference
 from tests.export.models import Trained
-from tests.serving.support import command, singles
+from tests.support import reference
+from tests.support.servers import command, singles
 
 GIB = 1 << 30
 CONFIGS = [reference.table(name, rows, 64) for name, rows in {"huge": 10**9, "large": 10**7, "small": 1000}.items()]

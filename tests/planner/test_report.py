@@ -8,7 +8,7 @@ import coldrow
 from coldrow.sizes import parse_size
 from coldrow.workload.traces.reader import Trace
 from coldrow.workload.traces.summary import summarize
-from tests.core.support import weights
+from tests.support.bundles import weights
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from coldrow.planner import serving
 from coldrow.process import ServerProcess
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
-from tests.serving.support import DIM, ROWS, events, export_rows, metrics, rows_of, singles
+from tests.support.servers import DIM, ROWS, events, export_rows, metrics, rows_of, singles
 
 from .test_plan import bare_probe
 

@@ -13,9 +13,8 @@ from coldrow.devices.transfers import Transfers
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host, LoadedModel
 from coldrow.wire.inputs import gather_inputs
-from tests import reference
-
-from .support import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
+from tests.support import reference
+from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
 
 
 def own_bytes(version):

@@ -7,9 +7,8 @@ import pytest
 from torchrec.modules import embedding_configs as configs
 
 import coldrow
-from tests.serving.support import command, eventually, singles
-
-from .support import DIM, connect, export_items, serve
+from tests.support.servers import command, eventually, singles
+from tests.support.updates import DIM, connect, export_items, serve
 
 IDS = np.arange(6) * 1001
 HOURS_OLD = np.array([0, 0, 2, 3, 5, 30])

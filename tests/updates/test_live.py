@@ -13,9 +13,8 @@ from coldrow.bundle.encoding import encode
 from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
 from coldrow.protos.coldrow_v1_pb2_grpc import UpdatesStub
-from tests.serving.support import command, eventually, singles
-
-from .support import DIM, Mirror, connect, export_items, random_ids, random_rows, serve, writer_of
+from tests.support.servers import command, eventually, singles
+from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve, writer_of
 
 ROWS = 600
 LAYOUTS = {

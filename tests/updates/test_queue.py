@@ -15,9 +15,8 @@ import coldrow
 from coldrow.clients.updates import update_request
 from coldrow.system.sockets import Caller
 from coldrow.updates import queue
-from tests.serving.support import command, eventually, singles
-
-from .support import DIM, Written, connect, export_items, serve, writer_of
+from tests.support.servers import command, eventually, singles
+from tests.support.updates import DIM, Written, connect, export_items, serve, writer_of
 
 
 @pytest.fixture(scope="module")

@@ -24,9 +24,8 @@ from coldrow.updates.batch import Batch
 from coldrow.updates.live import LiveModel
 from coldrow.updates.log import UpdateLog
 from coldrow.updates.writer.upkeep import Upkeep
-from tests.serving.support import eventually, singles
-
-from .support import DIM, connect, export_items, serve, writer_of
+from tests.support.servers import eventually, singles
+from tests.support.updates import DIM, connect, export_items, serve, writer_of
 
 ZEROS, ONE = np.zeros((4, DIM), np.float32), np.ones((1, DIM), np.float32)
 

@@ -16,9 +16,9 @@ from coldrow.bundle.table_file import TableFile
 from coldrow.export import from_snapshot
 from coldrow.updates.compaction import merged
 from coldrow.updates.log import UpdateLog
-from tests.serving.support import command, singles
+from tests.support.servers import command, singles
+from tests.support.updates import DIM, connect, export_items, serve
 
-from .support import DIM, connect, export_items, serve
 from .test_live import LAYOUTS, ROWS, Everything
 
 

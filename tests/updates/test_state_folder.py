@@ -15,9 +15,9 @@ from coldrow.updates.faults import explained
 from coldrow.updates.live import LiveModel
 from coldrow.updates.state_folder import folder_of
 from coldrow.updates.writer.upkeep import Upkeep
-from tests.serving.support import events, eventually
+from tests.support.servers import events, eventually
+from tests.support.updates import Written, serve
 
-from .support import Written, serve
 from .test_recovery import ONE, ZEROS, Local
 
 

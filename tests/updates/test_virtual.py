@@ -14,10 +14,9 @@ from coldrow.bundle import virtual
 from coldrow.bundle.encoding import ROW_TYPES
 from coldrow.bundle.folder import ModelFolder
 from coldrow.export.write import virtual as writing
-from tests import reference
-from tests.serving.support import singles
-
-from .support import DIM, Mirror, random_ids, random_rows
+from tests.support import reference
+from tests.support.servers import singles
+from tests.support.updates import DIM, Mirror, random_ids, random_rows
 
 
 def stored_tails(path):

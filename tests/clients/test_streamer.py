@@ -1,0 +1,139 @@
+"""The streamer, with real trainers and a real server."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torchrec import EmbeddingCollection, EmbeddingConfig
+
+import coldrow
+from coldrow.clients import streamer as streaming
+from examples import online_training
+from tests.support import reference
+from tests.support.gloo import run_two_ranks
+from tests.support.servers import eventually
+from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
+
+from . import ranks
+
+
+def test_two_ranks_keep_a_server_level_with_them(tmp_path):
+    model = ranks.Model()
+    bags = reference.random_bags(np.random.default_rng(0), ranks.LIMITS, 4)
+    coldrow.export(model, tmp_path / "models/m", reference.kjt(bags), fused_params=reference.on_ssd("rows"))
+    with serve(tmp_path) as server, connect(server) as client:
+        run_two_ranks("tests.clients.ranks", tmp_path, server.target)
+        with pytest.warns(UserWarning, match="single process"):
+            dcp.load(state := ranks.Model().state_dict(), checkpoint_id=tmp_path / "checkpoint")
+        for name, rows in ranks.LIMITS.items():
+            trained = state[f"bags.embedding_bags.{name}.weight"]
+            assert not torch.equal(trained, model.bags.embedding_bags[name].weight)
+            Mirror(range(rows), trained.numpy()).assert_served(client, name, range(rows))
+        assert client.metrics().total("update_upserts_total") < sum(ranks.LIMITS.values())  # In three steps.
+
+
+def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
+    configs = [EmbeddingConfig(name=n, num_embeddings=20, embedding_dim=DIM, feature_names=["seen"]) for n in "ab"]
+    model = EmbeddingCollection(configs).eval()  # As for fine-tuning with frozen statistics.
+    weights = {name: own.weight for name, own in model.embeddings.items()}
+    coldrow.export_tables(tmp_path / "models/m", [coldrow.Table(name, own) for name, own in weights.items()])
+    with serve(tmp_path) as server, connect(server) as client:
+        with coldrow.Streamer(server.target).follow(model) as streamer:
+            rows = model(reference.kjt({"seen": (np.array([3, 3, 7]), np.array([3]))}))
+            sum(own.values().square().sum() for own in rows.values()).backward()
+            torch.optim.SGD(model.parameters(), 0.3).step()
+            reference.run(model, reference.kjt({"seen": (np.array([9]), np.array([1]))}))
+            streamer.step()
+        for name, own in weights.items():
+            Mirror(range(20), own.detach().numpy()).assert_served(client, name, range(20))
+        assert client.metrics().total("update_upserts_total") == 4
+
+
+def test_it_waits_for_a_restart_with_a_bounded_queue_and_keeps_the_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_BATCH_ROWS", 64)
+    monkeypatch.setattr(streaming, "_CHUNK_VALUES", 20 * DIM)
+    random = np.random.default_rng(0)
+    ids, mirror, sent = random_ids(random, 150), Mirror([], random_rows(random, 0)), []
+    export_items(tmp_path, random_rows(random, 0), table={"ids": []})
+
+    def send(steps):
+        for _ in range(steps):
+            rows, order = torch.from_numpy(random_rows(random, 140)), random.permutation(ids)
+            streamer.send({"item": (order[:140], rows)}, deletes={"item": order[140:]})
+            mirror.update(order[:140], rows.numpy(), order[140:])
+            rows.zero_()
+            sent.append(1)
+
+    with serve(tmp_path) as server:
+        streamer = coldrow.Streamer(server.target, publisher="job", max_pending=4)
+        send(3)
+        first = streamer.flush()
+        server.process.kill()
+    (sender := threading.Thread(target=send, args=(5,))).start()
+    eventually(lambda: len(sent) == 4)
+    with pytest.raises(coldrow.DeadlineExceededError):
+        streamer.flush(timeout=0.2)
+    assert len(sent) == 4
+    with serve(tmp_path, port=server.port) as server, connect(server) as client:
+        sender.join()
+        streamer.close()
+        with coldrow.Streamer(server.target, publisher="job") as streamer:  # The trainer has restarted.
+            send(1)
+            assert streamer.flush() == 3 * first
+        mirror.assert_served(client, "item", ids)
+
+
+def test_bad_rows_are_refused_at_once_and_a_refused_batch_stops_it(tmp_path):
+    rows = random_rows(np.random.default_rng(0), 3)
+    export_items(tmp_path, rows)
+    with serve(tmp_path) as server, connect(server) as client:
+        streamer = coldrow.Streamer(server.target)
+        for table, bad, message in (
+            ("iten", rows, "Did you mean"),
+            ("item", rows[:2], "shape"),
+            ("item", rows * np.nan, "NaN"),
+        ):
+            with pytest.raises(coldrow.InvalidArgumentError, match=message):
+                streamer.send({table: ([0, 1, 2], bad)})
+        streamer.send({"item": ([0, 1, 3], rows)})
+        for call in (streamer.flush, lambda: streamer.send({"item": ([0], rows[:1])}), streamer.close):
+            with pytest.raises(coldrow.InvalidArgumentError, match="id 3 is out of range"):
+                call()
+        assert client.metadata().update_sequence == 0
+
+
+def test_the_example_converges_on_the_trainer(tmp_path):
+    *_, last = gaps = online_training.run(tmp_path, rounds=2, steps=15)
+    assert last.with_dense < 1e-5 < last.with_rows and all(gap.with_rows < gap.frozen for gap in gaps[:1])
+
+
+def test_it_outlasts_a_small_batch_limit_and_a_version_of_another_row_type(tmp_path):
+    random = np.random.default_rng(0)
+    ids, rows = random_ids(random, 2000), random_rows(random, 2000)
+    export_items(tmp_path, rows[:0], table={"ids": [], "dtype": "fp32"})
+    with serve(tmp_path, update_index_size="256KiB", poll_seconds=0.1) as server, connect(server) as client:
+        with coldrow.Streamer(server.target) as streamer:
+            streamer.send({"item": (np.tile(ids, 2), np.vstack([-rows, rows]))})
+            assert streamer.flush() > 1
+            export_items(tmp_path, rows[:0], table={"ids": []})
+            eventually(lambda: client.metadata().version == 2)
+            with pytest.raises(coldrow.InvalidArgumentError, match="both given a row and deleted"):
+                streamer.send({"item": (ids, rows)}, deletes={"item": ids[:1]})
+            for own in (slice(0, 5), slice(5, 10)):
+                rows[own] += 1
+                streamer.send({"item": (ids[own], rows[own])}, deletes={"item": ids[-3:]})
+                streamer.flush()
+        Mirror(ids[:-3], rows[:-3]).assert_served(client, "item", ids)
+
+
+def test_a_row_type_of_the_same_size_is_not_mistaken(tmp_path):
+    rows = random_rows(np.random.default_rng(0), 3, dim=4)  # 8 bytes as fp16 and as int8.
+    export_items(tmp_path, rows * 0, table={"dtype": "fp16"})
+    with serve(tmp_path) as server, connect(server) as client, coldrow.Streamer(server.target) as streamer:
+        export_items(tmp_path, rows * 0)
+        client.load("items")
+        streamer.send({"item": ([0, 1, 2], rows)})
+        streamer.flush()
+        Mirror(range(3), rows.astype(np.float16).astype(np.float32)).assert_served(client, "item", range(3))

@@ -1,0 +1,62 @@
+"""A version's files and memory go with its last holder, whoever else still refers to it."""
+
+import gc
+import os
+import weakref
+
+import psutil
+import pytest
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.kernels.memory import SharedMemory
+from coldrow.kernels.store import RowStore
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
+from coldrow.models.versions import ServedModel, Wish
+from coldrow.wire.inputs import gather_inputs
+from tests.support.reference import assert_close
+from tests.support.servers import export_rows, rows_of, singles, table_file, wipe_rows
+
+
+@pytest.fixture(autouse=True)
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def descriptors():
+    return psutil.Process().num_fds()
+
+
+@pytest.mark.parametrize(("storage", "is_shared"), [("ssd", False), ("cpu", False), ("cpu", True)])
+def test_swaps_failed_loads_and_side_versions_leave_nothing(tmp_path, storage, is_shared):
+    store = RowStore(1 << 16, memory=SharedMemory(tmp_path) if is_shared else None)
+    export_rows(tmp_path / "m", storage=storage, item=1)
+    served = ServedModel(ModelFolder.at(tmp_path / "m"), Loader(Host(store), 1 << 30, None, lambda: False, None), 1)
+    served.follow()
+    before, seen = descriptors(), [served.get()]
+    rows = [weakref.ref(own) for own in store._resident.values()]
+    assert len(rows) == (storage == "cpu")
+
+    under_way = served.hold()
+    for seed in (2, 3, 4):
+        export_rows(tmp_path / "m", storage=storage, item=seed)
+        served.follow()
+        served.tidy()
+        seen += [served.get(), served.hold(seed - 1)]
+        seen[-1].release()
+    (answer,), _ = under_way.run([under_way.check("lookup", gather_inputs(None, {"item": singles([3])}, None))])
+    assert_close(answer["item"], rows_of(1)[3:4])
+    under_way.release()
+    assert not under_way.hold() and not any(own() is not None for own in rows)
+
+    wipe_rows(table_file(export_rows(tmp_path / "m", storage=storage, item=5)))
+    with pytest.raises(coldrow.BundleError) as kept:
+        served.follow(Wish(pinned=5))
+    served.follow(Wish(unloaded=True))
+    served.follow(Wish(pinned=4))
+    assert descriptors() == before and kept.value and seen
+    assert len([name for name in os.listdir(tmp_path) if name.startswith("coldrow-")]) == is_shared

@@ -1,0 +1,116 @@
+"""Tables as dictionaries, against which a server is checked."""
+
+import contextlib
+import threading
+
+import numpy as np
+import psutil
+
+import coldrow
+from coldrow.bundle.encoding import decode, encode
+from coldrow.bundle.folder import ModelFolder
+from coldrow.clients.admin import AdminClient
+from coldrow.clients.updates import update_request
+from coldrow.config.settings import Settings
+from coldrow.process import ServerProcess
+from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.updates.writer.client import running_writer
+from tests.support.servers import singles
+
+DIM = 8
+EDGE_IDS = [0, -1, 1, 2**63 - 1, -(2**63), 2**32, -2]
+
+
+def random_ids(random, count):
+    return np.concatenate([EDGE_IDS, random.integers(-(2**63), 2**63 - 1, count)])[:count]
+
+
+def random_rows(random, count, dim=DIM):
+    return random.normal(size=(count, dim)).astype(np.float32)
+
+
+class Mirror:
+    """What a table should hold."""
+
+    def __init__(self, ids, rows, dtype="int8"):
+        self.dtype, self.dim, self.rows = dtype, rows.shape[1], {}
+        self.update(ids, rows)
+
+    def update(self, ids, rows, deleted=()):
+        self.rows.update(zip(np.asarray(ids).tolist(), decode(encode(rows, self.dtype), self.dtype), strict=True))
+        for own in np.asarray(deleted).tolist():
+            self.rows.pop(own, None)
+
+    def of(self, ids):
+        zeros = np.zeros(self.dim, np.float32)
+        return np.array([self.rows.get(own, zeros) for own in np.asarray(ids).tolist()]).reshape(-1, self.dim)
+
+    def assert_served(self, client, feature, ids, **keywords):
+        np.testing.assert_allclose(client.lookup({feature: singles(ids)}, **keywords)[feature], self.of(ids), atol=1e-6)
+
+
+def serve(folder, **settings):
+    defaults = {"state_dir": folder / "state", "cache_size": "1MiB", "update_index_size": "1MiB", "poll_seconds": 0}
+    return ServerProcess(folder / "models", **defaults | settings)
+
+
+def connect(server, model=None, **keywords):
+    return AdminClient(server.target, model, **keywords)
+
+
+def writer_of(server):
+    """The child that has RocksDB open."""
+    children = psutil.Process(server.process.pid).children()
+    return next(child for child in children if any(file.path.endswith("log/LOCK") for file in child.open_files()))
+
+
+class Written:
+    """A real writer process, with the test in the place of a worker."""
+
+    def __init__(self, link, settings, origin):
+        self._link, self.ask, self.settings, self.origin = link, link.ask, settings, origin
+
+    @classmethod
+    @contextlib.contextmanager
+    def running(cls, folder, origin=None, **settings):
+        rows = np.zeros((200, DIM), np.float32)
+        origin = origin or ModelFolder.at(export_items(folder, rows, table={"dtype": "fp32"})).open()
+        (folder / "state").mkdir(exist_ok=True)
+        settings = Settings(
+            path=folder / "models", state_dir=folder / "state", **{"update_index_size": "64KiB"} | settings
+        )
+        with running_writer(settings) as link:
+            yield cls(link, settings, origin)
+
+    def hold(self):
+        return self._link.open_overlay(self.origin, threading.Event())
+
+    def try_to_hold(self):
+        with contextlib.suppress(coldrow.UnavailableError):
+            return self.hold()
+
+    def send(self, value=None, ids=(0,), deletes=None, caller=None):
+        rows = None if value is None else {"item": (ids, np.full((len(ids), DIM), value, np.float32))}
+        request = update_request("", rows, None if deletes is None else {"item": deletes}, None, None)
+        reply = self.ask("update", "items", self.origin.manifest.digest(), request.SerializeToString(), caller=caller)
+        return pb.UpdateResponse.FromString(reply)
+
+    def figures(self):
+        return self.ask("figures")["items"]
+
+    def value(self):
+        """Of row 0."""
+        snapshot = coldrow.open_snapshot(self.ask("snapshot", self.origin, "")["path"])
+        value = snapshot.tables["item"].narrow(0, 0, 1)[0, 0].item()
+        snapshot.clear()
+        return value
+
+    def process(self):
+        log = str(self.settings.state_dir)
+        children = psutil.Process().children()
+        return next(child for child in children if any(file.path.startswith(log) for file in child.open_files()))
+
+
+def export_items(folder, rows, name="items", table=None, **keywords):
+    tables = [coldrow.Table("item", rows, **(table or {}))]
+    return coldrow.export_tables(folder / "models" / name, tables, **keywords)
