@@ -67,7 +67,7 @@ def resident(name: str) -> int:
 def main() -> None:
     task, reply = pickle.load(sys.stdin.buffer), sys.stdout.buffer
     sys.stdout = sys.stderr
-    from ..updates.writer import process as writer
+    from ..updates.writer import process  # noqa: F401
 
     probe = Probe(helper_bytes=resident("RssAnon"))
     from .trials import measure
