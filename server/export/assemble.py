@@ -16,7 +16,7 @@ from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
 from ..graph.stored import InputKind
 from .capture.samples import Samples
 from .capture.trace import TracedDense
-from .distributed.process_group import Team
+from .distributed.process_group import ProcessGroup
 from .distributed.sharded_table import SpreadRows
 from .sharding import TablePlan
 from .verify.check import BundleCheck, Reference
@@ -50,10 +50,10 @@ def assemble(
     contents: Contents,
     shard_dirs: Sequence[str | os.PathLike[str]],
     lineage: Lineage,
-    team: Team | None = None,
+    team: ProcessGroup | None = None,
 ) -> Path:
     """Every rank writes the shards that it holds. The leader does the rest."""
-    team = team or Team()
+    team = team or ProcessGroup()
     team.agree("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
     spread = [plan.source for plan in contents.plans if isinstance(plan.source, SpreadRows)]
     with staged(path, shard_dirs, team) as staging:

@@ -14,14 +14,14 @@ from ..updates.log import UpdateLog
 from ..updates.safeguards import Witness
 from ..updates.snapshots.snapshot import Snapshot
 from ..updates.state_folder import folder_of, lock_state_dir
-from .distributed.process_group import Team
+from .distributed.process_group import ProcessGroup
 from .write.staging import staged
 
 
 def publish(snapshot: Snapshot, path: Path) -> Path:
     """A version that contains the snapshot's updates, and says so."""
     snapshot._require_whole()
-    with staged(path, (), Team()) as staging:
+    with staged(path, (), ProcessGroup()) as staging:
         folding = Folding(staging.path, lambda _: None)
         manifest, _ = folding.run(snapshot._base, snapshot._changes(staging.path), snapshot.update_sequence)
         return staging.publish(manifest.model_copy(update={"created": snapshot.created}))
@@ -54,7 +54,7 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
                 if not log.state.joined and (used := _last_sequence_in(model)) > log.state.sequence:
                     log.skip_to(used)
             sync_folder(draft)
-            with staged(path, (), Team()) as staging:
+            with staged(path, (), ProcessGroup()) as staging:
                 for name in snapshot._base.manifest.files():
                     snapshot._base.link(name, staging.path / name)
                 version = staging.publish(snapshot._base.manifest)

@@ -13,7 +13,7 @@ from ..bundle.manifest import Manifest, ShardSpec, TableSpec
 from ..bundle.plan_file import choices_of
 from ..bundle.row_layout import index_of
 from ..errors import InvalidArgumentError, quoted
-from ..export.distributed.process_group import Team
+from ..export.distributed.process_group import ProcessGroup
 from ..export.write.row_layouts import add_layout
 from ..export.write.staging import staged
 from ..kernels.store import cached_row_bytes
@@ -189,7 +189,7 @@ def _hottest(manifest: Manifest, name: str, sample: Sample) -> HotSet:
 
 
 def _write(bundle: Bundle, orders: Orders, hot: HotSet) -> Path:
-    with staged(bundle.path.parent, (), Team()) as staging:
+    with staged(bundle.path.parent, (), ProcessGroup()) as staging:
         for file in bundle.manifest.files():
             bundle.link(file, staging.path / file, may_point=(bundle.path / file).is_symlink())
         tables = [add_layout(staging, table, orders) for table in bundle.manifest.tables]

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 _PATIENCE = timedelta(hours=24)
 
 
-class Team:
+class ProcessGroup:
     """Without a group it is this process alone. Every rank must make the same calls, inside `guard`."""
 
     def __init__(self, group: Any = None) -> None:
@@ -76,13 +76,13 @@ class Team:
 
 
 @contextlib.contextmanager
-def teamed(training_group: Any) -> Iterator[Team]:
+def teamed(training_group: Any) -> Iterator[ProcessGroup]:
     """The whole job gets a group of its own, as the training group's timeout is too short for writing tables."""
     with contextlib.ExitStack() as stack:
         group = training_group if training_group is not None and training_group.size() > 1 else None
         if group is not None and group.size() == dist.get_world_size():
             group = dist.new_group(backend="gloo", timeout=_PATIENCE)
             stack.callback(dist.destroy_process_group, group)
-        team = Team(group)
+        team = ProcessGroup(group)
         with team.guard():
             yield team

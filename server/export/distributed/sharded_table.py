@@ -10,7 +10,7 @@ from ...errors import ExportError, quoted
 from ..sharding import Rectangle
 from ..sources.rows import FloatRows, row_ranges
 from ..sources.sharded_tensor import Mosaic, Tile
-from .process_group import Team
+from .process_group import ProcessGroup
 
 
 class _Remote:
@@ -30,7 +30,9 @@ class _Remote:
 
 
 class SpreadRows(FloatRows):
-    def __init__(self, table: str, shape: tuple[int, int], tiles: Sequence[Tile], rows: int, team: Team) -> None:
+    def __init__(
+        self, table: str, shape: tuple[int, int], tiles: Sequence[Tile], rows: int, team: ProcessGroup
+    ) -> None:
         own = {Rectangle(top, data.shape[0], left, data.shape[1]): data for (top, left), data in tiles}
         self._team = team
         self._owners: dict[Rectangle, int] = {}

@@ -10,7 +10,7 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_
 
 from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ...errors import ExportError, quoted
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 from ..distributed.sharded_table import SpreadRows
 from ..sharding import choose
 from ..sources.checkpoint import Checkpoint
@@ -22,7 +22,7 @@ from .collection import Collection
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint | None, team: Team) -> None:
+    def __init__(self, checkpoint: Checkpoint | None, team: ProcessGroup) -> None:
         self._checkpoint, self._team = checkpoint, team
         self.from_checkpoint = checkpoint is not None
         self._state = cache(lambda module: module.state_dict())

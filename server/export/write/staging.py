@@ -16,7 +16,7 @@ from ...bundle.documents import crc32c, make_folder, sync_folder, write_file
 from ...bundle.folder import Bundle, ModelFolder, versions_in
 from ...bundle.manifest import MANIFEST_NAME, FileSpec, Manifest
 from ...errors import ColdrowError, ExportError, StorageError
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 
 _PREFIX = ".export-"
 
@@ -78,7 +78,9 @@ class Staging:
 
 
 @contextlib.contextmanager
-def staged(path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], team: Team) -> Iterator[Staging]:
+def staged(
+    path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], team: ProcessGroup
+) -> Iterator[Staging]:
     """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
     model = _local_folder(path)
     if (model / MANIFEST_NAME).exists():

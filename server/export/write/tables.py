@@ -18,7 +18,7 @@ from ...bundle.manifest import ShardSpec, TableSpec
 from ...bundle.table_file import TableWriter
 from ...errors import BundleError
 from ...reports.progress import byte_progress
-from ..distributed.process_group import Team
+from ..distributed.process_group import ProcessGroup
 from ..distributed.sharded_table import SpreadRows
 from ..sharding import Rectangle, TablePlan
 from ..sources.keyed import KeyedRows
@@ -30,7 +30,7 @@ Advance = Callable[[int], None]
 _SCRATCH = ".extremes"
 
 
-def write_tables(staging: Staging, plans: list[TablePlan], team: Team) -> list[TableSpec]:
+def write_tables(staging: Staging, plans: list[TablePlan], team: ProcessGroup) -> list[TableSpec]:
     """Each rank writes its own shards. All return when all are written."""
     stems = {plan.name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:64]}.{n}" for n, plan in enumerate(plans)}
     virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and team.leads]
