@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ...errors import InvalidArgumentError, listed, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
-from ...workload.traces.summary import TraceSummary, summarize
+from ...workload.traces.summary import TraceSummary
 from ...workload.traffic import Requests, Traffic
 from ..client import Client
 from ..connection import result_of
@@ -133,7 +133,7 @@ class CompareClient(Client):
             requests=sent,
             outputs=movements,
             notes=notes,
-            trace=summarize(source.trace) if source.trace else None,
+            trace=source.trace.summarize() if source.trace else None,
         )
 
     def _answer(self, method: str, message: Any, version: int) -> Result:

@@ -1,12 +1,11 @@
-"""A report as one HTML page that needs no scripts and no network."""
+"""A load test's report as an HTML page."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from html import escape
-from importlib import resources
-from string import Template
 
+from ...reports.page import document, table_figure
 from ...reports.plots import Point, Series, line_chart
-from ...workload.traces import summary as trace_summary
+from ...workload.traces.summary import trace_figure
 from . import summary
 from .results import Report, Step
 from .summary import figure
@@ -31,51 +30,6 @@ def render(report: Report) -> str:
         charts=_charts(report),
         tables=table_figure("Steps, in the order run", _table(report), _STEPS_CAPTION) + trace_figure(report.trace),
     )
-
-
-def document(
-    title: str,
-    facts: str,
-    verdict: str,
-    tiles: Mapping[str, str],
-    notes: Iterable[str],
-    charts: Iterable[tuple[str, ...]],
-    tables: str,
-) -> str:
-    """A chart is a title, its HTML, a caption, and what to say if it is empty. `tables` is HTML too."""
-    items = "".join(f"<li>{escape(line)}</li>" for line in notes)
-    return Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
-        title=escape(title),
-        facts=escape(facts),
-        verdict=escape(verdict),
-        tiles="".join(f"<div><b>{value}</b>{name}</div>" for name, value in tiles.items()),
-        notes=f'<ul class="notes">{items}</ul>' if items else "",
-        charts="".join(
-            f"<figure><h2>{name}</h2>{chart}<figcaption>{caption if chart else empty}</figcaption></figure>"
-            for name, chart, caption, empty in charts
-        ),
-        tables=tables,
-    )
-
-
-def table_figure(title: str, rows: str, caption: str = "") -> str:
-    table = f'<div class="scroll"><table>{rows}</table></div>'
-    return f'<figure class="wide"><h2>{title}</h2>{table}<figcaption>{caption}</figcaption></figure>'
-
-
-def table_rows(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        texts = (f"{cell:,}" if type(cell) is int else str(cell) for cell in cells)
-        return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
-
-    return row("th", [header.lstrip(">") for header in headers]) + "".join(row("td", own) for own in rows)
-
-
-def trace_figure(trace: trace_summary.TraceSummary | None) -> str:
-    if trace is None:
-        return ""
-    caption = escape(" ".join([trace.title, *trace.notes]))
-    return table_figure("The trace", table_rows(trace_summary.HEADERS, trace.rows), caption)
 
 
 def _tiles(step: Step | None) -> dict[str, str]:

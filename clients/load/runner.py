@@ -13,7 +13,6 @@ import numpy as np
 
 from ...errors import ColdrowError, InvalidArgumentError
 from ...protos import coldrow_v1_pb2 as pb
-from ...workload.traces.summary import summarize
 from ...workload.traffic import Requests, Traffic, trace_notes
 from ..admin import AdminClient, Metrics
 from .results import Reading, Report, ServerCost, Step, load_name
@@ -75,7 +74,7 @@ class LoadRunner:
                 traffic=traffic,
                 processes=processes,
                 connections=connections,
-                trace=summarize(requests.trace) if requests.trace else None,
+                trace=requests.trace.summarize() if requests.trace else None,
             )
             self._traffic_notes = requests.notes()
             keywords = {**connection, "connections": connections, "timeout": timeout}

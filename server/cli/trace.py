@@ -21,13 +21,12 @@ def trace(
 ) -> None:
     """Read a whole trace, and show each feature's column, base and first ids."""
     from ..workload.traces.reader import Trace
-    from ..workload.traces.summary import summarize
 
     chosen = [item.partition("=")[0].strip() for item in items_of(trace_columns) if "=" in item]
     if not (names := list(dict.fromkeys(items_of(features) or chosen))):
         # Not every column: a real log has labels, times and prices too.
         raise InvalidArgumentError("Name the columns that hold ids, as in --features user,item.")
-    summary = summarize(Trace(file, names, format=trace_format, columns=trace_columns), whole=True)
+    summary = Trace(file, names, format=trace_format, columns=trace_columns).summarize(whole=True)
     if absent := [name for name in names if name not in summary.features]:
         summary.notes.append(f"It has no column for {listed(absent)}. Choose columns with --trace-columns.")
     print(summary.model_dump_json(indent=1) if as_json else summary)

@@ -25,13 +25,16 @@ from ..export.sharding import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, c
 
 # Compaction rewrites whole shards, and a version is copied a shard at a time.
 _MOST_SHARD_BYTES = 8 << 30
-_SPREAD_FROM_BYTES = 64 << 20
+_LEAST_BYTES_TO_SHARD = 64 << 20
 _SLOT_BYTES = 16
 _PRUNING_BYTES = 4
 
 
-def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], places: int) -> Manifest:
-    """`source` is a module or a list of TorchRec's configs. Large tables are cut evenly over `places` disks."""
+def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], disks: int) -> Manifest:
+    """Makes the manifest of `source`, a module or a list of TorchRec's configs.
+
+    Large tables are sharded evenly over the given number of `disks`.
+    """
     is_module = hasattr(source, "named_modules")
     configs, dense_bytes, remap_bytes = _of_module(source) if is_module else (_of_list(source), 0, 0)
     for option, names in (("dtype", dtype), ("rows", stored_rows)):
@@ -39,13 +42,13 @@ def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], plac
     tables: list[TableSpec] = []
     embeddings = []
     for name, config in configs.items():
-        row_type = (dtype.get(name) if isinstance(dtype, Mapping) else dtype) or _own_type(config)
+        row_type = (dtype.get(name) if isinstance(dtype, Mapping) else dtype) or _row_type_of(config)
         row_type = choose(row_type, ROW_TYPES, f"The dtype of table {quoted(name)}")
-        tables.append(_table(len(tables), name, config, row_type, stored_rows.get(name), places))
+        tables.append(_table(len(tables), name, config, row_type, stored_rows.get(name), disks))
         pooling: Pooling = "sum" if hasattr(config, "pooling") else "none"
         for feature in config.feature_names or [config.name]:
             embeddings.append(EmbeddingSpec(name=f"{feature}@{name}", feature=feature, table=name, pooling=pooling))
-    features = [FeatureSpec(name=name) for name in dict.fromkeys(own.feature for own in embeddings)]
+    features = [FeatureSpec(name=name) for name in dict.fromkeys(spec.feature for spec in embeddings)]
     weights = FileSpec(file="dense", size_bytes=dense_bytes, crc32c=0)
     graph = FileSpec(file="graph", size_bytes=0, crc32c=0)
     dense = DenseSpec(graph=graph, weights=weights, inputs=[], outputs=[], batchable=True) if dense_bytes else None
@@ -56,7 +59,7 @@ def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], plac
 
 
 def with_stored_rows(manifest: Manifest, stored_rows: Mapping[str, int]) -> Manifest:
-    """A bundle's manifest once its virtual tables have grown to that many rows."""
+    """Returns the manifest that a bundle would have once its virtual tables have grown to `stored_rows`."""
     check_table_names("rows", stored_rows, [table.name for table in manifest.tables])
     tables = list(manifest.tables)
     for number, table in enumerate(manifest.tables):
@@ -87,19 +90,19 @@ def _of_module(model: Any) -> tuple[dict[str, Any], int, int]:
     model = unwrapped(model)
     found = find_collections(model)
     configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
-    sparse = {id(own) for c in found for own in (*c.module.parameters(), *c.module.buffers())}
-    dense = sum(own.nbytes for own in (*model.parameters(), *model.buffers()) if id(own) not in sparse)
+    sparse = {id(tensor) for c in found for tensor in (*c.module.parameters(), *c.module.buffers())}
+    dense = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in sparse)
     slots = sum(config.num_embeddings for c in found if c.collisions is not None for config in c.configs.values())
     return configs, dense, _SLOT_BYTES * slots
 
 
-def _own_type(config: Any) -> str:
+def _row_type_of(config: Any) -> str:
     """A quantized module keeps its type. Floats become the default."""
     name = str(getattr(getattr(config, "data_type", None), "name", "")).lower()
     return name if name in ("int8", "int4", "int2") else DEFAULT_ROW_TYPE
 
 
-def _table(number: int, name: str, config: Any, dtype: RowType, stored: Any, places: int) -> TableSpec:
+def _table(number: int, name: str, config: Any, dtype: RowType, stored: Any, disks: int) -> TableSpec:
     dim, virtual = config.embedding_dim, getattr(config, "use_virtual_table", False)
     if stored is not None and not virtual:
         raise InvalidArgumentError(
@@ -117,7 +120,7 @@ def _table(number: int, name: str, config: Any, dtype: RowType, stored: Any, pla
         raise InvalidArgumentError(f"The dimension of table {quoted(name)} does not divide into {dtype}. Choose int8.")
     rows = int(rows)
     size_bytes = rows * row_bytes(dtype, dim)
-    count = 1 if size_bytes < _SPREAD_FROM_BYTES else places * -(-size_bytes // (places * _MOST_SHARD_BYTES))
+    count = 1 if size_bytes < _LEAST_BYTES_TO_SHARD else disks * -(-size_bytes // (disks * _MOST_SHARD_BYTES))
     count, shards = min(count, MAX_SHARDS), []
     for index in range(count):
         first, end = (min(rows, -(-rows // count) * n) for n in (index, index + 1))

@@ -1,4 +1,7 @@
-"""`coldrow.lay_out`: a version whose rows lie as a trace reads them, and whose first start is warm."""
+"""`coldrow.lay_out` adds a version in which rows that a trace reads together share pages on disk.
+
+The version also lists the trace's hottest rows, so that a server's first start has a warm cache.
+"""
 
 import dataclasses
 import os
@@ -23,8 +26,8 @@ from ..sizes import parse_size
 from ..workload.traces.summary import TraceSummary
 from .partition import page_order
 from .plan import DEFAULT_BATCH, traffic_of
-from .replay import Orders, Replay, ssd_shards, within
-from .sample import Sample, Uses, traced
+from .replay import Orders, Replay, ssd_shards, uses_in_shard
+from .sample import Sample, Uses, traced_sample
 
 _LEARNED_SHARE = 0.8
 _LEAST_SAMPLES = 100
@@ -34,7 +37,7 @@ _MOST_SEEDS = 1 << 22
 
 
 class TableLayout(NamedTuple):
-    """Reads are those of a request, on the part of the trace that the layout has not seen."""
+    """What a layout does for one table. Reads are per request, on the part of the trace that it was not made from."""
 
     reads_before: float
     reads_after: float
@@ -71,7 +74,9 @@ def lay_out(
     choices = choices_of(plan)
     if not bundle.path.name.isdecimal():
         raise InvalidArgumentError(f"{bundle.path} is a bundle on its own. Move it to MODEL/1, and give MODEL.")
-    tables = [t.model_copy(update={"shards": [_plain(shard) for shard in t.shards]}) for t in bundle.manifest.tables]
+    tables = [
+        t.model_copy(update={"shards": [_without_layout(shard) for shard in t.shards]}) for t in bundle.manifest.tables
+    ]
     plain = bundle.manifest.model_copy(update={"tables": tables, "hot_set": None})
     _require_newest(bundle)
     plain.check_storage(choices.storages)
@@ -83,7 +88,7 @@ def lay_out(
         )
     cache_bytes = int(_CACHE_SHARE * manifest.stored_bytes("ssd")) if cache_size is None else parse_size(cache_size)
     traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
-    sample = traced(bundle.name, manifest, bundle, traffic, draws_others=False)
+    sample = traced_sample(bundle.name, manifest, bundle, traffic, draws_others=False)
     assert sample.trace
     on_trace(sample.trace)
     if sample.samples < max(_LEAST_SAMPLES, 5 * batch):
@@ -91,8 +96,8 @@ def lay_out(
             f"{trace} has {sample.samples} samples. Learning and judging a layout takes at least "
             f"{max(_LEAST_SAMPLES, 5 * batch)}, and several for each row that matters."
         )
-    orders, figures = _judged({bundle.name: manifest}, sample, cache_bytes)
-    hot = _hottest(manifest, bundle.name, sample)
+    orders, figures = _choose_orders({bundle.name: manifest}, sample, cache_bytes)
+    hot = _hot_set_of(manifest, bundle.name, sample)
     version = _write(dataclasses.replace(bundle, manifest=plain), orders, hot)
     return Layout(version, figures, sum(len(ids) for ids, _ in hot.tables.values()), sample.notes)
 
@@ -105,20 +110,23 @@ def _require_newest(bundle: Bundle) -> None:
         )
 
 
-def _plain(shard: ShardSpec) -> ShardSpec:
+def _without_layout(shard: ShardSpec) -> ShardSpec:
     return shard.model_copy(update={"layout": None})
 
 
-def _judged(manifests: dict[str, Manifest], sample: Sample, cache_bytes: int) -> tuple[Orders, dict[str, TableLayout]]:
+def _choose_orders(
+    manifests: dict[str, Manifest], sample: Sample, cache_bytes: int
+) -> tuple[Orders, dict[str, TableLayout]]:
+    """Orders each shard's rows from the trace's start, and keeps the orders that save reads on the rest of it."""
     unseen_from = int(sample.samples * _LEARNED_SHARE)
     seen, shards = sample.before(unseen_from), list(ssd_shards(manifests))
-    cached_from = _cached_from(seen, manifests, cache_bytes)
+    most_uses = _most_uses_of_a_cold_row(seen, manifests, cache_bytes)
     orders = {}
     for key, table, shard in shards:
         rows_a_page = geometry_of(table, shard).rows_per_block
         if not table.virtual and rows_a_page > 1:
-            uses = within(seen.uses[key], table, shard)
-            if len(order := _order(uses, sample.batch, rows_a_page, cached_from) - shard.first_row):
+            uses = uses_in_shard(seen.uses[key], table, shard)
+            if len(order := _shard_order(uses, sample.batch, rows_a_page, most_uses) - shard.first_row):
                 orders[shard.file_id] = order
     sizes = {
         shard.file_id: len(index_of(orders[shard.file_id], shard.rows))
@@ -129,7 +137,9 @@ def _judged(manifests: dict[str, Manifest], sample: Sample, cache_bytes: int) ->
     while True:
         smaller = max(0, cache_bytes - sum(sizes[file_id] for file_id in orders))
         after = Replay(manifests, sample, orders, unseen_from).reads_by_file(smaller)
-        kept = {own: order for own, order in orders.items() if after[own] < (1 - _LEAST_GAIN) * before[own]}
+        kept = {
+            file_id: order for file_id, order in orders.items() if after[file_id] < (1 - _LEAST_GAIN) * before[file_id]
+        }
         if len(kept) == len(orders):
             if not orders or sum(after.values()) < sum(before.values()):
                 break
@@ -137,39 +147,39 @@ def _judged(manifests: dict[str, Manifest], sample: Sample, cache_bytes: int) ->
         orders = kept
     figures = {}
     for key, table in {key: table for key, table, _ in shards}.items():
-        files = [shard.file_id for own, _, shard in shards if own == key]
-        rows = sum(len(orders[own]) for own in files if own in orders)
+        files = [shard.file_id for table_key, _, shard in shards if table_key == key]
+        rows = sum(len(orders[file_id]) for file_id in files if file_id in orders)
         figures[table.name] = TableLayout(
-            sum(before[own] for own in files),
-            sum(after[own] for own in files),
+            sum(before[file_id] for file_id in files),
+            sum(after[file_id] for file_id in files),
             rows,
-            sum(sizes[own] for own in files if own in orders),
-            "" if rows else _why_none(table, sample.uses[key]),
+            sum(sizes[file_id] for file_id in files if file_id in orders),
+            "" if rows else _why_no_layout(table, sample.uses[key]),
         )
     return orders, figures
 
 
-def _cached_from(sample: Sample, manifests: dict[str, Manifest], cache_bytes: int) -> int:
+def _most_uses_of_a_cold_row(sample: Sample, manifests: dict[str, Manifest], cache_bytes: int) -> int:
     """Rows that are asked for more often than this fill half of the cache, and will hardly ever be read."""
     counts, sizes = [np.zeros(1, np.int64)], [np.array([cache_bytes])]
     for key, table, shard in ssd_shards(manifests):
-        counts.append(np.unique(within(sample.uses[key], table, shard).rows, return_counts=True)[1])
+        counts.append(np.unique(uses_in_shard(sample.uses[key], table, shard).rows, return_counts=True)[1])
         sizes.append(np.full(len(counts[-1]), cached_row_bytes(table, shard) + BOOKKEEPING_BYTES))
     order = np.argsort(-(joined := np.concatenate(counts)))
     last = np.concatenate(sizes)[order].cumsum().searchsorted(cache_bytes / 2)
     return max(8, int(joined[order[last]]))
 
 
-def _order(uses: Uses, batch: int, rows_a_page: int, cached_from: int) -> np.ndarray:
-    """Where samples have one id each, what is read together is a request."""
+def _shard_order(uses: Uses, batch: int, rows_a_page: int, most_uses: int) -> np.ndarray:
+    """Groups the rows that miss the cache by bag, or by request where samples have about one id each."""
     _, numbers, counts = np.unique(uses.rows, return_inverse=True, return_counts=True)
-    missed = counts[numbers] <= cached_from
+    missed = counts[numbers] <= most_uses
     has_bags = len(uses.rows) >= 2 * len(np.unique(uses.samples))
     bags = uses.samples if has_bags else uses.samples // batch
     return page_order(uses.rows[missed], bags[missed], rows_a_page) if missed.any() else uses.rows[:0]
 
 
-def _why_none(table: TableSpec, uses: Uses) -> str:
+def _why_no_layout(table: TableSpec, uses: Uses) -> str:
     if table.virtual:
         return "it is virtual"
     if not len(uses.rows):
@@ -177,7 +187,7 @@ def _why_none(table: TableSpec, uses: Uses) -> str:
     return "a row fills a page" if geometry_of(table, table.shards[0]).rows_per_block == 1 else "it would save no reads"
 
 
-def _hottest(manifest: Manifest, name: str, sample: Sample) -> HotSet:
+def _hot_set_of(manifest: Manifest, name: str, sample: Sample) -> HotSet:
     on_ssd = {key for key, _, _ in ssd_shards({name: manifest})}
     counted = {
         key[1]: np.unique(sample.ids.get(key, sample.uses[key].rows), return_counts=True) for key in sorted(on_ssd)

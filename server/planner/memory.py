@@ -14,8 +14,8 @@ from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
 from ..updates.overlay.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.safeguards import RESERVE_BYTES
 from ..workload.traffic import Traffic
+from .estimate import Item
 from .probe import Probe
-from .result import Item
 from .sample import rates_of
 
 _MIB = 1 << 20
@@ -25,13 +25,13 @@ _SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worke
 _TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
 _SORTING_SHARE = 1.6  # Of the overlay's index, when half of it is folded in.
 _FOLDING_BYTES = 16 * _MIB
-_REPACKING_BYTES = 40  # For each row that a layout copies.
+_REPACKING_BYTES = 40  # The memory that compaction takes for each row that a layout copies.
 _DENSE_RUNTIME_BYTES = 40 * _MIB  # PyTorch's operators, where there is no dense part to try.
 _MARGIN_SHARE = 0.03
 _REQUESTS_SHARE = 0.05  # Beyond full queues, for large requests, unread replies and connections.
 _LEAST_REQUEST_BYTES = 24 * _MIB
 _BATCH_SPARE_BYTES = 4 * _MIB
-_QUEUED_COPIES = 3  # gRPC's, the message, and its arrays.
+_QUEUED_COPIES = 3  # A queued request is held by gRPC, as a message and as arrays.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Costs:
 
     @property
     def request_memory_bytes(self) -> int:
-        """Of one worker."""
+        """The memory that one worker may use for queued requests and unread replies."""
         full_queue = max(_LEAST_REQUEST_BYTES, _QUEUED_COPIES * self.settings.max_queue * self.request_bytes)
         return (
             self.settings.request_memory
@@ -68,7 +68,7 @@ class Costs:
         return self.probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes) + _BATCH_SPARE_BYTES
 
     def peak(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> int:
-        """Without what is kept free."""
+        """The bytes in use while serving, without the items that are only kept free."""
         return sum(item.bytes for item in self.items(manifests, cache_bytes) if not item.reserved)
 
     def items(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> list[Item]:
@@ -81,9 +81,11 @@ class Costs:
         listing = cache_bytes // (row_bytes + BOOKKEEPING_BYTES) * LISTING_BYTES if row_bytes else 0
         index_bytes = cache_bytes * 16 // (row_bytes + BOOKKEEPING_BYTES + 8) if row_bytes else 0
         filled = min(cache_bytes, index_bytes + self.useful_cache_bytes(manifests))
-        lanes = workers * settings.lanes(probe.has_gpu)
-        unprobed = [own.dense for name, own in manifests.items() if own.dense and name not in probe.dense_bytes]
-        dense = sum(probe.dense_bytes.values()) + sum(2 * own.weights.size_bytes for own in unprobed)
+        batch_threads = workers * settings.lanes(probe.has_gpu)
+        unprobed = [
+            manifest.dense for name, manifest in manifests.items() if manifest.dense and name not in probe.dense_bytes
+        ]
+        dense = sum(probe.dense_bytes.values()) + sum(2 * spec.weights.size_bytes for spec in unprobed)
         helpers = self.updates + (workers > 1)
         serving = {
             "Tables in DRAM": held["rows"] + (0 if probe.has_gpu else held["cuda"]),
@@ -94,13 +96,13 @@ class Costs:
             "Layouts' indexes": held["layouts"],
             "Id remappings": held["remaps"] // REMAP_COPIES,
             "Dense part": workers * dense + (_DENSE_RUNTIME_BYTES if unprobed else 0),
-            "Batches in flight": lanes * (self.batch_bytes(manifests) - _BATCH_SPARE_BYTES),
+            "Batches in flight": batch_threads * (self.batch_bytes(manifests) - _BATCH_SPARE_BYTES),
             "I/O buffers": workers * READS_IN_FLIGHT * _largest_block(manifests),
             "Updated rows' index": held["overlay"],
             "RocksDB's memtables and block cache": self.updates
             * len(manifests)
             * (2 * MEMTABLE_BYTES + BLOCK_CACHE_BYTES),
-            "Compaction": sum(self._compaction(own, listing) for own in manifests.values()),
+            "Compaction": sum(self._compaction_bytes(manifest, listing) for manifest in manifests.values()),
             "Runtime: Python, PyTorch and gRPC": probe.program_bytes + probe.server_bytes + _SERVING_BYTES,
             "Other workers' runtimes": (workers - 1) * (probe.server_bytes + _SERVING_BYTES),
             "Writer and supervisor processes": helpers * probe.helper_bytes + bool(helpers) * _TRACKER_BYTES,
@@ -111,39 +113,44 @@ class Costs:
             "Growth of virtual tables": self.growth_bytes(manifests),
             "More row cache, for later tables": cache_bytes - filled,
             "Full queues, large requests and connections": workers * self.request_memory_bytes
-            + lanes * _BATCH_SPARE_BYTES,
+            + batch_threads * _BATCH_SPARE_BYTES,
             "Margin": self.margin_bytes,
         }
-        return _itemized(serving, reserved)
+        return _as_items(serving, reserved)
 
     @property
     def margin_bytes(self) -> int:
         return int(_MARGIN_SHARE * self.budget_bytes)
 
     def budget_for(self, total_bytes: int) -> int:
-        """The budget that a total needs, with the shares that follow its own size."""
+        """The smallest budget that holds `total_bytes`, given that the margin and request memory grow with it."""
         share = _MARGIN_SHARE + self._requests_share
         return int((total_bytes - share * self.budget_bytes) / (1 - share))
 
     def swap_bytes(self, manifests: Mapping[str, Manifest]) -> int:
-        """Models swap one at a time."""
+        """The room for a second version of the largest model. Models swap one at a time."""
         return max(self.held_bytes(manifest) for manifest in manifests.values())
 
     def growth_bytes(self, manifests: Mapping[str, Manifest]) -> int:
-        """Enough for their indexes to grow by half, and by two overlays of new ids, a swap included."""
-        if not (self.updates and any(table.virtual for own in manifests.values() for table in own.tables)):
+        """The room for virtual tables' indexes to grow by half and by two overlays of new ids, a swap included."""
+        if not (self.updates and any(table.virtual for manifest in manifests.values() for table in manifest.tables)):
             return 0
-        indexes = sum(own.size_bytes for m in manifests.values() for own in holdings(m) if own.kind == "virtual")
+        indexes = sum(
+            holding.size_bytes for m in manifests.values() for holding in holdings(m) if holding.kind == "virtual"
+        )
         return indexes + self.overlay_bytes // 4
 
     def held_bytes(self, manifest: Manifest) -> int:
-        return sum(own.size_bytes for own in holdings(manifest, self.settings.workers, self.overlay_bytes))
+        return sum(holding.size_bytes for holding in holdings(manifest, self.settings.workers, self.overlay_bytes))
 
     def total(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> int:
         return sum(item.bytes for item in self.items(manifests, cache_bytes))
 
     def room_for_cache(self, manifests: Mapping[str, Manifest]) -> int:
-        """Negative if the rest does not fit. The total is nearly linear in the cache's size."""
+        """The largest cache that fits the budget, which is negative if the other items alone do not fit.
+
+        The search starts from a straight line, as the total is nearly linear in the cache's size.
+        """
         rest, probe_bytes = self.total(manifests, 0), 1 << 34
         slope = (self.total(manifests, probe_bytes) - rest) / probe_bytes
         room = int((self.budget_bytes - rest) / slope)
@@ -152,8 +159,8 @@ class Costs:
         return room
 
     def useful_cache_bytes(self, manifests: Mapping[str, Manifest]) -> int:
-        """One that holds every row that could come through it."""
-        shards = [(t, s) for own in manifests.values() for t in own.tables for s in t.held_shards()]
+        """The size of a cache that holds every row on SSD and every updated row. A larger one gains nothing."""
+        shards = [(t, s) for manifest in manifests.values() for t in manifest.tables for s in t.held_shards()]
         sizes = [cached_row_bytes(*pair) + AMPLE_BOOKKEEPING_BYTES for pair in shards]
         stored = sum(s.rows * size for (_, s), size in zip(shards, sizes, strict=True) if s.storage == "ssd")
         return int(1.15 * stored) + len(manifests) * self.overlay_bytes // _CHANGE_BYTES * max(sizes, default=0)
@@ -168,15 +175,15 @@ class Costs:
             "Update log": self.updates * (len(manifests) * self.settings.update_log_size + RESERVE_BYTES),
             "Updated rows, at most": len(manifests) * overlays,
         }
-        return _itemized(
+        return _as_items(
             serving, {"The next version": rows + small, "The next compaction": serving["Compacted tables"]}
         )
 
-    def _compaction(self, manifest: Manifest, listing: int) -> int:
+    def _compaction_bytes(self, manifest: Manifest, listing: int) -> int:
         """The writer sorts the changes and lets go of them. Then the server swaps to the new tables."""
         if not self.updates:
             return 0
-        renewed = sum(own.size_bytes for own in holdings(manifest) if own.kind not in ("dense", "remaps"))
+        renewed = sum(holding.size_bytes for holding in holdings(manifest) if holding.kind not in ("dense", "remaps"))
         copies = max((s.layout.rows for table in manifest.tables for s in table.held_shards() if s.layout), default=0)
         sorting = int(_SORTING_SHARE * self.overlay_bytes) + _REPACKING_BYTES * copies
         return _FOLDING_BYTES + max(sorting, renewed + listing + self.overlay_bytes // 3)
@@ -197,7 +204,7 @@ def costs_of(
     return Costs(settings, probe, updates, int(traffic.batch * 8 * (ids + bags)), int(samples * ids), budget_bytes)
 
 
-def _itemized(serving: Mapping[str, int], reserved: Mapping[str, int]) -> list[Item]:
+def _as_items(serving: Mapping[str, int], reserved: Mapping[str, int]) -> list[Item]:
     return [Item(name=n, bytes=size, reserved=n in reserved) for n, size in {**serving, **reserved}.items() if size > 0]
 
 

@@ -12,7 +12,7 @@ _MOVING_SHARE = 0.6  # If all rows moved at once, two that attract each other wo
 
 
 def page_order(rows: np.ndarray, bags: np.ndarray, rows_a_page: int) -> np.ndarray:
-    """The distinct `rows` in their new order. `bags` has the bag of each."""
+    """Returns the distinct `rows` in their new order. `bags[i]` is the bag in which `rows[i]` was looked up."""
     distinct, vertices = np.unique(rows, return_inverse=True)
     count, random = len(distinct), np.random.default_rng(0)
     bags, vertices = np.divmod(np.unique(np.unique(bags, return_inverse=True)[1] * count + vertices), max(1, count))
@@ -23,8 +23,8 @@ def page_order(rows: np.ndarray, bags: np.ndarray, rows_a_page: int) -> np.ndarr
         parts[order] = np.repeat(np.arange(len(sizes)), sizes)
         # A bag that has been cut counts as one in each part, and one with a single row there tells nothing.
         _, bags, bag_sizes = np.unique(bags * len(sizes) + parts[vertices], return_inverse=True, return_counts=True)
-        telling = bag_sizes[bags] > 1
-        bags, vertices = bags[telling], vertices[telling]
+        informative = bag_sizes[bags] > 1
+        bags, vertices = bags[informative], vertices[informative]
         left_sizes = np.minimum(sizes, -(-sizes // (2 * rows_a_page)) * rows_a_page)
         cut = _Cut(vertices, bags, parts, starts + left_sizes, random)
         scores = cut.smoothed(scores)
@@ -36,7 +36,7 @@ def page_order(rows: np.ndarray, bags: np.ndarray, rows_a_page: int) -> np.ndarr
 
 
 class _Cut:
-    """Of all parts at once. In the order that it gives, a part's right side starts at its `middle`."""
+    """Bisects all parts at once. In the order that it returns, each part's right side starts at its `middle`."""
 
     def __init__(
         self,
@@ -65,8 +65,8 @@ class _Cut:
         for _ in range(_REFINEMENTS):
             is_right = np.empty(len(order), bool)
             is_right[order] = np.arange(len(order)) >= self._middles
-            own = is_right[self._vertices]
-            on_right = np.bincount(self._bags, own).astype(np.int64)[self._bags] - own
+            entry_is_right = is_right[self._vertices]
+            on_right = np.bincount(self._bags, entry_is_right).astype(np.int64)[self._bags] - entry_is_right
             pulls = self._by_vertex(gains[on_right] - gains[self._bag_sizes[self._bags] - 1 - on_right])
             stays = self._random.random(len(order)) > _MOVING_SHARE
             order = self._sorted(np.where(stays, np.where(is_right, 1e6, -1e6), pulls + 1e-3 * scores))

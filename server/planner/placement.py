@@ -13,8 +13,9 @@ from .replay import Replay
 from .sample import Sample, TableKey
 
 LEAST_CACHE_BYTES = 8 << 20
-_ROOMY_CACHE_BYTES = 1 << 30  # Where there is room, for the tables that later versions and models may bring.
-# Of the room that is left with every table on SSD. Each is tried as the part that whole tables take.
+# The cache gets up to this much where there is room, for tables that later versions and models may bring.
+_ROOMY_CACHE_BYTES = 1 << 30
+# The shares of the spare memory that are tried for whole tables in DRAM. The cache gets the rest.
 _RESIDENT_SHARES = (0, 1 / 256, 1 / 32, 1 / 8, 1 / 3, 2 / 3, 1)
 _READS_TOLERANCE = 1.02  # A table in DRAM is looked up faster than a cached one, so it wins a tie.
 _CUDA_CONTEXT_BYTES = 1 << 30
@@ -31,49 +32,56 @@ def place(
     hbm_bytes: int,
     cache_bytes: int | None,
 ) -> tuple[Manifests, int]:
-    """Moves the `free` tables. With `cache_bytes`, that is the cache's size."""
+    """Returns the manifests with a storage chosen for each of the `free` tables, and the cache's size.
+
+    If `cache_bytes` is given, the cache has that size.
+    """
     tables = {(name, table.name): table for name, manifest in manifests.items() for table in manifest.tables}
     sizes = {key: sum(map(tables[key].shard_bytes, tables[key].held_shards())) for key in free}
     hottest = sorted(free, key=lambda key: (-rates[key] / max(1, sizes[key]), sizes[key]))
     placed = _moved(manifests, hottest, "ssd")
 
-    def spare(own: Manifests) -> int:
+    def spare_bytes(option: Manifests) -> int:
         """The bytes that are left beside the smallest cache that will do."""
-        least = min(LEAST_CACHE_BYTES, costs.useful_cache_bytes(own)) if cache_bytes is None else cache_bytes
-        return costs.budget_bytes - costs.total(own, least)
+        least = min(LEAST_CACHE_BYTES, costs.useful_cache_bytes(option)) if cache_bytes is None else cache_bytes
+        return costs.budget_bytes - costs.total(option, least)
 
-    if (room := spare(placed)) < 0:
-        raise _refusal(placed, costs, -room, cache_bytes)
+    if (room := spare_bytes(placed)) < 0:
+        raise _does_not_fit_error(placed, costs, -room, cache_bytes)
     if hbm_bytes:
         gpu_room = _room_on_gpu(placed, costs, hbm_bytes)
         suited = [key for key in hottest if _suits_gpu(tables[key])]
-        # They pass through DRAM, where half of the room stays for the cache.
+        # GPU tables pass through DRAM, where half of the room stays for the cache.
         on_gpu = _first_within(suited, sizes, min(gpu_room, room // 2) if sum(sizes.values()) > room else gpu_room)
         placed, hottest = _moved(placed, on_gpu, "cuda"), [key for key in hottest if key not in on_gpu]
-        room = spare(placed)
+        room = spare_bytes(placed)
 
-    def cache_of(own: Manifests) -> int:
+    def cache_size_for(option: Manifests) -> int:
         if cache_bytes is not None:
             return cache_bytes
-        most = max(0, costs.room_for_cache(own))
-        return min(most, max(costs.useful_cache_bytes(own), min(_ROOMY_CACHE_BYTES, most // 2)))
+        most = max(0, costs.room_for_cache(option))
+        return min(most, max(costs.useful_cache_bytes(option), min(_ROOMY_CACHE_BYTES, most // 2)))
 
     everything = _moved(placed, hottest, "cpu")
-    if spare(everything) >= 0 and not any(own.stored_bytes("ssd") for own in everything.values()):
-        return everything, cache_of(everything)
+    if spare_bytes(everything) >= 0 and not any(manifest.stored_bytes("ssd") for manifest in everything.values()):
+        return everything, cache_size_for(everything)
     # A table in DRAM needs its size twice, for a swap.
     choices = dict.fromkeys(tuple(_first_within(hottest, sizes, int(room * share / 2))) for share in _RESIDENT_SHARES)
-    options = [own for own in (_moved(placed, keys, "cpu") for keys in choices) if spare(own) >= 0] or [placed]
+    options = [option for option in (_moved(placed, keys, "cpu") for keys in choices) if spare_bytes(option) >= 0] or [
+        placed
+    ]
     if len(options) > 1:
-        reads = [Replay(own, sample()).run(cache_of(own)).reads_a_request for own in options]
-        options = [own for own, count in zip(options, reads, strict=True) if count <= _READS_TOLERANCE * min(reads)]
-    return options[-1], cache_of(options[-1])
+        reads = [Replay(option, sample()).run(cache_size_for(option)).reads_a_request for option in options]
+        options = [
+            option for option, count in zip(options, reads, strict=True) if count <= _READS_TOLERANCE * min(reads)
+        ]
+    return options[-1], cache_size_for(options[-1])
 
 
 def hbm_needed(manifests: Manifests, costs: Costs) -> int:
-    """With room for a swap."""
-    dense = sum(own.dense.weights.size_bytes for own in manifests.values() if own.dense)
-    rows = sum(own.stored_bytes("cuda") for own in manifests.values())
+    """The GPU memory that all workers need, with room for a second version during a swap."""
+    dense = sum(manifest.dense.weights.size_bytes for manifest in manifests.values() if manifest.dense)
+    rows = sum(manifest.stored_bytes("cuda") for manifest in manifests.values())
     return costs.settings.workers * (_CUDA_CONTEXT_BYTES + 2 * (dense + rows))
 
 
@@ -106,12 +114,14 @@ def _moved(manifests: Manifests, keys: Collection[TableKey], storage: Storage) -
     }
 
 
-def _refusal(manifests: Manifests, costs: Costs, lacking: int, cache_bytes: int | None) -> ResourceExhaustedError:
+def _does_not_fit_error(
+    manifests: Manifests, costs: Costs, lacking: int, cache_bytes: int | None
+) -> ResourceExhaustedError:
     settings, cache = costs.settings, LEAST_CACHE_BYTES if cache_bytes is None else cache_bytes
     needed = costs.budget_for(costs.budget_bytes + lacking)
     largest = sorted(costs.items(manifests, cache), key=lambda item: -item.bytes)[:4]
     saved = functools.partial(_saved, costs, manifests, cache)
-    resident = [(name, t.name) for name, own in manifests.items() for t in own.tables if t.storage != "ssd"]
+    resident = [(name, t.name) for name, manifest in manifests.items() for t in manifest.tables if t.storage != "ssd"]
     index_bytes = settings.update_index_size // 4
     remedies = {
         f"--storage TABLE=ssd in a plan, for {listed((table for _, table in resident), 5)},": (

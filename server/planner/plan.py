@@ -1,4 +1,4 @@
-"""`coldrow.plan`."""
+"""`coldrow.plan` fits a model into a memory budget, and estimates its hit rate and speed."""
 
 import dataclasses
 import functools
@@ -22,12 +22,13 @@ from ..system.limits import host_memory, memory_limit, usable_cores
 from ..workload.traffic import Traffic
 from . import speed
 from .configs import draft_manifest, with_stored_rows
+from .estimate import Estimate, Item, Point, Speed, TableFigures
 from .memory import Costs, costs_of
 from .placement import hbm_needed, place
 from .probe import Task, run_probe
 from .replay import Orders, Replay
-from .result import Estimate, Item, Plan, Point, Speed, TableFigures
-from .sample import drawn, traced
+from .result import Plan
+from .sample import drawn_sample, traced_sample
 
 DEFAULT_BATCH = 64
 _CURVE_POINTS = 9
@@ -60,7 +61,7 @@ def plan(
     its tables' configs. `memory` is the server's DRAM, by default this container's or host's. Other keywords are
     settings of `coldrow serve`, such as `workers`. docs/planner.md has the rest.
     """
-    own = _settings(settings, hbm_bytes := parse_size(hbm), cores)
+    server_settings = _settings(settings, hbm_bytes := parse_size(hbm), cores)
     disk_bytes = [parse_size(size) for size in ([disks] if isinstance(disks, int | float | str) else disks or ())]
     for option, value in (("storage", storage), ("rows", rows)):
         if not isinstance(value, Mapping | None):
@@ -71,17 +72,19 @@ def plan(
         manifest, fixed = _with_fixed_storage(manifest, fused_params, storage or {})
     except ExportError as error:
         raise InvalidArgumentError(str(error)) from None
-    name, updates = bundle.name if bundle else "", updates or own.state_dir is not None
+    name, updates = bundle.name if bundle else "", updates or server_settings.state_dir is not None
     sample = (
-        traced(name, manifest, bundle, traffic, updates or bool(rows)) if trace else drawn({name: manifest}, traffic)
+        traced_sample(name, manifest, bundle, traffic, updates or bool(rows))
+        if trace
+        else drawn_sample({name: manifest}, traffic)
     )
     traffic = dataclasses.replace(traffic, bag_lengths={**traffic.bag_lengths, **sample.bag_lengths})
-    probe = run_probe(Task([bundle] if bundle else [], own, traffic, times=True))
+    probe = run_probe(Task([bundle] if bundle else [], server_settings, traffic, times=True))
     budget = (memory_limit() or host_memory()) if memory in (None, "auto") else parse_size(memory or 0)
     probe.has_gpu = bool(hbm_bytes)
-    costs = costs_of({name: manifest}, own, probe, updates, traffic, budget)
+    costs = costs_of({name: manifest}, server_settings, probe, updates, traffic, budget)
     free = [(name, table.name) for table in manifest.tables if table.name not in fixed]
-    cache = own.cache_size if "cache_size" in own.model_fields_set else None
+    cache = server_settings.cache_size if "cache_size" in server_settings.model_fields_set else None
     placed, cache = place({name: manifest}, free, costs, sample.ids_a_sample, lambda: sample, hbm_bytes, cache)
     disk = costs.disk_items(placed)
     _check_disks(disk, disk_bytes)
@@ -114,14 +117,14 @@ def traffic_of(batch: Any, bag_length: Any, zipf: float, trace: Any, trace_forma
     if not trace and (trace_columns or trace_format != "auto"):
         raise InvalidArgumentError("--trace-columns and --trace-format describe a trace. Give --trace too.")
     lengths = bag_length if isinstance(bag_length, Mapping) else {} if bag_length is None else {"": bag_length}
-    if not all(isinstance(own, numbers.Real) for own in (zipf, *lengths.values())):
+    if not all(isinstance(value, numbers.Real) for value in (zipf, *lengths.values())):
         raise InvalidArgumentError("`zipf` is a number, and `bag_length` a number or {feature: number}.")
     return Traffic(batch, zipf, lengths, (), Path(trace) if trace else None, trace_format, trace_columns, 0)
 
 
 def orders_of(bundle: Bundle) -> Orders:
     shards = [shard for table in bundle.manifest.tables for shard in table.shards]
-    return {own.file_id: order_of(bundle.read(own.layout.index), own.rows) for own in shards if own.layout}
+    return {shard.file_id: order_of(bundle.read(shard.layout.index), shard.rows) for shard in shards if shard.layout}
 
 
 def _settings(given: Mapping[str, Any], hbm_bytes: int, cores: int | None) -> Settings:
@@ -149,7 +152,7 @@ def _with_fixed_storage(manifest: Manifest, fused_params: Any, storage: Mapping[
     check_table_names(SSD_TABLES_KEY, on_ssd := ssd_table_names(fused_params), names)
     check_table_names("storage", storage, names)
     given = dict.fromkeys(on_ssd, "ssd") | dict(storage)
-    chosen = {name: choose(own, STORAGES, f"The storage of table {quoted(name)}") for name, own in given.items()}
+    chosen = {name: choose(choice, STORAGES, f"The storage of table {quoted(name)}") for name, choice in given.items()}
     manifest.check_storage(chosen)
     return manifest.with_storage(chosen), {
         t.name for t in manifest.tables if t.fixed or not isinstance(t.storage, str)

@@ -1,6 +1,7 @@
-"""Measures what cannot be worked out: the runtime's memory, the dense part, and the disk.
+"""The probe measures what cannot be calculated: the runtime's memory, the dense part's cost and the disk's speed.
 
-It runs in a process of its own, which loads what a server would and nothing else.
+This module is the planner's side. The measuring happens in a fresh process (see `probe_process`), which loads what a
+server would load and nothing else.
 """
 
 import pickle
@@ -17,6 +18,8 @@ from ..workload.traffic import Traffic
 
 @dataclass(frozen=True)
 class Task:
+    """What the probe is to measure. It measures memory always, and speed only if `times` is set."""
+
     bundles: list[Bundle]
     settings: Settings
     traffic: Traffic
@@ -25,21 +28,23 @@ class Task:
 
 @dataclass(frozen=True)
 class Times:
-    """CPU seconds, and what the disk delivers."""
+    """The CPU seconds of each step of a request, and the rate at which the disks read."""
 
-    decode: float  # Of a request.
+    decode: float  # To parse and check one request.
     request_bytes: int
-    sparse: float  # Of a request whose rows are all in memory.
-    dense: float  # Of a request, in a full batch.
-    read: float
+    sparse: float  # To look up one request whose rows are all in memory.
+    dense: float  # One request's share of the dense part of a full batch.
+    read: float  # To read one page from disk.
     reads_a_second: float
 
 
 @dataclass
 class Probe:
-    program_bytes: int = 0  # Mapped libraries, which processes share.
-    server_bytes: int = 0  # A worker's own, before it loads a model.
-    helper_bytes: int = 0  # A process without PyTorch.
+    """What the probe measured."""
+
+    program_bytes: int = 0  # The mapped libraries, which processes share.
+    server_bytes: int = 0  # A worker's private memory before it loads a model.
+    helper_bytes: int = 0  # The private memory of a process without PyTorch, such as the writer.
     dense_bytes: dict[str, int] = field(default_factory=dict)
     batch_bytes: int = 0
     has_gpu: bool = False
@@ -48,7 +53,7 @@ class Probe:
 
 
 def run_probe(task: Task) -> Probe:
-    command = [sys.executable, "-P", "-c", f"from {__name__} import main; main()"]
+    command = [sys.executable, "-P", "-c", f"from {__package__}.probe_process import main; main()"]
     done = subprocess.run(command, input=pickle.dumps(task), capture_output=True)
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -61,19 +66,5 @@ def run_probe(task: Task) -> Probe:
 
 
 def resident(name: str) -> int:
+    """Reads a size in bytes, such as RssAnon, from this process's status file."""
     return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
-
-
-def main() -> None:
-    task, reply = pickle.load(sys.stdin.buffer), sys.stdout.buffer
-    sys.stdout = sys.stderr
-    from ..updates.writer import process  # noqa: F401
-
-    probe = Probe(helper_bytes=resident("RssAnon"))
-    from .trials import measure
-
-    try:
-        measure(task, probe)
-        pickle.dump(probe, reply)
-    except errors.ColdrowError as error:
-        pickle.dump(error, reply)

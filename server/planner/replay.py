@@ -14,14 +14,14 @@ from ..kernels.store import cached_row_bytes, mean_row_bytes
 from ..models.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES
 from .sample import Sample, TableKey, Uses, share_of_hottest
 
-# A sample whose rows take more runs on a share of its pages, with that share of the cache.
+# If a sample's rows take more than this, only a share of its pages is replayed, with that share of the cache.
 _MOST_CACHE_BYTES = 256 << 20
 _KEYS_A_FILE = 1 << 40
 _LEAST_LOOKUPS = 2000
 _FIRST_TIME_SHARE = 0.02
 _TURNOVERS = 1.5
 _LEAST_MINIATURE_ROWS = 300
-_WELL_KEPT_SHARE = 0.6  # The cache hits about as often as if this share of it held the very hottest rows.
+_HOTTEST_ROWS_SHARE = 0.6  # The cache hits about as often as if this share of it held the very hottest rows.
 
 Orders = Mapping[str, np.ndarray]  # By a shard's file id: the rows that its layout copies, in their order.
 
@@ -33,7 +33,10 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    """The samples before `counted_from` only warm the cache. By default, that is the first half."""
+    """Replays a sample against caches of any size, and counts the misses and the reads.
+
+    The samples before `counted_from` only warm the cache. By default, those are the first half.
+    """
 
     def __init__(
         self,
@@ -53,9 +56,9 @@ class Replay:
         self._whole_bytes = sum(s.rows * (cached_row_bytes(t, s) + AMPLE_BOOKKEEPING_BYTES) for _, t, s in shards)
         parts, self._lookups = [(np.empty(0, np.int64),) * 4], 0.0
         for number, (key, table, shard) in enumerate(shards):
-            own = within(sample.uses[key], table, shard)
+            uses = uses_in_shard(sample.uses[key], table, shard)
             rate = sample.ids_a_sample[key] * (shard.rows / table.rows if table.rows else 1 / len(table.shards))
-            rows, requests = own.rows - shard.first_row, own.samples // sample.batch
+            rows, requests = uses.rows - shard.first_row, uses.samples // sample.batch
             pages = _pages(rows, table, shard, (orders or {}).get(shard.file_id))
             sizes = np.full(len(rows), cached_row_bytes(table, shard))
             parts.append((1 + number * _KEYS_A_FILE + rows, number * _KEYS_A_FILE + pages, sizes, requests))
@@ -77,7 +80,7 @@ class Replay:
             return Outcome(1, 0, True)
         rows = cache_bytes / (self._row_bytes + BOOKKEEPING_BYTES)
         if self._sample.zipf is not None and self._share < 1 and rows * self._share < _LEAST_MINIATURE_ROWS:
-            share = share_of_hottest(self._tables, self._sample.zipf, _WELL_KEPT_SHARE * rows)
+            share = share_of_hottest(self._tables, self._sample.zipf, _HOTTEST_ROWS_SHARE * rows)
             return Outcome(share, (1 - share) * self._lookups / self._requests, True)
         (_, pages, sizes, requests, is_new), misses, share = self._misses(cache_bytes)
         counted = requests >= self._first
@@ -110,24 +113,26 @@ class Replay:
 
 
 def _pages_read(pages: np.ndarray, requests: np.ndarray) -> np.ndarray:
-    """A page is read once for all of a request's misses on it."""
+    """The pages that are read. A page is read once for all of a request's misses on it."""
     return pages[np.unique(hashes_of(pages) + requests.astype(np.uint64), return_index=True)[1]]
 
 
 def ssd_shards(manifests: Mapping[str, Manifest]) -> Iterator[tuple[TableKey, TableSpec, ShardSpec]]:
     for name, manifest in manifests.items():
         for table in manifest.tables:
-            own = {shard.file for shard in table.shards}  # A delta's rows are taken to lie where the old ones do.
+            base_files = {
+                shard.file for shard in table.shards
+            }  # A delta's rows are taken to lie where the old ones do.
             for shard in table.held_shards():
-                if shard.storage == "ssd" and shard.file in own:
+                if shard.storage == "ssd" and shard.file in base_files:
                     yield (name, table.name), table, shard
 
 
-def within(uses: Uses, table: TableSpec, shard: ShardSpec) -> Uses:
-    """A virtual table's last shard takes the rows that it does not store yet."""
+def uses_in_shard(uses: Uses, table: TableSpec, shard: ShardSpec) -> Uses:
+    """The uses whose rows lie in `shard`. A virtual table's last shard also takes the rows not yet stored."""
     is_open = table.virtual and shard.first_bucket == table.shards[-1].first_bucket
-    own = (uses.rows >= shard.first_row) & (is_open | (uses.rows < shard.first_row + shard.rows))
-    return Uses(uses.rows[own], uses.samples[own])
+    in_shard = (uses.rows >= shard.first_row) & (is_open | (uses.rows < shard.first_row + shard.rows))
+    return Uses(uses.rows[in_shard], uses.samples[in_shard])
 
 
 def _pages(rows: np.ndarray, table: TableSpec, shard: ShardSpec, order: np.ndarray | None) -> np.ndarray:

@@ -15,7 +15,7 @@ from ..devices.remap import make_remap
 from ..errors import InvalidArgumentError, listed
 from ..workload.feature_flags import check_names
 from ..workload.ids import Bags, IdSampler, fold_ids
-from ..workload.traces.summary import TraceSummary, summarize
+from ..workload.traces.summary import TraceSummary
 from ..workload.traffic import Traffic, bag_length, trace_notes
 
 if TYPE_CHECKING:
@@ -30,8 +30,10 @@ TableKey = tuple[str, str]  # A model and one of its tables.
 
 
 class Uses(NamedTuple):
+    """The lookups of one table."""
+
     rows: np.ndarray
-    samples: np.ndarray  # The sample that asks for each, in order.
+    samples: np.ndarray  # The number of the sample that asks for each row, in rising order.
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,11 @@ class Sample:
     batch: int
     # A drawn sample has only this share of each table's rows, so it goes with that share of a cache.
     share: float = 1.0
-    zipf: float | None = None  # Of a drawn one.
+    zipf: float | None = None  # The exponent that a drawn sample was drawn with, or None for a trace.
     notes: list[str] = field(default_factory=list)
-    bag_lengths: Mapping[str, float] = field(default_factory=dict)  # Of a trace's features.
-    ids: Mapping[TableKey, np.ndarray] = field(default_factory=dict)  # Of virtual tables, whose rows are not their ids.
+    bag_lengths: Mapping[str, float] = field(default_factory=dict)  # The mean bag length of each feature in a trace.
+    # The ids of virtual tables, whose rows are not their ids.
+    ids: Mapping[TableKey, np.ndarray] = field(default_factory=dict)
     trace: TraceSummary | None = None
 
     @property
@@ -53,12 +56,15 @@ class Sample:
         return self.zipf is not None
 
     def before(self, end: int) -> "Sample":
-        uses = {key: Uses(*(a[: own.samples.searchsorted(end)] for a in own)) for key, own in self.uses.items()}
+        uses = {
+            key: Uses(*(a[: table_uses.samples.searchsorted(end)] for a in table_uses))
+            for key, table_uses in self.uses.items()
+        }
         return Sample(uses, self.ids_a_sample, end, self.batch)
 
 
 def rates_of(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableKey, float]:
-    """The ids that a sample has for each table."""
+    """The mean number of ids that one sample has for each table."""
     rates = {(name, table.name): 0.0 for name, manifest in manifests.items() for table in manifest.tables}
     for name, manifest in manifests.items():
         lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in manifest.features}
@@ -68,22 +74,27 @@ def rates_of(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableK
     return rates
 
 
-def drawn(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
-    """A miniature with evenly spaced ranks. Under independent draws, it misses as the whole would."""
+def drawn_sample(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
+    """Draws Zipf traffic for a miniature of the tables, which keeps evenly spaced popularity ranks.
+
+    As the draws are independent, the miniature misses a scaled-down cache as often as the whole would miss a full one.
+    """
     IdSampler([1], traffic.zipf)  # Checks the exponent.
     rates = rates_of(manifests, traffic)
-    rows = {(name, table.name): table.rows for name, own in manifests.items() for table in own.tables}
+    rows = {(name, table.name): table.rows for name, manifest in manifests.items() for table in manifest.tables}
     share, random = min(1, _MINIATURE_ROWS / max(1, sum(rows.values()))), np.random.default_rng(0)
     chances = {}
     for key, count in rows.items():
         ranks = (np.arange(round(count * share)) + 0.5) / share + 0.5
         chances[key] = rates[key] * ranks**-traffic.zipf / _zipf_total(count, traffic.zipf)
-    samples = int(min(2**62, _MINIATURE_IDS / (sum(own.sum() for own in chances.values()) or 1)))
+    samples = int(min(2**62, _MINIATURE_IDS / (sum(row_chances.sum() for row_chances in chances.values()) or 1)))
     uses = {}
-    for key, own in chances.items():
-        picks = random.permutation(np.repeat(random.permutation(len(own)), random.poisson(own * samples)))
-        spread = ((picks + 0.5) / max(1, len(own)) * rows[key]).astype(np.int64)
-        uses[key] = Uses(spread, np.sort(random.integers(max(1, samples), size=len(picks))))
+    for key, row_chances in chances.items():
+        picks = random.permutation(
+            np.repeat(random.permutation(len(row_chances)), random.poisson(row_chances * samples))
+        )
+        picked_rows = ((picks + 0.5) / max(1, len(row_chances)) * rows[key]).astype(np.int64)
+        uses[key] = Uses(picked_rows, np.sort(random.integers(max(1, samples), size=len(picks))))
     law = f"Zipf {traffic.zipf:g}" if traffic.zipf else "uniform"
     return Sample(
         uses, rates, samples, traffic.batch, share, traffic.zipf, [f"There is no trace, so ids are taken as {law}."]
@@ -91,15 +102,15 @@ def drawn(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
 
 
 def share_of_hottest(tables: list[tuple[int, float]], exponent: float, count: float) -> float:
-    """Of the lookups in tables with these rows and rates, the share that goes to the hottest `count` rows."""
-    rows, rates = np.array([own for own in tables if own[0] and own[1]], float).reshape(-1, 2).T
-    totals = np.array([_zipf_total(int(own), exponent) for own in rows])
+    """The share of all lookups that goes to the hottest `count` rows. `tables` holds (rows, rate) pairs."""
+    rows, rates = np.array([table for table in tables if table[0] and table[1]], float).reshape(-1, 2).T
+    totals = np.array([_zipf_total(int(row_count), exponent) for row_count in rows])
     low, high, kept = -1e3, 1e3, 0 * rows
     for _ in range(60):  # For the log of the chance of the last row that is kept.
         middle = (low + high) / 2
         kept = np.minimum(rows, np.exp(np.minimum(50, (np.log(rates / totals) - middle) / max(exponent, 1e-3))))
         low, high = (middle, high) if kept.sum() > count else (low, middle)
-    masses = np.array([_zipf_total(int(own), exponent) if own >= 1 else 0 for own in kept])
+    masses = np.array([_zipf_total(int(row_count), exponent) if row_count >= 1 else 0 for row_count in kept])
     return float((rates * masses / totals).sum() / (rates.sum() or 1))
 
 
@@ -110,7 +121,7 @@ def _zipf_total(rows: int, exponent: float) -> float:
     return float((np.arange(1, head + 1.0) ** -exponent).sum() + tail) or 1
 
 
-def traced(
+def traced_sample(
     name: str,
     manifest: Manifest,
     bundle: Bundle | None,
@@ -118,17 +129,22 @@ def traced(
     learns: bool = False,
     draws_others: bool = True,
 ) -> Sample:
-    """Features that the trace lacks are drawn. If the model `learns`, virtual tables are taken to have every id."""
+    """Reads a sample from the trace, and draws ids for the features that the trace lacks.
+
+    If the model `learns` from updates, its virtual tables are taken to store every id.
+    """
     trace = traffic.open_trace([feature.name for feature in manifest.features])
     others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
-    lengths = {own.name: bag_length(own.name, own.example_length, 0, traffic.bag_lengths) for own in others}
+    lengths = {
+        feature.name: bag_length(feature.name, feature.example_length, 0, traffic.bag_lengths) for feature in others
+    }
     columns, samples, notes = _read(trace, sum(lengths.values()))
     notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] if others else []
     tensors, random = bundle.read_tensors() if bundle else {}, np.random.default_rng(0)
     uses, virtual_ids, trace_ids, folded = {}, {}, 0, 0
     for table in manifest.tables:
         parts = [Uses(np.empty(0, np.int64), np.empty(0, np.int64))]
-        for embedding in (own for own in manifest.embeddings if own.table == table.name):
+        for embedding in (spec for spec in manifest.embeddings if spec.table == table.name):
             if embedding.feature in columns:
                 ids, counts = columns[embedding.feature]
                 rows, beyond = _rows_of(ids, embedding, table, tensors)
@@ -138,20 +154,20 @@ def traced(
                 sampler = IdSampler([max(1, table.rows)], traffic.zipf, [zlib.crc32(table.name.encode())])
                 rows = sampler.draw(np.zeros(counts.sum(), np.int64), random)
             parts.append(Uses(rows, np.repeat(np.arange(samples), counts)))
-        rows, owners = map(np.concatenate, zip(*parts, strict=True))
+        rows, sample_numbers = map(np.concatenate, zip(*parts, strict=True))
         if table.virtual:
             virtual_ids[name, table.name] = rows
-            are_ids = all(own.feature in columns for own in manifest.embeddings if own.table == table.name)
+            are_ids = all(spec.feature in columns for spec in manifest.embeddings if spec.table == table.name)
             stored = bundle and table.rows and are_ids and not (learns or table.deltas)
             rows = _stored_rows(bundle, table, rows) if bundle and stored else _numbered(rows, random)
-        order = np.argsort(owners, kind="stable")
+        order = np.argsort(sample_numbers, kind="stable")
         order = order[rows[order] >= 0]
-        uses[name, table.name] = Uses(rows[order], owners[order])
-    rates = {key: len(own.rows) / samples for key, own in uses.items()}
+        uses[name, table.name] = Uses(rows[order], sample_numbers[order])
+    rates = {key: len(table_uses.rows) / samples for key, table_uses in uses.items()}
     means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
     notes += trace_notes(trace_ids, folded, 0)
     return Sample(
-        uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=summarize(trace)
+        uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=trace.summarize()
     )
 
 
@@ -173,7 +189,7 @@ def _read(trace: "Trace", drawn_a_sample: float) -> tuple[dict[str, Bags], int, 
 def _rows_of(
     ids: np.ndarray, embedding: EmbeddingSpec, table: TableSpec, tensors: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, int]:
-    """As `coldrow loadtest` would send them, and the number of ids that it would fold into range."""
+    """Maps ids to rows as for `coldrow loadtest`'s requests, and counts the ids that were folded into range."""
     remap = make_remap(embedding.remap, tensors) if embedding.remap else None
     limit = remap.id_limit if remap else None if table.virtual else table.rows
     ids, beyond = fold_ids(ids, limit) if limit else (ids, 0)
@@ -181,21 +197,21 @@ def _rows_of(
 
 
 def _numbered(ids: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Rows so far apart that no two share a page."""
+    """Gives each distinct id a row, so far from the others that no two share a page."""
     distinct, numbers = np.unique(ids, return_inverse=True)
     return random.permutation(len(distinct))[numbers] << 12
 
 
 def _stored_rows(bundle: Bundle, table: TableSpec, ids: np.ndarray) -> np.ndarray:
-    """An unknown id costs neither a read nor a place in the cache, so it gets none."""
+    """Finds a virtual table's row for each id. An unknown id gets -1, as it costs no read and no cache space."""
     rows = np.full(len(ids), -1)
-    owners = np.searchsorted([shard.first_bucket for shard in table.shards], buckets_of(ids), side="right") - 1
+    shard_numbers = np.searchsorted([shard.first_bucket for shard in table.shards], buckets_of(ids), side="right") - 1
     for number, shard in enumerate(table.shards):
-        spec, own = shard.index, owners == number
+        spec, in_shard = shard.index, shard_numbers == number
         assert spec
         data = np.frombuffer(bundle.read(spec.data), np.uint8)
         found = _native.IdIndex(data, spec.first_hash, spec.shift, spec.groups, spec.twins, shard.rows).rows_of(
-            ids[own]
+            ids[in_shard]
         )
-        rows[own] = np.where(found < 0, -1, shard.first_row + found)
+        rows[in_shard] = np.where(found < 0, -1, shard.first_row + found)
     return rows

@@ -19,14 +19,14 @@ from ..workload.traffic import Traffic
 from .memory import Costs, costs_of
 from .placement import LEAST_CACHE_BYTES, place
 from .probe import Task, run_probe
-from .sample import drawn, rates_of
+from .sample import drawn_sample, rates_of
 
 log = logging.getLogger(__name__)
 _BATCH = 64
 
 
 def provide(settings: Settings) -> tuple[Settings, Provision]:
-    """The settings with the cache's size, and where the tables go."""
+    """Returns the settings with the cache's size filled in, and the provision that says where each table goes."""
     choices, is_sized = choices_of(settings.plan), "cache_size" in settings.model_fields_set
     asked, most = settings.memory or choices.memory, memory_limit() or host_memory()
     budget = most if asked == "auto" else asked and min(asked, most)
@@ -59,7 +59,7 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
         for table in manifest.tables
         if provision.may_move(name, table) and not (table.storage == "cuda" and probe.has_gpu)
     ]
-    sample = functools.cache(lambda: drawn(manifests, traffic))
+    sample = functools.cache(lambda: drawn_sample(manifests, traffic))
     choose = functools.partial(place, manifests, free, costs, rates_of(manifests, traffic), sample, 0)
     try:
         placed, cache_bytes = choose(cache_bytes)
@@ -68,14 +68,14 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
             raise
         placed, cache_bytes = choose(None)  # The plan was made on another host, or for other settings.
 
-    chosen = {name: {table.name: table.storage for table in own.tables} for name, own in placed.items()}
+    chosen = {name: {table.name: table.storage for table in manifest.tables} for name, manifest in placed.items()}
     spare = budget - costs.total(placed, cache_bytes)
     request_memory = settings.request_memory or costs.request_memory_bytes + spare // 2 // settings.workers
     spare += costs.margin_bytes // 2 - settings.workers * (request_memory - costs.request_memory_bytes)
     allowance = (
         sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + costs.growth_bytes(placed) + spare
     )
-    on_ssd = {name: [table for table, own in tables.items() if own == "ssd"] for name, tables in chosen.items()}
+    on_ssd = {name: [table for table, storage in tables.items() if storage == "ssd"] for name, tables in chosen.items()}
     sizes = {"cache_size": cache_bytes, "request_memory": request_memory}
     peak = costs.peak(placed, cache_bytes)
     log.info("planned", extra={"memory": budget, "expected_peak": peak, **sizes, "on_ssd": on_ssd})
@@ -90,7 +90,10 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
 
 
 def _within_container(manifests: dict[str, Manifest], costs: Costs) -> Settings:
-    """For a cache of a given size and no budget. No table moves, and requests get half of what is left."""
+    """Checks that a cache of a given size fits the container, when no budget is set.
+
+    No table moves, and requests get half of the memory that is left.
+    """
     settings, limit = costs.settings, costs.budget_bytes
     if (peak := costs.peak(manifests, settings.cache_size)) > limit:
         room = costs.room_for_cache(manifests)
@@ -107,12 +110,12 @@ def _within_container(manifests: dict[str, Manifest], costs: Costs) -> Settings:
 
 
 def _newest_versions(settings: Settings) -> list[Bundle]:
-    """Those that will be served, as far as their manifests tell."""
+    """The version of each model that will be served, as far as the manifests tell."""
     bundles = []
     for whole in model_folders(settings.path):
         folder, pins = dataclasses.replace(whole, part=settings.part), read_pins(settings.state_dir, whole.name)
         pinned, barred = settings.pin.get(folder.name) or settings.pin.get("") or pins.pinned, pins.barred_in(folder)
-        for version in [pinned] if pinned else [own for own in folder.versions()[::-1] if own not in barred]:
+        for version in [pinned] if pinned else [v for v in folder.versions()[::-1] if v not in barred]:
             with contextlib.suppress(ColdrowError):
                 bundles.append(folder.open(version))
                 break
@@ -120,7 +123,7 @@ def _newest_versions(settings: Settings) -> list[Bundle]:
 
 
 def _as_compacted(bundle: Bundle, settings: Settings) -> Manifest:
-    """Virtual tables have the rows of their last compaction, not those of the export."""
+    """The manifest of the bundle's last compaction, where virtual tables may have more rows than at export."""
     manifests = [bundle.manifest]
     for path in (
         folder_of(settings.state_dir, bundle.name).glob(f"bases/*/{MANIFEST_NAME}") if settings.state_dir else ()
@@ -132,7 +135,8 @@ def _as_compacted(bundle: Bundle, settings: Settings) -> Manifest:
         return manifest.created, [(table.name, len(table.shards)) for table in manifest.tables]
 
     return max(
-        (own for own in manifests if origin(own) == origin(bundle.manifest)), key=lambda own: own.update_sequence
+        (manifest for manifest in manifests if origin(manifest) == origin(bundle.manifest)),
+        key=lambda manifest: manifest.update_sequence,
     )
 
 

@@ -1,4 +1,4 @@
-"""The probe's trial runs."""
+"""The trial runs that the probe's process makes, with real models and tables of zeros."""
 
 import dataclasses
 import gc
@@ -38,7 +38,7 @@ _CACHE_BYTES = 8 << 20
 _TIMED_BATCHES = 8
 
 
-class _StandIns(RowStore):
+class _ZeroRows(RowStore):
     """Tables of zeros, which read no file and take no memory."""
 
     def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec, owner: ExitStack) -> OpenShard:
@@ -49,7 +49,7 @@ class _StandIns(RowStore):
 
 
 def measure(task: Task, probe: Probe) -> None:
-    host = dataclasses.replace(make_host(task.settings), cpu_kernel="native", store=_StandIns(0))
+    host = dataclasses.replace(make_host(task.settings), cpu_kernel="native", store=_ZeroRows(0))
     if task.settings.cpu_kernel == "fbgemm" or host.gpu:
         from ..kernels.fbgemm_kernel import import_fbgemm
 
@@ -94,7 +94,7 @@ def _full_batch(model: LoadedModel, task: Task, call: Call, messages: Any) -> li
 
 
 def _batch_bytes(model: LoadedModel, task: Task) -> int:
-    """What a lane's thread keeps after a few full batches."""
+    """The memory that one batch thread keeps after it has run a few full batches."""
     requests = _full_batch(model, task, *_messages(model, task.traffic))
     model.run(requests[:1])
     before = resident("RssAnon")
@@ -111,13 +111,13 @@ def _times(model: LoadedModel, task: Task) -> Times:
     data = message.SerializeToString()
     batches = [_full_batch(model, task, call, messages) for _ in range(_TIMED_BATCHES)]
     costs: list[Any] = []
-    turns = itertools.cycle(batches)
-    for batch in batches:  # For the page faults.
+    batch_cycle = itertools.cycle(batches)
+    for batch in batches:  # Takes the page faults before the timing starts.
         model.engine.run([request.sparse for request in batch])
     # As many at once as in a server: threads share caches and the GIL, and two cores may be halves of one.
     count = min(task.settings.workers * task.settings.dense_turns(has_gpu=False), usable_cores())
-    with ThreadPoolExecutor(count) as lanes:
-        list(lanes.map(_seconds, count * [lambda: costs.append(model.run(next(turns))[1])]))
+    with ThreadPoolExecutor(count) as batch_threads:
+        list(batch_threads.map(_seconds, count * [lambda: costs.append(model.run(next(batch_cycle))[1])]))
     sparse, dense = (
         statistics.median(getattr(cost, name) for cost in costs) / len(batches[0])
         for name in ("sparse_seconds", "dense_seconds")

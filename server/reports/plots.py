@@ -32,8 +32,8 @@ def line_chart(
     rule: tuple[float, str] | None = None,
 ) -> str:
     """The axes start at 0, unless y is `logarithmic`. `rule` is a labelled horizontal line."""
-    series = [own for own in series if own.points]
-    points = [point for own in series for point in own.points]
+    series = [line for line in series if line.points]
+    points = [point for line in series for point in line.points]
     if not points:
         return ""
     heights = [point.y for point in points] + ([rule[0]] if rule else [])
@@ -57,9 +57,9 @@ def line_chart(
     if rule:
         parts.append(f'<path class="rule" d="M{_LEFT} {y_of(rule[0])}H{_RIGHT}"/>')
         parts.append(_text(_LEFT + 6, y_of(rule[0]) - 5, rule[1], "start"))
-    for own in series:
-        ordered = sorted(own.points)
-        parts.append(f'<g class="series c{own.colour}">')
+    for line in series:
+        ordered = sorted(line.points)
+        parts.append(f'<g class="series c{line.colour}">')
         parts.append(f'<polyline points="{" ".join(f"{x_of(p.x)},{y_of(p.y)}" for p in ordered)}"/>')
         for point in ordered:
             parts.append(
@@ -67,7 +67,7 @@ def line_chart(
                 f'r="{4 if len(ordered) < 40 else 2}"><title>{escape(point.label)}</title></circle>'
             )
         parts.append("</g>")
-    keys = "".join(f'<span class="c{own.colour}"><i></i>{escape(own.name)}</span>' for own in series if own.name)
+    keys = "".join(f'<span class="c{line.colour}"><i></i>{escape(line.name)}</span>' for line in series if line.name)
     label = escape(f"{y_title} against {x_title}")
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
     return f'<div class="keys">{keys}</div>{svg}'

@@ -63,9 +63,9 @@ class IdSampler:
         ids = self._mix(tables, ranks)
         outside = np.flatnonzero(ids >= self._rows[tables])
         while len(outside):
-            own = tables[outside]
-            ids[outside] = mixed = self._mix(own, ids[outside])
-            outside = outside[mixed >= self._rows[own]]
+            their_tables = tables[outside]
+            ids[outside] = mixed = self._mix(their_tables, ids[outside])
+            outside = outside[mixed >= self._rows[their_tables]]
         return ids
 
     def _mix(self, tables: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -28,6 +28,8 @@ _MAX_REQUEST_VALUES = 1 << 26
 
 @dataclass(frozen=True)
 class Traffic:
+    """Describes the requests to make: their size, and where their ids come from."""
+
     batch: int = 1  # Samples a request.
     zipf: float = 1.05  # 0 is uniform.
     # Mean ids a bag, by feature, with "" for all others. The default is that of the model's example batch.
@@ -72,7 +74,7 @@ class Requests:
         for feature in model.features:
             key = (feature.name in traffic.shared, feature.weighted, feature.name in traced)
             kinds.setdefault(key, []).append(feature)
-        self._groups = [_Group(model, traffic, features, *key) for key, features in kinds.items()]
+        self._groups = [_GroupMaker(model, traffic, features, *key) for key, features in kinds.items()]
 
         dense_values = traffic.batch * sum(abs(int(np.prod(tensor.shape[1:]))) for tensor in model.dense_inputs)
         values = dense_values + sum(group.bags * np.maximum(group.means, 1).sum() for group in self._groups)
@@ -107,7 +109,7 @@ class Requests:
     def inputs(self) -> Iterator[Inputs]:
         batch, rows = self._traffic.batch, self._traffic.batch * self._block_requests
         for block in self.trace.blocks(rows, *self._part) if self.trace else itertools.repeat({}):
-            block = self._fitted(block)
+            block = self._fit_to_model(block)
             whole, rest = divmod(len(next(iter(block.values())).lengths) if block else rows, batch)
             if whole:
                 yield from self._block(block, 0, whole, batch)
@@ -121,8 +123,8 @@ class Requests:
             for tensor in self._model.dense_inputs
         }
         groups = [group.make(block, first_row, requests, batch, self._rng) for group in self._groups]
-        for number, own in enumerate(zip(*groups, strict=True)):
-            yield Inputs({name: array[number] for name, array in dense.items()}, list(own), shared)
+        for number, request_groups in enumerate(zip(*groups, strict=True)):
+            yield Inputs({name: array[number] for name, array in dense.items()}, list(request_groups), shared)
 
     def _dense(self, tensor: Any, requests: int, batch: int) -> np.ndarray:
         dtype, shape = NUMPY_TYPES[tensor.dtype], (requests, batch, *map(abs, tensor.shape[1:]))
@@ -130,8 +132,8 @@ class Requests:
         values = self._rng.random(shape, np.float32) if dtype.kind == "f" else self._rng.integers(2, size=shape)
         return values.astype(dtype, copy=False)
 
-    def _fitted(self, block: Block) -> Block:
-        """A trace's ids within their tables, and its bags within their longest length."""
+    def _fit_to_model(self, block: Block) -> Block:
+        """Folds a trace's ids into their tables' ranges, and cuts its bags to the longest length allowed."""
         fitted = {}
         for feature in self._model.features if block else ():
             if feature.name in block:
@@ -148,7 +150,7 @@ class Requests:
         return fitted
 
 
-class _Group:
+class _GroupMaker:
     """Makes one `FeatureGroup` for each request of a block, with a few numpy calls for them all."""
 
     def __init__(
@@ -187,8 +189,10 @@ class _Group:
             values = self._sampler.draw(tables, rng)
         weights = rng.random(len(values), np.float32) if self._weighted else None
         lengths = lengths.reshape(requests, -1)
-        for own, (start, end) in zip(lengths, itertools.pairwise([0, *lengths.sum(1).cumsum()]), strict=True):
-            yield FeatureGroup(self._names, values[start:end], own, None if weights is None else weights[start:end])
+        for bag_lengths, (start, end) in zip(lengths, itertools.pairwise([0, *lengths.sum(1).cumsum()]), strict=True):
+            yield FeatureGroup(
+                self._names, values[start:end], bag_lengths, None if weights is None else weights[start:end]
+            )
 
 
 def _spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

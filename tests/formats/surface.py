@@ -16,7 +16,7 @@ import coldrow
 from coldrow import cli
 from coldrow.clients.updates import Acknowledgement
 from coldrow.config.settings import Settings
-from coldrow.planner import layout, result
+from coldrow.planner import estimate, layout
 from coldrow.updates.snapshots.handles import SnapshotTable
 from coldrow.updates.snapshots.snapshot import Snapshot
 from tests.formats.stored import RELEASES
@@ -25,47 +25,48 @@ from tests.support.servers import ROOT
 PINNED = Path(__file__).with_name("surface.txt")
 # Users get these from calls, and make none themselves.
 RETURNED = (Acknowledgement, Snapshot, SnapshotTable, layout.Layout, layout.TableLayout)
-RETURNED += (result.Estimate, result.Item, result.Point, result.Speed, result.TableFigures)
+RETURNED += (estimate.Estimate, estimate.Item, estimate.Point, estimate.Speed, estimate.TableFigures)
 
 
 def python_names():
     for name in coldrow.__all__:
-        own = getattr(coldrow, name)
-        if not inspect.isclass(own):
-            yield from signature_of(f"coldrow.{name}", own)
-        elif issubclass(own, Exception):
-            yield f"coldrow.{name} has the status {own.status}"
-            yield from (f"coldrow.{name} is a {base.__name__}" for base in own.__mro__[1:-3])
+        member = getattr(coldrow, name)
+        if not inspect.isclass(member):
+            yield from signature_of(f"coldrow.{name}", member)
+        elif issubclass(member, Exception):
+            yield f"coldrow.{name} has the status {member.status}"
+            yield from (f"coldrow.{name} is a {base.__name__}" for base in member.__mro__[1:-3])
         else:
-            yield from class_members(f"coldrow.{name}", own)
-    for own in RETURNED:
-        yield from class_members(own.__name__, own)
+            yield from class_members(f"coldrow.{name}", member)
+    for cls in RETURNED:
+        yield from class_members(cls.__name__, cls)
 
 
-def class_members(name, own):
-    fields = getattr(own, "model_fields", None)
-    if fields is None and own not in (coldrow.Model, *RETURNED):
-        yield from signature_of(name, own)
-    members = {key for base in own.__mro__ if base.__module__.startswith("coldrow") for key in vars(base)}
-    members |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]* = )", inspect.getsource(own)))
+def class_members(name, cls):
+    fields = getattr(cls, "model_fields", None)
+    if fields is None and cls not in (coldrow.Model, *RETURNED):
+        yield from signature_of(name, cls)
+    members = {key for base in cls.__mro__ if base.__module__.startswith("coldrow") for key in vars(base)}
+    members |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]* = )", inspect.getsource(cls)))
     for key in sorted(members - {"model_config"} | set(fields or ())):
         if not key.startswith("_"):
-            member = getattr(own, key, None)
+            member = getattr(cls, key, None)
             yield from signature_of(f"{name}.{key}", member) if inspect.isroutine(member) else [f"{name}.{key}"]
 
 
 def signature_of(name, function):
-    parameters = [own for own in inspect.signature(function).parameters.values() if own.name != "self"]
-    named = [own for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
-    required = ", ".join(own.name for own in named if own.default is own.empty)
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    required = ", ".join(parameter.name for parameter in named if parameter.default is parameter.empty)
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}({required})"
-    if any(own.kind is own.VAR_KEYWORD for own in parameters):
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         yield f"{name} takes other keywords"
-    for place, own in enumerate(named):
-        if own.default is not own.empty:
-            yield f"{name} takes {own.name}={own.default!r}{'' if own.kind is own.KEYWORD_ONLY else f' at {place}'}"
-        elif own.kind is not own.KEYWORD_ONLY:
-            yield f"{name} takes {own.name} at {place}"
+    for place, parameter in enumerate(named):
+        if parameter.default is not parameter.empty:
+            position = "" if parameter.kind is parameter.KEYWORD_ONLY else f" at {place}"
+            yield f"{name} takes {parameter.name}={parameter.default!r}{position}"
+        elif parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{name} takes {parameter.name} at {place}"
 
 
 def commands():
@@ -77,15 +78,15 @@ def commands():
 
 
 def flags_of(name, command):
-    yield " ".join([name, *(own.opts[0] for own in command.params if own.required)])
-    for place, own in enumerate(own for own in command.params if own.param_type_name == "argument"):
-        yield f"{name} takes {own.name} at {place}"
-    for own in (own for own in command.params if own.param_type_name == "option"):
-        default = "" if own.default is None or own.is_flag else f", by default {own.default!r}"
-        for flag in (*own.opts, *own.secondary_opts):
-            yield f"{name} {flag}{'' if own.is_flag else ' VALUE'}{' ...' * own.multiple}{default}"
-        if own.envvar:
-            yield f"{name} reads {own.envvar}"
+    yield " ".join([name, *(param.opts[0] for param in command.params if param.required)])
+    for place, param in enumerate(param for param in command.params if param.param_type_name == "argument"):
+        yield f"{name} takes {param.name} at {place}"
+    for param in (param for param in command.params if param.param_type_name == "option"):
+        default = "" if param.default is None or param.is_flag else f", by default {param.default!r}"
+        for flag in (*param.opts, *param.secondary_opts):
+            yield f"{name} {flag}{'' if param.is_flag else ' VALUE'}{' ...' * param.multiple}{default}"
+        if param.envvar:
+            yield f"{name} reads {param.envvar}"
     for word, below in getattr(command, "commands", {}).items():
         yield from flags_of(f"{name} {word}", below)
 

@@ -7,7 +7,6 @@ import pytest
 import coldrow
 from coldrow.sizes import parse_size
 from coldrow.workload.traces.reader import Trace
-from coldrow.workload.traces.summary import summarize
 from tests.support.bundles import weights
 
 
@@ -31,5 +30,5 @@ def test_the_flags_that_it_names_are_those_of_the_plan(planned):
 
 def test_it_shows_the_traces_summary(planned):
     plan, trace = planned
-    assert str(plan).startswith(str(summarize(Trace(trace, ["t"]))))
+    assert str(plan).startswith(str(Trace(trace, ["t"]).summarize()))
     assert "&lt;i&gt;.csv" in plan.to_html() and "&#x27;&lt;b&gt;&#x27;" in plan.to_html()

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from coldrow.errors import InvalidArgumentError
-from coldrow.workload.traces import summary as trace_summary
+from coldrow.workload.traces import reader
 from coldrow.workload.traces import text as trace_text
 from coldrow.workload.traces.reader import BINARY_FORMATS, Trace
 from tests.support.servers import command
@@ -285,9 +285,9 @@ def test_the_command_shows_what_was_understood(saved):
 
 
 def test_only_the_whole_summary_reads_past_the_start(saved, monkeypatch):
-    monkeypatch.setattr(trace_summary, "_PREVIEW_IDS", 100)
+    monkeypatch.setattr(reader, "_PREVIEW_IDS", 100)
     trace = Trace(saved("5\n" * 20_000), ["f"])
-    start, whole = trace_summary.summarize(trace), trace_summary.summarize(trace, whole=True)
+    start, whole = trace.summarize(), trace.summarize(whole=True)
     assert (start.complete, whole.complete, whole.samples, whole.features["f"].column) == (False, True, 20_000, 1)
     assert f"its first {start.samples:,} samples" in str(start) and start.samples < whole.samples
 

@@ -1,28 +1,16 @@
 """What was understood of a trace, as `coldrow trace` and every command that reads one show it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from html import escape
 
-import numpy as np
 from pydantic import BaseModel
 
 from ...errors import quoted
+from ...reports.page import table_figure, table_rows
 from ...reports.terminal import as_text, plain
 
-if TYPE_CHECKING:
-    from .reader import Trace
-
 HEADERS = ["Feature", "Column", "Base", ">Ids", ">Empty bags", "First ids"]
-_FIRST_IDS = 10
 _SHOWN_IDS = 3
-_PREVIEW_IDS = 1 << 21
-
-
-class Column(NamedTuple):
-    name: str | int  # Its number from 1, without a header.
-    base: int
-    is_signed: bool
-    is_unsure: bool  # Of its base.
 
 
 class FeatureSummary(BaseModel):
@@ -53,13 +41,15 @@ class TraceSummary(BaseModel):
         return [
             (
                 name,
-                quoted(own.column),
-                "hex" if own.base == 16 else "decimal",
-                own.ids,
-                own.empty_bags,
-                " ".join(f"{value:#x}" if own.base == 16 else str(value) for value in own.first_ids[:_SHOWN_IDS]),
+                quoted(feature.column),
+                "hex" if feature.base == 16 else "decimal",
+                feature.ids,
+                feature.empty_bags,
+                " ".join(
+                    f"{value:#x}" if feature.base == 16 else str(value) for value in feature.first_ids[:_SHOWN_IDS]
+                ),
             )
-            for name, own in self.features.items()
+            for name, feature in self.features.items()
         ]
 
     def __str__(self) -> str:
@@ -67,26 +57,8 @@ class TraceSummary(BaseModel):
         return "\n".join(map(str, lines))
 
 
-def summarize(trace: "Trace", whole: bool = False) -> TraceSummary:
-    """Of the start of a long trace, unless it is to be read `whole`."""
-    features = {name: FeatureSummary(column=own.name, base=own.base) for name, own in trace.columns.items()}
-    notes = [
-        f"Column {quoted(own.name)} has digits alone. It is read as hexadecimal, as zeros pad it to the width of other "
-        f"columns' hashes. If it is decimal, pass --trace-format {name}=decimal."
-        for name, own in trace.columns.items()
-        if own.is_unsure
-    ]
-    file = str(plain(trace.path.name))
-    made = TraceSummary(file=file, format=trace.kind, header=trace.header, features=features, notes=notes)
-    for block in trace.blocks():
-        if not whole and sum(own.ids + own.empty_bags for own in features.values()) >= _PREVIEW_IDS:
-            made.complete = False
-            break
-        for name, (values, lengths) in block.items():
-            own = made.features[name]
-            first = values[: _FIRST_IDS - len(own.first_ids)]
-            own.first_ids += (first if trace.columns[name].is_signed else first.view(np.uint64)).tolist()
-            own.ids += len(values)
-            own.empty_bags += int(np.count_nonzero(lengths == 0))
-        made.samples += len(lengths)
-    return made
+def trace_figure(trace: TraceSummary | None) -> str:
+    if trace is None:
+        return ""
+    caption = escape(" ".join([trace.title, *trace.notes]))
+    return table_figure("The trace", table_rows(HEADERS, trace.rows), caption)

@@ -68,8 +68,8 @@ class TextColumns:
         """Where the rows start, below the line that has the most of `names` and no ids. 0 without such a line."""
         known, choices = {folded(name) for name in names}, []
         for (at, (_, text)), separator in itertools.product(enumerate(lines[:_MAX_TITLE_LINES]), (*_SEPARATORS, "")):
-            cells, below = _split(text, separator), [_split(own, separator) for _, own in lines[at + 1 : at + 2]]
-            is_sentence = separator == " " and [len(cells)] != [len(own) for own in below]
+            cells, below = _split(text, separator), [_split(line, separator) for _, line in lines[at + 1 : at + 2]]
+            is_sentence = separator == " " and [len(cells)] != [len(row) for row in below]
             if (found := len(known & set(map(folded, cells)))) and not (is_sentence or any(map(holds_ids, cells))):
                 choices.append((found, separator != " ", len(cells), at, not separator, separator))
         if not choices:
@@ -92,9 +92,9 @@ class TextColumns:
             self.separator, self.width, self.spare = "libsvm", 2, 0
             return start
         above = lines[start - 1][1] if start else ""
-        usual = {own: Counter(len(_split(text, own)) for text in texts).most_common(1)[0] for own in _SEPARATORS}
-        widths = {own: width for own, (width, count) in usual.items() if width > 1 and count >= 0.9 * len(texts)}
-        found = [own for own, width in widths.items() if len(_split(above, own)) == width] or list(widths) or [""]
+        usual = {sep: Counter(len(_split(text, sep)) for text in texts).most_common(1)[0] for sep in _SEPARATORS}
+        widths = {sep: width for sep, (width, count) in usual.items() if width > 1 and count >= 0.9 * len(texts)}
+        found = [sep for sep, width in widths.items() if len(_split(above, sep)) == width] or list(widths) or [""]
         where, fix = f"{self._label}, line {lines[start][0]}", "Add a header line that names the columns."
         if len(set(found) - {" "}) > 1 and found[0] not in ("\t", "::"):
             raise InvalidArgumentError(f"{where}: either {found[0]!r} or {found[1]!r} may separate the columns. {fix}")
@@ -105,7 +105,11 @@ class TextColumns:
             self.header = titles
         elif len(set(rows[0])) == self.width and self._starts_with_header(rows):
             self.header, start = rows[0], start + 1
-        elif by_number and not self.separator and any(len(words_of(own)) > 1 and own[0] not in '"[({' for own in texts):
+        elif (
+            by_number
+            and not self.separator
+            and any(len(words_of(text)) > 1 and text[0] not in '"[({' for text in texts)
+        ):
             raise InvalidArgumentError(f"{where}: rows differ in length, so a column may be one id or a line. {fix}")
         elif self.width > 1 and not any("".join(cells[self.width - 1 :]).strip() for cells in rows):
             self.spare = self.width - 1
