@@ -16,10 +16,10 @@ from ..errors import ColdrowError, NotYetError, VersionNotYetError
 from ..kernels.slot import POOLED_OUTPUT
 from ..protos import links_pb2 as pb
 from .batch import Batch
-from .shard_servers import Round, ShardLacksVersionError, ShardServers
+from .shard_servers import ShardCalls, ShardLacksVersionError, ShardServers
 
 _ASK_SECONDS = 2
-_NOBODY = -1
+_NO_SHARD = -1
 
 
 class RemoteSlot(NamedTuple):
@@ -38,9 +38,9 @@ class FilledBags:
 
     def __init__(self, columns: Sequence[slice | None], width: int) -> None:
         """For each piece, its columns in an output of that width, or None if it is unpooled."""
-        spans = {piece: own for piece, own in enumerate(columns) if own}
-        self._cell = cell = math.gcd(width, *(end for own in spans.values() for end in (own.start, own.stop))) or 1
-        cells = [(piece, at) for piece, own in spans.items() for at in range(own.start // cell, own.stop // cell)]
+        spans = {piece: span for piece, span in enumerate(columns) if span}
+        self._cell = cell = math.gcd(width, *(end for span in spans.values() for end in (span.start, span.stop))) or 1
+        cells = [(piece, at) for piece, span in spans.items() for at in range(span.start // cell, span.stop // cell)]
         self._pieces, self._cells = np.array(cells, np.int64).reshape(-1, 2).T
         self._cells_a_sample = width // cell
 
@@ -51,11 +51,11 @@ class FilledBags:
         output.reshape(-1, self._cell)[self._places(lengths)] += sums.reshape(-1, self._cell)
 
     def _places(self, lengths: np.ndarray) -> np.ndarray:
-        samples, own = np.nonzero(lengths[self._pieces].T)
-        return samples * self._cells_a_sample + self._cells[own]
+        samples, cell_indexes = np.nonzero(lengths[self._pieces].T)
+        return samples * self._cells_a_sample + self._cells[cell_indexes]
 
 
-class _Share(NamedTuple):
+class _ShardSlots(NamedTuple):
     """What one shard server answers for."""
 
     slots: np.ndarray
@@ -65,7 +65,7 @@ class _Share(NamedTuple):
 
 
 class _Pending(NamedTuple):
-    calls: Round
+    calls: ShardCalls
     lengths: np.ndarray  # [slots, samples]
     sent: dict[int, np.ndarray]  # Each shard's own lengths.
     holders: np.ndarray  # Of each id.
@@ -74,14 +74,16 @@ class _Pending(NamedTuple):
 
 class RemoteGroup:
     def __init__(self, bundle: Bundle, slots: Sequence[RemoteSlot], servers: ShardServers) -> None:
-        self._slots, self._servers, self._heads = slots, servers, _heads(bundle)
-        self._shares = {shard: _share_of(shard, slots) for shard in self._heads}
+        self._slots, self._servers, self._empty_requests = slots, servers, _empty_requests(bundle)
+        self._slots_by_shard = {shard: _slots_of(shard, slots) for shard in self._empty_requests}
         self._virtual = [index for index, slot in enumerate(slots) if slot.piece.table.virtual]
         self._means = [index for index, slot in enumerate(slots) if slot.piece.embedding.pooling == "mean"]
         # All slots' rows, or buckets, lie end to end on one line, so one search finds every id's shard.
         sizes = [BUCKETS if slot.piece.table.virtual else slot.piece.table.rows for slot in slots]
         self._sizes, self._starts = np.array(sizes, np.uint64), np.cumsum([0, *sizes[:-1]])
-        shards = [(start, own) for start, slot in zip(self._starts, slots, strict=True) for own in slot.piece.shards]
+        shards = [
+            (start, shard) for start, slot in zip(self._starts, slots, strict=True) for shard in slot.piece.shards
+        ]
         self._bounds = np.array([start + (s.first_bucket if s.index else s.first_row) for start, s in shards[1:]])
         self._holders = np.array([shard.held_by for _, shard in shards], np.int16)
         self._sequence = bundle.manifest.update_sequence
@@ -89,7 +91,7 @@ class RemoteGroup:
     def sequence(self) -> int:
         """Asks the shards. If one does not answer, it is the last that was seen."""
         try:
-            self._sequence = min(reply.sequence for reply in _ask(self._servers, self._heads).values())
+            self._sequence = min(reply.sequence for reply in _ask(self._servers, self._empty_requests).values())
         except ColdrowError:
             return self._sequence
         return self._sequence
@@ -105,18 +107,18 @@ class RemoteGroup:
             span = slice(firsts[index], firsts[index + 1])
             places[span] = buckets_of(ids[span])
         holders = self._holders[self._bounds.searchsorted(places + self._starts.repeat(counts), "right")]
-        holders[places.view(np.uint64) >= self._sizes.repeat(counts)] = _NOBODY  # And -1.
+        holders[places.view(np.uint64) >= self._sizes.repeat(counts)] = _NO_SHARD  # And -1.
 
         weights, requests, sent = self._weights(batch, firsts), {}, {}
         bags = np.arange(lengths.size).repeat(lengths.ravel())
-        for shard, share in self._shares.items():
-            own = np.flatnonzero(holders == shard)
-            sent[shard] = np.bincount(bags[own], minlength=lengths.size).reshape(lengths.shape)[share.slots]
+        for shard, shard_slots in self._slots_by_shard.items():
+            positions = np.flatnonzero(holders == shard)
+            sent[shard] = np.bincount(bags[positions], minlength=lengths.size).reshape(lengths.shape)[shard_slots.slots]
             requests[shard] = request = pb.PoolRequest()
-            request.CopyFrom(self._heads[shard])
-            request.ids, request.lengths = ids[own].tobytes(), sent[shard].astype(np.int32).tobytes()
-            if share.is_weighted:
-                request.weights = weights[own].tobytes()
+            request.CopyFrom(self._empty_requests[shard])
+            request.ids, request.lengths = ids[positions].tobytes(), sent[shard].astype(np.int32).tobytes()
+            if shard_slots.is_weighted:
+                request.weights = weights[positions].tobytes()
         return _Pending(self._servers.start(requests, batch.deadlines), lengths, sent, holders, firsts)
 
     def output_dist(self, batch: Batch, pending: _Pending) -> None:
@@ -124,10 +126,10 @@ class RemoteGroup:
         for output in batch.outputs:
             output.fill(0)
         pooled, replies = batch.outputs[POOLED_OUTPUT], self._servers.finish(pending.calls)
-        for shard, share in self._shares.items():  # Always in one order, so that the last bits are too.
+        for shard, shard_slots in self._slots_by_shard.items():  # Always in one order, so that the last bits are too.
             first, *others = (np.frombuffer(data, np.float32) for data in replies[shard].outputs)
-            share.pooled.add(pooled, pending.sent[shard], first)
-            for index, rows in zip(share.unpooled, others, strict=True):
+            shard_slots.pooled.add(pooled, pending.sent[shard], first)
+            for index, rows in zip(shard_slots.unpooled, others, strict=True):
                 slot, holders = self._slots[index], pending.holders[pending.firsts[index] : pending.firsts[index + 1]]
                 width = slot.columns.stop - slot.columns.start
                 batch.outputs[slot.output][holders == shard, slot.columns] = rows.reshape(-1, width)
@@ -148,32 +150,35 @@ class RemoteGroup:
         return lengths
 
     def _weights(self, batch: Batch, firsts: list[int]) -> np.ndarray:
-        weights = np.ones(firsts[-1] if any(share.is_weighted for share in self._shares.values()) else 0, np.float32)
+        weights = np.ones(
+            firsts[-1] if any(shard_slots.is_weighted for shard_slots in self._slots_by_shard.values()) else 0,
+            np.float32,
+        )
         for slot, first, end in zip(self._slots, firsts, firsts[1:], strict=False):
             if slot.weighted and first < end:
                 given = [bags.weights(slot.stream) for bags in batch.bags]
-                weights[first:end] = np.concatenate([own for own in given if own is not None])
+                weights[first:end] = np.concatenate([part for part in given if part is not None])
         return weights
 
 
 def require_version(bundle: Bundle, servers: ShardServers) -> None:
     """Returns if a replica of every shard has it. Asking makes one load it."""
     try:
-        _ask(servers, _heads(bundle))
+        _ask(servers, _empty_requests(bundle))
     except ColdrowError as error:
         kind = VersionNotYetError if isinstance(error, ShardLacksVersionError) else NotYetError
         raise kind(f"Version {bundle.version} waits for its shards. {error}") from None
 
 
-def _ask(servers: ShardServers, heads: dict[int, pb.PoolRequest]) -> dict[int, pb.PoolResponse]:
-    return servers.start(heads, [time.monotonic() + _ASK_SECONDS]).wait()
+def _ask(servers: ShardServers, requests: dict[int, pb.PoolRequest]) -> dict[int, pb.PoolResponse]:
+    return servers.start(requests, [time.monotonic() + _ASK_SECONDS]).wait()
 
 
-def _heads(bundle: Bundle) -> dict[int, pb.PoolRequest]:
+def _empty_requests(bundle: Bundle) -> dict[int, pb.PoolRequest]:
     """A request without bags, for each shard that has any piece."""
     part = bundle.manifest.part
     assert part
-    used = {own.held_by for piece in pieces_of(bundle.manifest) for own in piece.shards}
+    used = {shard.held_by for piece in pieces_of(bundle.manifest) for shard in piece.shards}
     return {
         shard: pb.PoolRequest(
             model=bundle.name, version=bundle.version, digest=part.whole, shard=shard, shards=part.count
@@ -183,9 +188,11 @@ def _heads(bundle: Bundle) -> dict[int, pb.PoolRequest]:
     }
 
 
-def _share_of(shard: int, slots: Sequence[RemoteSlot]) -> _Share:
-    own = [index for index, slot in enumerate(slots) if any(s.held_by == shard for s in slot.piece.shards)]
-    columns = [slots[index].columns if slots[index].output == POOLED_OUTPUT else None for index in own]
+def _slots_of(shard: int, slots: Sequence[RemoteSlot]) -> _ShardSlots:
+    held = [index for index, slot in enumerate(slots) if any(s.held_by == shard for s in slot.piece.shards)]
+    columns = [slots[index].columns if slots[index].output == POOLED_OUTPUT else None for index in held]
     width = max((slot.columns.stop for slot in slots if slot.output == POOLED_OUTPUT), default=0)
-    unpooled = [index for index in own if slots[index].output != POOLED_OUTPUT]
-    return _Share(np.array(own), any(slots[index].weighted for index in own), FilledBags(columns, width), unpooled)
+    unpooled = [index for index in held if slots[index].output != POOLED_OUTPUT]
+    return _ShardSlots(
+        np.array(held), any(slots[index].weighted for index in held), FilledBags(columns, width), unpooled
+    )

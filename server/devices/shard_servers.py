@@ -16,7 +16,7 @@ from ..errors import (
     UnavailableError,
 )
 from ..protos import links_pb2 as pb
-from ..wire.remote_servers import Link, Links
+from ..wire.remote_servers import RemoteServer, RemoteServers
 
 _PATIENCE_SECONDS = 30
 _AVOIDED_SECONDS = 1
@@ -32,21 +32,24 @@ class ShardLacksVersionError(UnavailableError):
 
 
 class ShardServers:
-    def __init__(self, links: Links, hedge_seconds: float) -> None:
-        self._shards, self._hedge_seconds = links.shards, hedge_seconds
-        self._turns = [itertools.count() for _ in links.shards]
-        self._failed_at: dict[Link, float] = {}
+    def __init__(self, remote_servers: RemoteServers, hedge_seconds: float) -> None:
+        self._shards, self._hedge_seconds = remote_servers.shards, hedge_seconds
+        self._round_robin = [itertools.count() for _ in remote_servers.shards]
+        self._failed_at: dict[RemoteServer, float] = {}
         self._counts: Counter[tuple[str, str, str]] = Counter()
         self._lock = threading.Lock()
         self.have_updates = False  # Once one is known to keep updates, a server without them would give old rows.
 
-    def start(self, requests: Mapping[int, pb.PoolRequest], deadlines: Sequence[float | None]) -> "Round":
+    def start(self, requests: Mapping[int, pb.PoolRequest], deadlines: Sequence[float | None]) -> "ShardCalls":
         """`deadlines` are those of the batch's requests, on the clock of time.monotonic."""
         now = time.monotonic()
-        left = [_PATIENCE_SECONDS if own is None else min(own - now, _PATIENCE_SECONDS) for own in deadlines or [None]]
-        return Round(self, requests, now + max(left), max(0, min(self._hedge_seconds, min(left) / 2)))
+        left = [
+            _PATIENCE_SECONDS if deadline is None else min(deadline - now, _PATIENCE_SECONDS)
+            for deadline in deadlines or [None]
+        ]
+        return ShardCalls(self, requests, now + max(left), max(0, min(self._hedge_seconds, min(left) / 2)))
 
-    def finish(self, started: "Round") -> dict[int, pb.PoolResponse]:
+    def finish(self, started: "ShardCalls") -> dict[int, pb.PoolResponse]:
         """The shards' replies, all after one and the same update."""
         replies = started.wait()
         if self.have_updates and not all(reply.keeps_updates for reply in replies.values()):
@@ -69,20 +72,22 @@ class ShardServers:
         with self._lock:
             return dict(self._counts)
 
-    def in_turn(self, shard: int) -> list[Link]:
+    def replicas_in_order(self, shard: int) -> list[RemoteServer]:
         """Round-robin, except that a replica which has just failed comes last."""
         replicas, recent = self._shards[shard], time.monotonic() - _AVOIDED_SECONDS
-        first = next(self._turns[shard]) % len(replicas)
-        return sorted(replicas[first:] + replicas[:first], key=lambda link: self._failed_at.get(link, recent) > recent)
+        first = next(self._round_robin[shard]) % len(replicas)
+        return sorted(
+            replicas[first:] + replicas[:first], key=lambda replica: self._failed_at.get(replica, recent) > recent
+        )
 
-    def note(self, link: Link, outcome: str) -> None:
+    def count_call(self, replica: RemoteServer, outcome: str) -> None:
         with self._lock:
-            self._counts[str(link.shard), str(link.replica), outcome] += 1
+            self._counts[str(replica.shard), str(replica.replica), outcome] += 1
             if outcome != "ok":
-                self._failed_at[link] = time.monotonic()
+                self._failed_at[replica] = time.monotonic()
 
 
-class Round:
+class ShardCalls:
     """A replica that fails is followed by the next. One that is slow is joined by it, and the first answer counts."""
 
     def __init__(
@@ -90,17 +95,17 @@ class Round:
     ) -> None:
         self.requests, self._servers = requests, servers
         self._deadline, self._hedge_seconds = deadline, hedge_seconds
-        self._untried = {shard: servers.in_turn(shard) for shard in requests}
+        self._untried = {shard: servers.replicas_in_order(shard) for shard in requests}
         self._errors: dict[int, list[ColdrowError]] = {shard: [] for shard in requests}
-        self._calls: dict[Link, Any] = {}  # Under way, oldest first.
+        self._calls: dict[RemoteServer, Any] = {}  # Under way, oldest first.
         self._hedge_at: dict[int, float] = {}
-        self._ended: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[RemoteServer] = queue.SimpleQueue()
         for shard in requests:
             self._call_next(shard)
 
-    def again(self, requests: Mapping[int, pb.PoolRequest]) -> "Round":
+    def again(self, requests: Mapping[int, pb.PoolRequest]) -> "ShardCalls":
         hedge_seconds = max(0, min(self._hedge_seconds, (self._deadline - time.monotonic()) / 2))
-        return Round(self._servers, requests, self._deadline, hedge_seconds)
+        return ShardCalls(self._servers, requests, self._deadline, hedge_seconds)
 
     def wait(self) -> dict[int, pb.PoolResponse]:
         replies: dict[int, pb.PoolResponse] = {}
@@ -108,45 +113,45 @@ class Round:
             while len(replies) < len(self.requests):
                 due = min(self._hedge_at, key=self._hedge_at.__getitem__, default=None)
                 try:
-                    link = self._ended.get(
+                    replica = self._ended.get(
                         timeout=None if due is None else max(0, self._hedge_at[due] - time.monotonic())
                     )
                 except queue.Empty:
                     assert due is not None
                     self._call_next(due)
                     continue
-                if link in self._calls and (reply := self._reply_of(link)) is not None:
-                    replies[link.shard] = reply
+                if replica in self._calls and (reply := self._reply_of(replica)) is not None:
+                    replies[replica.shard] = reply
         finally:
             for call in self._calls.values():
                 call.cancel()
         return replies
 
     def _call_next(self, shard: int) -> None:
-        link, now, ended = self._untried[shard].pop(0), time.monotonic(), self._ended
+        replica, now, ended = self._untried[shard].pop(0), time.monotonic(), self._ended
         self._hedge_at.pop(shard, None)
         if self._untried[shard]:
             self._hedge_at[shard] = now + self._hedge_seconds
         self.requests[shard].needs_updates = self._servers.have_updates
-        self._calls[link] = link.start("Pool", self.requests[shard], self._deadline - now)
-        self._calls[link].add_done_callback(lambda _: ended.put(link))
+        self._calls[replica] = replica.start("Pool", self.requests[shard], self._deadline - now)
+        self._calls[replica].add_done_callback(lambda _: ended.put(replica))
 
-    def _reply_of(self, link: Link) -> pb.PoolResponse | None:
-        shard, rivals = link.shard, [other for other in self._calls if other.shard == link.shard]
+    def _reply_of(self, replica: RemoteServer) -> pb.PoolResponse | None:
+        shard, rivals = replica.shard, [other for other in self._calls if other.shard == replica.shard]
         try:
-            reply = link.finish(self._calls.pop(link))
+            reply = replica.finish(self._calls.pop(replica))
         except ColdrowError as error:
-            self._servers.note(link, "failed")
+            self._servers.count_call(replica, "failed")
             self._errors[shard].append(error.with_traceback(None))
         else:
-            self._servers.note(link, "ok")
+            self._servers.count_call(replica, "ok")
             if reply.keeps_updates:
                 self._servers.have_updates = True
             self._hedge_at.pop(shard, None)
             for index, other in enumerate(rivals):
-                if index < rivals.index(link):
-                    self._servers.note(other, "slow")
-                if other is not link:
+                if index < rivals.index(replica):
+                    self._servers.count_call(other, "slow")
+                if other is not replica:
                     self._calls.pop(other).cancel()
             return reply
         if self._untried[shard]:

@@ -149,5 +149,5 @@ class Budget:
         if self._provision.allowance_bytes is None:
             return 0
         new = holdings(manifest, self._provision.workers, self._provision.overlay_bytes)
-        sizes = {own.key: own.size_bytes for held in (*self._held.values(), new) for own in held}
+        sizes = {holding.key: holding.size_bytes for held in (*self._held.values(), new) for holding in held}
         return sum(sizes.values()) - self._provision.allowance_bytes

@@ -68,17 +68,19 @@ class HotSet:
 
     def _of_shard(self, table: TableSpec, shard: ShardSpec) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         ids, uses = self.tables[table.name]
-        firsts = [own.first_bucket for own in table.shards]
+        firsts = [other.first_bucket for other in table.shards]
         first, end = (
             (0, len(ids)) if table.virtual else ids.searchsorted([shard.first_row, shard.first_row + shard.rows])
         )
         for start in range(first, end, _SIFTED_AT_ONCE):
             span = slice(start, min(end, start + _SIFTED_AT_ONCE))
             positions = np.arange(span.start, span.stop) / len(ids)
-            own = (self.part[0][uses[span]] <= positions) & (positions < self.part[1][uses[span]])
+            selected = (self.part[0][uses[span]] <= positions) & (positions < self.part[1][uses[span]])
             if table.virtual:
-                own &= np.searchsorted(firsts, buckets_of(ids[span]), "right") == firsts.index(shard.first_bucket) + 1
-            yield ids[span][own] - _first_id(shard), uses[span][own]
+                selected &= (
+                    np.searchsorted(firsts, buckets_of(ids[span]), "right") == firsts.index(shard.first_bucket) + 1
+                )
+            yield ids[span][selected] - _first_id(shard), uses[span][selected]
 
     def to_bytes(self) -> bytes:
         arrays = {}

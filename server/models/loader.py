@@ -13,7 +13,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..devices.remote import require_version
 from ..errors import StorageError, UnavailableError
-from ..updates.writer.client import WriterLink
+from ..updates.writer.client import WriterClient
 from .hot_set import HotSet, hot_set_path
 from .loaded_model import Host, LoadedModel
 from .warm_up import warm_up
@@ -28,7 +28,7 @@ _HURRY_FROM = 0.75
 
 
 class Loader:
-    leads = True  # Whether it moves on to a new overlay unasked.
+    is_leader = True  # Whether it moves on to a new overlay unasked.
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Loader:
         check_bytes: int,
         state_dir: Path | None,
         is_busy: Callable[[], bool],
-        writer: WriterLink | None,
+        writer: WriterClient | None,
     ) -> None:
         self.host, self._writer = host, writer
         self.stopping = threading.Event()

@@ -20,14 +20,14 @@ class Pins(Document):
     def barred_in(self, folder: ModelFolder) -> list[int]:
         """The versions there that were rolled back, and have not been exported anew."""
         barred = []
-        for own in self.rolled_back:
+        for entry in self.rolled_back:
             with contextlib.suppress(ColdrowError):
-                if folder.open(own.version).manifest.digest() == own.digest:
-                    barred.append(own.version)
+                if folder.open(entry.version).manifest.digest() == entry.digest:
+                    barred.append(entry.version)
         return barred
 
     def rolled_back_but(self, version: int | None) -> list[RolledBack]:
-        return [own for own in self.rolled_back if own.version != version]
+        return [entry for entry in self.rolled_back if entry.version != version]
 
 
 def read_pins(state_dir: Path | None, model: str) -> Pins:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..bundle.folder import ModelFolder, holds_one_model, models_in
 from ..errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, listed, quoted, suggestion
 from .loader import Loader
-from .versions import ServedModel, Wish
+from .versions import ServedModel, VersionPolicy
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Repository:
         self,
         path: Path,
         loader: Loader,
-        wishes: Mapping[str, Wish],
+        policies: Mapping[str, VersionPolicy],
         max_side_versions: int,
         part: tuple[int | None, int] | None,
     ) -> None:
@@ -36,7 +36,7 @@ class Repository:
         self._root = ModelFolder.at(path)
         self._is_one_model = holds_one_model(self._root)
         self._loader = loader
-        self._wishes = wishes
+        self._policies = policies
         self._max_side_versions = max_side_versions
         self._discovering = threading.Lock()
         self._watcher: threading.Thread | None = None
@@ -46,30 +46,33 @@ class Repository:
         self.discover()
         if not self.models:
             self._root.open()
-        for name, wish in self._wishes.items():
+        for name, policy in self._policies.items():
             if name not in self.models and (name or len(self.models) > 1):
                 raise InvalidArgumentError(
                     f"The setting `pin` takes MODEL=VERSION, and there is no model {quoted(name)}."
                     f"{suggestion(name, self.models)} The server has {listed(self.models)}."
                 )
-            self.find(name).wish = wish
+            self.find(name).policy = policy
 
         manifests = []
         for served in self.models.values():
-            if served.wish.pinned is None and (barred := served.pins.barred_in(served.folder)):
+            if served.policy.pinned is None and (barred := served.pins.barred_in(served.folder)):
                 log.warning("versions were rolled back", extra={"model": served.folder.name, "versions": barred})
-            elif served.wish.pinned and served.wish.pinned == served.pins.pinned:
-                log.info("a pin was kept", extra={"model": served.folder.name, "version": served.wish.pinned})
+            elif served.policy.pinned and served.policy.pinned == served.pins.pinned:
+                log.info("a pin was kept", extra={"model": served.folder.name, "version": served.policy.pinned})
             with contextlib.suppress(ColdrowError):
-                manifests.append(self._loader.host.budget.planned(served.folder.open(served.wish.pinned)))
+                manifests.append(self._loader.host.budget.planned(served.folder.open(served.policy.pinned)))
         self._loader.host.store.prepare_cache(manifests)
         for served in self.models.values():
             served.follow(starting=True)
         self.require_any()
 
     def require_any(self) -> None:
-        if not any(own.is_waiting or own.serving or own.wish.unloaded or own.wish.held for own in self.models.values()):
-            reasons = [_why_none(own) for own in self.models.values()]
+        if not any(
+            served.is_waiting or served.serving or served.policy.unloaded or served.policy.awaits_leader
+            for served in self.models.values()
+        ):
+            reasons = [_why_none(served) for served in self.models.values()]
             raise BundleError(" ".join(reasons))
 
     def watch(self, poll_seconds: float, save_hot_sets: bool) -> None:
@@ -90,7 +93,7 @@ class Repository:
             raise NotFoundError(
                 f"There is no model {quoted(name)}.{suggestion(name, models)} The server has {listed(models)}."
             )
-        active = [served for served in models.values() if not served.wish.unloaded] or list(models.values())
+        active = [served for served in models.values() if not served.policy.unloaded] or list(models.values())
         if len(active) != 1:
             raise InvalidArgumentError(f"The server has the models {listed(models)}. Name one in the request.")
         return active[0]
@@ -134,7 +137,7 @@ class Repository:
 
 def _why_none(served: ServedModel) -> str:
     if failure := served.last_failure():
-        if served.pins.pinned and served.pins.pinned == served.wish.pinned:
+        if served.pins.pinned and served.pins.pinned == served.policy.pinned:
             failure += (
                 f" The state folder keeps a pin to version {served.pins.pinned}. Start with --pin "
                 f"{served.folder.name}=VERSION, and then run `coldrow models unpin`."

@@ -35,12 +35,12 @@ _REFRESH_PAUSE_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Wish:
+class VersionPolicy:
     """What the operator wants of a model. By default, the newest version that works."""
 
     pinned: int | None = None
     unloaded: bool = False
-    held: bool = False  # Load nothing: a worker waits for its leader to find a version that works.
+    awaits_leader: bool = False  # Load nothing: a worker waits for its leader to find a version that works.
 
 
 class WouldBlock(Exception):
@@ -62,7 +62,7 @@ class ServedModel:
     def __init__(self, folder: ModelFolder, loader: Loader, max_side_versions: int) -> None:
         self.folder = folder
         self.pins = read_pins(loader.state_dir, folder.name)
-        self.wish = Wish(pinned=self.pins.pinned)
+        self.policy = VersionPolicy(pinned=self.pins.pinned)
         self.is_waiting = False  # For other servers, with no version serving. It holds during another attempt.
         self._loader = loader
         self._versions = LoadedVersions(max_side_versions)
@@ -81,7 +81,7 @@ class ServedModel:
         """The serving version, for its name and manifest. To run it, `hold` it."""
         if serving := self.serving:
             return serving
-        if self.wish.unloaded:
+        if self.policy.unloaded:
             raise NotFoundError(f"Model {quoted(self.folder.name)} is unloaded. `coldrow models load` loads it.")
         cause = self.last_failure() or "See `coldrow models list`."
         raise UnavailableError(f"Model {quoted(self.folder.name)} has no version ready. {cause}")
@@ -112,14 +112,14 @@ class ServedModel:
     def table_counters(self) -> dict[str, Counter[str]]:
         return self._versions.table_counters()
 
-    def follow(self, wish: Wish | None = None, retry: bool = False, starting: bool = False) -> None:
+    def follow(self, policy: VersionPolicy | None = None, retry: bool = False, starting: bool = False) -> None:
         """Brings what is served in line with the folder and the wish.
 
         A new wish that cannot be met raises and changes nothing. Otherwise failures are only recorded.
         A server that is `starting` skips the page check of a version that has no older one to fall back on.
         """
         with self._changing.held():
-            self._follow(wish, retry, starting)
+            self._follow(policy, retry, starting)
 
     def pin(self, version: int | None, keep: bool) -> None:
         """None follows the newest. Either way, the operator now wants that version even if it was rolled back."""
@@ -129,7 +129,7 @@ class ServedModel:
             before, wanted = self.pins, version or max(self.folder.versions(), default=None)
             self.pins = after = Pins(pinned=version if keep else None, rolled_back=before.rolled_back_but(wanted))
             try:
-                self._follow(Wish(pinned=version))
+                self._follow(VersionPolicy(pinned=version))
             finally:
                 self.pins = before
             self._keep(after)
@@ -141,10 +141,10 @@ class ServedModel:
                 raise InvalidArgumentError(
                     f"Model {quoted(self.folder.name)} has no working version older than {bad.version} to roll back to."
                 )
-            self.wish, on_disk = Wish(pinned=self.get().version), self.folder.versions()
-            earlier = [own for own in self.pins.rolled_back_but(bad.version) if own.version in on_disk]
+            self.policy, on_disk = VersionPolicy(pinned=self.get().version), self.folder.versions()
+            earlier = [entry for entry in self.pins.rolled_back_but(bad.version) if entry.version in on_disk]
             rolled_back = [*earlier, RolledBack(version=bad.version, digest=bad.digest)]
-            self._keep(Pins(pinned=self.pins.pinned and self.wish.pinned, rolled_back=rolled_back))
+            self._keep(Pins(pinned=self.pins.pinned and self.policy.pinned, rolled_back=rolled_back))
 
     def drop_stale_side_versions(self) -> None:
         """Those that have been deleted or replaced on disk."""
@@ -170,7 +170,7 @@ class ServedModel:
     def tidy(self) -> None:
         """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
         self._versions.drop(lambda side, idle_seconds: side.is_superseded or idle_seconds > _SIDE_VERSION_IDLE_SECONDS)
-        if self._loader.leads:
+        if self._loader.is_leader:
             self.refresh_if_due()
         after_switch, self._after_switch = self._after_switch, None
         if after_switch and after_switch[0].hold():
@@ -186,25 +186,25 @@ class ServedModel:
             finally:
                 model.release()
 
-    def _follow(self, wish: Wish | None, retry: bool = False, starting: bool = False) -> None:
+    def _follow(self, policy: VersionPolicy | None, retry: bool = False, starting: bool = False) -> None:
         on_disk = self.folder.versions()
-        known = {*on_disk, self.wish.pinned}
+        known = {*on_disk, self.policy.pinned}
         self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
         self.drop_stale_side_versions()
-        wanted = wish or self.wish
+        wanted = policy or self.policy
         if wanted.unloaded:
             self.save_hot_set()
             self._after_switch = None
             self._versions.switch_to(None)
         elif wanted.pinned is None:
-            self._serve_first_of([] if wanted.held else self._acceptable(on_disk), trust_last=starting)
-        elif not self._serve_first_of([wanted.pinned], insist=wish is not None, trust_last=starting) and wish:
+            self._serve_first_of([] if wanted.awaits_leader else self._acceptable(on_disk), trust_last=starting)
+        elif not self._serve_first_of([wanted.pinned], insist=policy is not None, trust_last=starting) and policy:
             if self._failures[wanted.pinned].is_wait:
                 raise NotYetError(self._failures.pop(wanted.pinned).reason)
             if wanted.pinned in on_disk:
                 raise BundleError(self._failures[wanted.pinned].reason)
             raise NotFoundError(self._failures.pop(wanted.pinned).reason)
-        self.wish = wanted
+        self.policy = wanted
         newer_than = self.serving.version if self.serving else 0
         for version in self.waiting_versions():
             if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):

@@ -16,7 +16,7 @@ from ..errors import UnavailableError
 from ..models.loaded_model import BatchCost, Host
 from ..models.repository import Repository
 from ..runtime.batcher import Job
-from ..updates.writer.client import WriterLink
+from ..updates.writer.client import WriterClient
 from .admission import Admission
 
 Labels = tuple[str, ...]
@@ -79,7 +79,7 @@ class Metrics:
         repository: Repository,
         host: Host,
         queue_depth: Callable[[], int],
-        writer: WriterLink | None,
+        writer: WriterClient | None,
         admission: Admission,
     ) -> None:
         self._writer, self._admission = writer, admission
@@ -173,11 +173,13 @@ class Metrics:
             return
         for name, description in _UPDATE_COUNTERS.items():
             yield _counter(
-                f"update_{name}", description, ("model",), {(m,): own.get(name, 0) for m, own in models.items()}
+                f"update_{name}", description, ("model",), {(m,): stats.get(name, 0) for m, stats in models.items()}
             )
         for name, (key, description) in _UPDATE_GAUGES.items():
-            yield _gauge(f"update_{name}", description, ("model",), {(m,): own[key] for m, own in models.items()})
-        evicted = {(model, table): rows for model, own in models.items() for table, rows in own["evicted_rows"].items()}
+            yield _gauge(f"update_{name}", description, ("model",), {(m,): stats[key] for m, stats in models.items()})
+        evicted = {
+            (model, table): rows for model, stats in models.items() for table, rows in stats["evicted_rows"].items()
+        }
         yield _counter("update_evicted_rows", "Rows that eviction has removed.", ("model", "table"), evicted)
 
     def _of_models(self) -> Iterator[Metric]:
@@ -190,12 +192,14 @@ class Metrics:
         sizes: dict[Labels, float] = {}
         for name, served in models.items():
             waiting = served.waiting_versions()
-            versions |= {(name, str(own), "waiting" if own in waiting else "failed"): 1 for own in served.failures()}
+            versions |= {
+                (name, str(version), "waiting" if version in waiting else "failed"): 1 for version in served.failures()
+            }
             for model in served.loaded():
                 versions[name, str(model.version), "serving" if model is served.serving else "loaded"] = 1
             if serving := served.serving:
                 for table in serving.manifest.tables:
-                    for shard in (own for own in table.shards if own.is_held):
+                    for shard in (shard for shard in table.shards if shard.is_held):
                         key = (name, serving.engine.placement.storage_of(shard))
                         sizes[key] = sizes.get(key, 0) + table.shard_bytes(shard)
         yield _gauge(

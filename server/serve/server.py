@@ -19,8 +19,8 @@ from ..models.footprint import Budget, Provision
 from ..models.loaded_model import BatchCost, Host
 from ..models.loader import Loader
 from ..models.repository import Repository
-from ..models.versions import Wish
-from ..rpc import routes as services
+from ..models.versions import VersionPolicy
+from ..rpc import routes
 from ..rpc.access import Access, server_credentials
 from ..rpc.admission import Admission
 from ..rpc.calls import Calls, Method
@@ -31,10 +31,10 @@ from ..rpc.threads import threaded_server
 from ..runtime.batcher import Batcher, BatchPolicy, Job
 from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
-from ..system.signals import STOPPING_SECONDS, Stop, exit_within
-from ..updates.writer.client import WriterLink
-from ..wire import grpc_internals as core
-from ..wire.remote_servers import Links
+from ..system.signals import STOPPING_SECONDS, StopSignal, exit_within
+from ..updates.writer.client import WriterClient
+from ..wire import grpc_internals
+from ..wire.remote_servers import RemoteServers
 from .capacity import capacity_of
 from .listen import address_of, announce, cannot_listen, connection_options, reserve_port
 from .metrics_port import Registry, serve_metrics
@@ -53,7 +53,7 @@ class Server:
     def __init__(
         self,
         settings: Settings,
-        writer: WriterLink | None,
+        writer: WriterClient | None,
         provision: Provision,
         memory: Memory | None = None,
         loader_type: type[Loader] = Loader,
@@ -68,7 +68,7 @@ class Server:
         if settings.workers == 1:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
         access, self._credentials = Access(settings), server_credentials(settings)
-        self._links = Links(settings) if settings.addresses else None
+        self._remote_servers = RemoteServers(settings) if settings.addresses else None
         capacity = capacity_of(settings, provision)
         host = make_host(
             settings, memory, Budget(dataclasses.replace(provision, workers=settings.workers), capacity.files)
@@ -76,20 +76,20 @@ class Server:
         host = dataclasses.replace(host, request_memory=capacity.memory)
         if not _native.meter_tensors():
             log.warning("this PyTorch's tensors cannot be measured: the dense part does not count against the memory")
-        if self._links and settings.is_front:
-            host = dataclasses.replace(host, shard_servers=ShardServers(self._links, settings.hedge_ms / 1e3))
+        if self._remote_servers and settings.is_front:
+            host = dataclasses.replace(host, shard_servers=ShardServers(self._remote_servers, settings.hedge_ms / 1e3))
         loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
         self._repository = Repository(
-            settings.path, loader, self._first_wishes(), settings.max_side_versions, settings.part
+            settings.path, loader, self._first_policies(), settings.max_side_versions, settings.part
         )
         self._batcher = Batcher(_batch_policy(settings, host, capacity.memory.batch_bytes), self._on_batch)
         self._admission = Admission(capacity.memory)
         self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer, self._admission)
-        self._updates = updates.Updates(self._repository, writer, self._links)
+        self._updates = updates.Updates(self._repository, writer, self._remote_servers)
 
         offered = self._offered_services()
         self._services = [service.full_name for service in offered]
-        offered[services.REFLECTION] = services.reflection_methods(self._services)
+        offered[routes.REFLECTION] = routes.reflection_methods(self._services)
         options = [
             ("grpc.max_receive_message_length", capacity.message_bytes),
             ("grpc.max_send_message_length", -1),
@@ -99,7 +99,7 @@ class Server:
             ("grpc.so_reuseport", int(settings.workers > 1)),
             *connection_options(capacity.connections),
         ]
-        self._grpc = threaded_server(services.shares_of_threads(offered, settings), options)
+        self._grpc = threaded_server(routes.shares_of_threads(offered, settings), options)
         self._health = health.Health(self._admission)
         self._grpc.add_registered_method_handlers(health.SERVICE.full_name, self._health.handlers())
         calls = Calls(self._repository, self._batcher, access, self._admission, self._metrics, settings.slow_ms / 1e3)
@@ -110,7 +110,7 @@ class Server:
         self._report_ready = report_ready or self._report_ready
         self._repository.start()
         port = self._listen()
-        stop = Stop()
+        stop = StopSignal()
         self._report_health()
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
         gc.collect()
@@ -123,7 +123,7 @@ class Server:
             self._loop.start()
         self._repository.watch(self._settings.poll_seconds, save_hot_sets=True)
         try:
-            self._open_up()
+            self._open_side_ports()
             if not self._start_if_ready(port):
                 self._announce(port, None)
             while not stop.wait(_TICK_SECONDS) and self._tick():
@@ -131,10 +131,10 @@ class Server:
         finally:
             self._drain()
 
-    def _first_wishes(self) -> dict[str, Wish]:
-        return {name: Wish(pinned=version) for name, version in self._settings.pin.items()}
+    def _first_policies(self) -> dict[str, VersionPolicy]:
+        return {name: VersionPolicy(pinned=version) for name, version in self._settings.pin.items()}
 
-    def _open_up(self) -> None:
+    def _open_side_ports(self) -> None:
         self._metrics_port = serve_metrics(self._settings, self._registry())
 
     def _start_if_ready(self, port: int) -> bool:
@@ -193,16 +193,18 @@ class Server:
         if self._settings.shard is not None:
             offered = {service: shards.without_answers(methods) for service, methods in offered.items()}
             offered[shards.SERVICE] = shards.METHODS
-        if self._links and self._links.own:
-            offered[replication.SERVICE] = replication.Replication(self._links.own, self._updates).methods()
+        if self._remote_servers and self._remote_servers.this_server:
+            offered[replication.SERVICE] = replication.Replication(
+                self._remote_servers.this_server, self._updates
+            ).methods()
         return offered
 
-    def _add_routes(self, offered: services.Services, calls: Calls) -> EventLoop | None:
-        has_loop = self._settings.dispatch == "auto" and core.is_available(self._grpc)
+    def _add_routes(self, offered: routes.Services, calls: Calls) -> EventLoop | None:
+        has_loop = self._settings.dispatch == "auto" and grpc_internals.is_available(self._grpc)
         if self._settings.dispatch == "auto" and not has_loop:
             log.warning("this grpcio lacks what the event loop needs: calls use its threads, which is slower")
         looped = []
-        for route in services.routes_of(offered, self._settings, has_loop):
+        for route in routes.routes_of(offered, self._settings, has_loop):
             if has_loop and route.method.level == "compute":
                 looped.append(route)
             else:

@@ -12,30 +12,30 @@ from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
 from ..models.footprint import Provision
 from ..system.logs import configure_logging
-from ..system.restarts import Restarts
+from ..system.restarts import RestartBackoff
 from ..system.scratch import scratch_folder
-from ..system.signals import STOPPING_SECONDS, Stop
-from ..updates.writer.client import WriterLink
+from ..system.signals import STOPPING_SECONDS, StopSignal
+from ..updates.writer.client import WriterClient
 from .listen import announce, reserve_port
 from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady
-from .worker_sockets import Peers
+from .worker_sockets import WorkerSockets
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 0.5
 
 
-def supervise(settings: Settings, writer: WriterLink | None, provision: Provision, report_ready: ReportReady) -> None:
+def supervise(settings: Settings, writer: WriterClient | None, provision: Provision, report_ready: ReportReady) -> None:
     if sys.platform != "linux":
         raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
-    stop = Stop()
+    stop = StopSignal()
 
     with reserve_port(settings) as reserved, scratch_folder() as folder:
-        port, peers = reserved.getsockname()[1], Peers(folder, settings.workers)
-        metrics_port = serve_metrics(settings, Registry(peers.metrics))
-        own = settings.model_copy(update={"port": port})
-        workers = [_spawn(own, writer, provision, peers, index) for index in range(settings.workers)]
+        port, sockets = reserved.getsockname()[1], WorkerSockets(folder, settings.workers)
+        metrics_port = serve_metrics(settings, Registry(sockets.metrics))
+        worker_settings = settings.model_copy(update={"port": port})
+        workers = [_spawn(worker_settings, writer, provision, sockets, index) for index in range(settings.workers)]
         try:
             reports = [_next_report(pipe, stop) for _, pipe in workers]
             if None in reports and not stop.is_set():
@@ -45,10 +45,10 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
             if not stop.is_set():
                 report_ready(True)
                 announce(settings, port, metrics_port, reports[0])
-            restarts, starting = [Restarts() for _ in workers], set[int]()
+            restarts, starting = [RestartBackoff() for _ in workers], set[int]()
             while not stop.wait(_CHECK_SECONDS):
                 if settings.health_port is not None:
-                    report_ready(peers.is_any_ready(stop.is_set))
+                    report_ready(sockets.is_any_ready(stop.is_set))
                 for index, (process, report) in enumerate(workers):
                     is_alive = process.is_alive()
                     if index in starting and _start_is_over(index, report, restarts[index], stop):
@@ -56,7 +56,7 @@ def supervise(settings: Settings, writer: WriterLink | None, provision: Provisio
                     if not is_alive and restarts[index].is_due:
                         starting.add(index)
                         log.error("worker ended, starting another", extra={"worker": index, "status": process.exitcode})
-                        workers[index] = _spawn(own, writer, provision, peers, index)
+                        workers[index] = _spawn(worker_settings, writer, provision, sockets, index)
         finally:
             report_ready(False)
             is_clean = _stop_all([process for process, _ in workers], settings.drain_seconds + STOPPING_SECONDS + 1)
@@ -79,20 +79,20 @@ def _stop_all(processes: list[BaseProcess], seconds: float) -> bool:
 
 
 def _spawn(
-    settings: Settings, writer: WriterLink | None, provision: Provision, peers: Peers, index: int
+    settings: Settings, writer: WriterClient | None, provision: Provision, sockets: WorkerSockets, index: int
 ) -> tuple[BaseProcess, Connection]:
     # Never forked: gRPC's, PyTorch's and our own threads would not come along.
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(
-        target=_work, args=(settings, writer, provision, peers, index, theirs), name=f"coldrow-{index}"
+        target=_work, args=(settings, writer, provision, sockets, index, theirs), name=f"coldrow-{index}"
     )
     process.start()
     theirs.close()
     return process, ours
 
 
-def _next_report(report: Connection, stop: Stop) -> list[str] | None:
+def _next_report(report: Connection, stop: StopSignal) -> list[str] | None:
     """A ready worker's models. One that waits for other servers reports None first."""
     while not report.poll(0.1):
         if stop.is_set():
@@ -106,7 +106,7 @@ def _next_report(report: Connection, stop: Stop) -> list[str] | None:
     return outcome
 
 
-def _start_is_over(index: int, report: Connection, restarts: Restarts, stop: Stop) -> bool:
+def _start_is_over(index: int, report: Connection, restarts: RestartBackoff, stop: StopSignal) -> bool:
     try:
         while report.poll():
             if _next_report(report, stop) is not None:
@@ -119,14 +119,19 @@ def _start_is_over(index: int, report: Connection, restarts: Restarts, stop: Sto
 
 
 def _work(
-    settings: Settings, writer: WriterLink | None, provision: Provision, peers: Peers, index: int, report: Connection
+    settings: Settings,
+    writer: WriterClient | None,
+    provision: Provision,
+    sockets: WorkerSockets,
+    index: int,
+    report: Connection,
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all; the supervisor decides.
     configure_logging(settings.log_format, settings.log_level, worker=index)
     from .worker import Worker
 
     try:
-        Worker(settings, writer, provision, peers, index, report.send).run()
+        Worker(settings, writer, provision, sockets, index, report.send).run()
     except ColdrowError as error:
         log.error("worker cannot start", extra={"error": str(error)})
         report.send(error)

@@ -20,14 +20,14 @@ from ..kernels.memory import SharedMemory
 from ..models.footprint import Provision
 from ..models.loaded_model import LoadedModel
 from ..models.loader import Loader
-from ..models.versions import Wish
+from ..models.versions import VersionPolicy
 from ..rpc.calls import Call, Method
 from ..rpc.services.updates import caller_of
 from ..system.patience import PatientLock
-from ..updates.writer.client import WriterLink
+from ..updates.writer.client import WriterClient
 from .metrics_port import Registry
 from .server import Server
-from .worker_sockets import Peers
+from .worker_sockets import WorkerSockets
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _LEADER = 0
 _SYNC_SECONDS = 0.25
 
 
-class _State(NamedTuple):
+class _LeaderState(NamedTuple):
     """The leader's word on one model."""
 
     pinned: int | None = None
@@ -44,16 +44,16 @@ class _State(NamedTuple):
     contents: str = ""  # A version's number can come back with other contents, or with a new overlay.
     is_waiting: bool = False
 
-    def wish(self, of_leader: bool) -> Wish:
+    def policy(self, of_leader: bool) -> VersionPolicy:
         if of_leader:
-            return Wish(self.pinned, self.unloaded)
-        return Wish(self.serving, self.unloaded, held=not (self.serving or self.unloaded))
+            return VersionPolicy(self.pinned, self.unloaded)
+        return VersionPolicy(self.serving, self.unloaded, awaits_leader=not (self.serving or self.unloaded))
 
 
 class _FollowingLoader(Loader):
     """The leader has checked the files, and the cache that it warmed is everyone's."""
 
-    leads = False
+    is_leader = False
 
     def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
         return None
@@ -69,54 +69,54 @@ class Worker(Server):
     def __init__(
         self,
         settings: Settings,
-        writer: WriterLink | None,
+        writer: WriterClient | None,
         provision: Provision,
-        peers: Peers,
+        sockets: WorkerSockets,
         index: int,
         on_ready: Callable[[list[str] | None], None],
     ) -> None:
-        self._peers, self._index, self._on_ready = peers, index, on_ready
-        self._leads, self._leader_waits = index == _LEADER, False
-        self._state_file = peers.folder / "state.json"
+        self._sockets, self._index, self._on_ready = sockets, index, on_ready
+        self._is_leader, self._leader_waits = index == _LEADER, False
+        self._state_file = sockets.folder / "state.json"
         self._syncing = PatientLock(f"Worker {index}'s change of version")
-        self._in_step = threading.Thread(target=self._keep_in_step, name="coldrow-sync", daemon=True)
+        self._sync_thread = threading.Thread(target=self._keep_in_sync, name="coldrow-sync", daemon=True)
         self._poll_seconds, self._polled_at = settings.poll_seconds, time.monotonic()
-        if not self._leads:
+        if not self._is_leader:
             settings = settings.model_copy(update={"poll_seconds": 0})
-        loader_type = Loader if self._leads else _FollowingLoader
-        super().__init__(settings, writer, provision, SharedMemory(peers.folder), loader_type)
+        loader_type = Loader if self._is_leader else _FollowingLoader
+        super().__init__(settings, writer, provision, SharedMemory(sockets.folder), loader_type)
         if self._state_file.exists():
             # A leader that replaces a dead one takes over its pins. A model whose folder has gone is left out.
             states = self._read_states()
             self._repository.discover()
             for name, served in self._repository.models.items():
-                served.wish = states.get(name, _State()).wish(self._leads)
+                served.policy = states.get(name, _LeaderState()).policy(self._is_leader)
 
-    def _first_wishes(self) -> dict[str, Wish]:
-        while not (self._leads or self._state_file.exists()):
+    def _first_policies(self) -> dict[str, VersionPolicy]:
+        while not (self._is_leader or self._state_file.exists()):
             if not _supervisor_lives():
                 raise UnavailableError("The supervisor has gone.")
             time.sleep(0.05)
-        return {} if self._state_file.exists() else super()._first_wishes()
+        return {} if self._state_file.exists() else super()._first_policies()
 
-    def _open_up(self) -> None:
-        own = super()._admin_methods()
+    def _open_side_ports(self) -> None:
+        local_methods = super()._admin_methods()
         handlers: dict[str, Callable[..., Any]] = {
             "metrics": lambda: list(self._metrics.collect()),
             "is_ready": self._is_ready,
             "sync": functools.partial(self._sync, on_command=True),
-            "admin": lambda name, request: self._administer(own[name], request),
+            "admin": lambda name, request: self._administer(local_methods[name], request),
         }
-        self._peers.answer(self._index, handlers)
+        self._sockets.answer(self._index, handlers)
         self._sync()
-        self._in_step.start()
+        self._sync_thread.start()
 
     def _drain(self) -> None:
         super()._drain()
-        if self._in_step.is_alive():
-            self._in_step.join()
+        if self._sync_thread.is_alive():
+            self._sync_thread.join()
 
-    def _keep_in_step(self) -> None:
+    def _keep_in_sync(self) -> None:
         while not self._draining:
             time.sleep(_SYNC_SECONDS)
             try:
@@ -139,11 +139,11 @@ class Worker(Server):
         return self._state_file.exists()
 
     def _registry(self) -> Registry:
-        return Registry(self._peers.metrics)
+        return Registry(self._sockets.metrics)
 
     def _admin_methods(self) -> dict[str, Method]:
         def forward(name: str, request: Any, call: Call) -> Any:
-            return self._peers.ask(_LEADER, "admin", name, request, caller=caller_of(call))
+            return self._sockets.ask(_LEADER, "admin", name, request, caller=caller_of(call))
 
         return {
             name: method if name == "GetMetrics" else Method(method.level, functools.partial(forward, name))
@@ -164,15 +164,15 @@ class Worker(Server):
 
     def _sync_everyone(self) -> dict[str, str]:
         faults = self._sync()
-        for follower in range(1, self._peers.count):
+        for follower in range(1, self._sockets.count):
             with contextlib.suppress(UnavailableError):  # One that is restarting will read the file.
-                faults |= self._peers.ask(follower, "sync")
+                faults |= self._sockets.ask(follower, "sync")
         return faults
 
     def _sync(self, on_command: bool = False) -> dict[str, str]:
         """Returns, for each model in which this worker cannot follow the leader, the reason."""
         with self._syncing.held():
-            if not self._leads:
+            if not self._is_leader:
                 return self._follow(on_command)
             self._write_states()
             return {}
@@ -180,16 +180,18 @@ class Worker(Server):
     def _write_states(self) -> None:
         states = {}
         for name, served in self._repository.models.items():
-            wish, serving = served.wish, served.serving
+            policy, serving = served.policy, served.serving
             version = serving.version if serving else None
-            states[name] = _State(wish.pinned, wish.unloaded, version, _contents_of(serving), served.is_waiting)
+            states[name] = _LeaderState(
+                policy.pinned, policy.unloaded, version, _contents_of(serving), served.is_waiting
+            )
         if not self._state_file.exists() or self._read_states() != states:
             draft = self._state_file.with_suffix(".tmp")
             draft.write_text(json.dumps(states))
             draft.replace(self._state_file)
 
-    def _read_states(self) -> dict[str, _State]:
-        return {name: _State(*fields) for name, fields in json.loads(self._state_file.read_text()).items()}
+    def _read_states(self) -> dict[str, _LeaderState]:
+        return {name: _LeaderState(*fields) for name, fields in json.loads(self._state_file.read_text()).items()}
 
     def _follow(self, on_command: bool) -> dict[str, str]:
         states, faults = self._read_states(), {}
@@ -199,11 +201,11 @@ class Worker(Server):
             self._repository.discover()
         for name, served in self._repository.models.items():
             # A restarted leader does not know a model whose folder has gone, so no command could unload it.
-            state = states.get(name, _State(unloaded=served.serving is not None or served.wish.unloaded))
-            wish = state.wish(of_leader=False)
-            if wish != served.wish or (state.serving and state.contents != _contents_of(served.serving)):
-                retry = on_command or wish != served.wish
-                served.wish = wish
+            state = states.get(name, _LeaderState(unloaded=served.serving is not None or served.policy.unloaded))
+            policy = state.policy(of_leader=False)
+            if policy != served.policy or (state.serving and state.contents != _contents_of(served.serving)):
+                retry = on_command or policy != served.policy
+                served.policy = policy
                 served.follow(retry=retry)
                 try:
                     (served.refresh if on_command else served.refresh_if_due)()

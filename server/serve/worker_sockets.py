@@ -27,7 +27,7 @@ _OF_THE_WHOLE_SERVER = {
 
 
 @dataclass(frozen=True)
-class Peers:
+class WorkerSockets:
     folder: Path
     count: int
 
@@ -62,9 +62,11 @@ class Peers:
                     if family.name in _OF_THE_WHOLE_SERVER or family.name.startswith("coldrow_update_"):
                         merged.setdefault(family.name, family)
                         continue
-                    own = [sample._replace(labels=sample.labels | {"worker": str(worker)}) for sample in family.samples]
+                    labelled = [
+                        sample._replace(labels=sample.labels | {"worker": str(worker)}) for sample in family.samples
+                    ]
                     family.samples = []
-                    merged.setdefault(family.name, family).samples += own
+                    merged.setdefault(family.name, family).samples += labelled
         return iter(merged.values())
 
     def _socket(self, worker: int) -> Path:

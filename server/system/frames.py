@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-LOOK_SECONDS = 0.02
+POLL_SECONDS = 0.02
 _HEAD = struct.Struct("<BQ")
 _MOST_FILES = 4
 

@@ -41,8 +41,8 @@ def _values(root: Path, controller: str, v2_files: str, v1_files: str) -> Iterat
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controllers and controller not in controllers.split(","):
             continue
-        mount, own = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
-        for level in (own, *own.parents):
+        mount, cgroup = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
+        for level in (cgroup, *cgroup.parents):
             with contextlib.suppress(OSError):
                 files = (v1_files if controllers else v2_files).split()
                 words = [word for file in files for word in (mount / level / file).read_text().split()]

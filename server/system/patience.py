@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..errors import UnavailableError
 
 STUCK_SECONDS = 60.0
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 class StuckError(UnavailableError):
@@ -42,7 +42,7 @@ class PatientLock:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         seen, moved_at = None, time.monotonic()
-        while not self._lock.acquire(timeout=min(_LOOK_SECONDS, STUCK_SECONDS)):
+        while not self._lock.acquire(timeout=min(_POLL_SECONDS, STUCK_SECONDS)):
             holder = self._holder
             if (state := (holder, holder and holder.read())) != seen:
                 seen, moved_at = state, time.monotonic()
@@ -61,4 +61,4 @@ def rest(seconds: float) -> None:
     """Sleeps, without being taken for stuck."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
-        time.sleep(min(left, _LOOK_SECONDS))
+        time.sleep(min(left, _POLL_SECONDS))

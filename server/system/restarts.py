@@ -6,7 +6,7 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
 
 
-class Restarts:
+class RestartBackoff:
     """One that has worked is replaced at once. After each that fails to start, the pause doubles."""
 
     def __init__(self) -> None:

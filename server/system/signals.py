@@ -9,10 +9,10 @@ import time
 log = logging.getLogger(__name__)
 
 STOPPING_SECONDS = 10  # After the drain, for running batches and the hot set.
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
-class Stop:
+class StopSignal:
     """Set by SIGTERM and SIGINT. Make it on the main thread.
 
     It is no threading.Event, whose lock the handler would wait for whenever it interrupted a `wait`.
@@ -29,7 +29,7 @@ class Stop:
     def wait(self, seconds: float) -> bool:
         end = time.monotonic() + seconds
         while not self._is_set and (left := end - time.monotonic()) > 0:
-            time.sleep(min(left, _LOOK_SECONDS))
+            time.sleep(min(left, _POLL_SECONDS))
         return self._is_set
 
     def _set(self, *_: object) -> None:

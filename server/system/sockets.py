@@ -99,7 +99,7 @@ def ask(
     caller.check()
     try:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(frames.LOOK_SECONDS)
+            connection.settimeout(frames.POLL_SECONDS)
             _connect(connection, path, check)
             frames.send(connection, Frame(Kind.VALUE, (question, arguments, caller.deadline, caller.began)), check)
             while (frame := frames.receive(connection, check)).kind is not Kind.VALUE:
@@ -128,7 +128,7 @@ def _connect(connection: socket.socket, path: Path, check: Callable[[], None]) -
             return connection.connect(str(path))
         except BlockingIOError:  # Its backlog is full.
             check()
-            time.sleep(frames.LOOK_SECONDS)
+            time.sleep(frames.POLL_SECONDS)
 
 
 def answer(path: Path, handlers: Handlers, needs_progress: bool = False) -> None:
@@ -141,7 +141,7 @@ def answer(path: Path, handlers: Handlers, needs_progress: bool = False) -> None
     listener.bind(str(path))
     listener.listen(_MOST_ARRIVING)
     answering = _Answering(handlers, needs_progress)
-    threading.Thread(target=answering.accept, args=(listener,), name="coldrow-peers", daemon=True).start()
+    threading.Thread(target=answering.accept, args=(listener,), name="coldrow-accept", daemon=True).start()
     threading.Thread(target=answering.beat, name="coldrow-beats", daemon=True).start()
 
 
@@ -213,7 +213,7 @@ class _Answering:
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, EOFError):
             try:
-                connection.settimeout(frames.LOOK_SECONDS)
+                connection.settimeout(frames.POLL_SECONDS)
                 question, arguments, *times = frames.receive(connection, _within(patience.STUCK_SECONDS)).value
             finally:
                 self._arriving.release()

@@ -50,7 +50,7 @@ class TableChange(NamedTuple):
         return change._replace(dtype=table.dtype, rows=encode(values, table.dtype))
 
 
-class Mark(NamedTuple):
+class LogEnd(NamedTuple):
     """The end of a log. Each entry holds the mark before it, so logs with equal marks have one history."""
 
     sequence: int
@@ -64,7 +64,7 @@ class Batch(NamedTuple):
     publisher: str = ""
     publisher_sequence: int | None = None
     discard_after: int | None = None  # Among replicas, a discard is an entry of the log too.
-    follows: Mark | None = None  # The log's end before this entry. The log fills it in.
+    follows: LogEnd | None = None  # The log's end before this entry. The log fills it in.
 
     @property
     def size(self) -> int:
@@ -96,7 +96,7 @@ class Batch(NamedTuple):
                 TableChange(table, dtype, dim, arrays[0], arrays[1], arrays[2], arrays[3].reshape(rows, width))
             )
         notes = {name: head[name] for name in _NOTES if name in head}
-        notes["follows"] = Mark(*head["follows"]) if "follows" in head else None
+        notes["follows"] = LogEnd(*head["follows"]) if "follows" in head else None
         return cls(sequence, head["time"], changes, **notes)
 
 
@@ -128,8 +128,8 @@ def _checked(message: pb.UpdateRequest.TableChange, table: TableSpec) -> TableCh
         as_integers(read_flat(tensor, what), what).astype(np.int64)
         for tensor, what in ((message.ids, "the ids"), (message.deleted_ids, "the deleted ids"))
     )
-    for own in () if table.virtual else (ids, deleted):
-        if len(bad := own[~_in_range(own, table)]):
+    for given in () if table.virtual else (ids, deleted):
+        if len(bad := given[~_in_range(given, table)]):
             raise InvalidArgumentError(
                 f"the id {bad[0]} is out of range: the table has the rows 0 to {table.rows - 1}."
             )

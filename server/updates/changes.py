@@ -26,7 +26,7 @@ class NetChange:
     places: np.ndarray  # In the spool, or -1 for an id that ends up deleted.
     times: np.ndarray
     scores: np.ndarray  # Summed since the id's last deletion.
-    afresh: np.ndarray  # It was deleted at some point, so its stored score is void.
+    was_deleted: np.ndarray  # It was deleted at some point, so its stored score is void.
     spool: Spool  # The rows, which need not fit in memory.
 
     def span(self, first_key: int, last_key: int) -> slice:
@@ -40,7 +40,7 @@ def net_changes(
     """For each table that has any, or for `only` that one."""
     tables = {table.name: table for table in base.manifest.tables if only in (None, table.name)}
     with contextlib.ExitStack() as files:
-        piles: dict[str, _Pile] = {}
+        lists: dict[str, _ChangeList] = {}
         spools: dict[int, Spool] = {}  # By the size of a row, so that many tables take few descriptors.
 
         def spool_for(table: TableSpec) -> Spool:
@@ -50,9 +50,9 @@ def net_changes(
 
         def add(change: TableChange, time: int) -> None:
             if change.table in tables and (fitted := change.fitted_to(tables[change.table])):
-                if change.table not in piles:
-                    piles[change.table] = _Pile(tables[change.table], spool_for(tables[change.table]))
-                piles[change.table].add(fitted, time)
+                if change.table not in lists:
+                    lists[change.table] = _ChangeList(tables[change.table], spool_for(tables[change.table]))
+                lists[change.table].add(fitted, time)
 
         for table in tables.values():
             for delta in table.deltas:
@@ -63,10 +63,10 @@ def net_changes(
                 add(change, batch.time)
         for spool in spools.values():
             spool.finish()
-        return {name: pile.net() for name, pile in piles.items() if pile.size}
+        return {name: listed.net() for name, listed in lists.items() if listed.size}
 
 
-class _Pile:
+class _ChangeList:
     _ITEM = np.dtype([("id", "<i8"), ("place", "<i8"), ("time", "<u4"), ("score", "<f4")])
 
     def __init__(self, table: TableSpec, spool: Spool) -> None:
@@ -106,7 +106,9 @@ def _changes_of(base: Bundle, table: TableSpec, delta: DeltaSpec) -> Iterator[Ta
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(base.open_shard(table, shard)) for shard in delta.shards]
         for first in range(0, max(1, delta.rows), step):
-            own = ids[first : min(first + step, delta.rows)]
-            rows = joined_bands(table, [file.read_rows(first, len(own)) for file in files])
+            chunk_ids = ids[first : min(first + step, delta.rows)]
+            rows = joined_bands(table, [file.read_rows(first, len(chunk_ids)) for file in files])
             deleted = ids[:0] if first else ids[delta.rows :]
-            yield TableChange(table.name, table.dtype, table.dim, own, deleted, np.ones(len(own), np.float32), rows)
+            yield TableChange(
+                table.name, table.dtype, table.dim, chunk_ids, deleted, np.ones(len(chunk_ids), np.float32), rows
+            )

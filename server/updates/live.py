@@ -21,10 +21,10 @@ from ..system.sockets import Caller
 from .batch import Batch, checked_changes
 from .compaction.bases import Bases, require_files
 from .log import BaseRecord, UpdateLog
-from .named_locks import Turns
-from .overlay.feed import Feed
+from .missing_files import LogFiles, MissingFileAlarm
+from .named_locks import NamedLocks
+from .overlay.feed import OverlayFeed
 from .overlay.overlays import Overlays
-from .presence import Alarm, LogFiles
 from .queue import keep_waiting
 from .safeguards import Witness
 
@@ -33,14 +33,14 @@ log = logging.getLogger(__name__)
 # Of an overlay. What is left when compaction starts takes the updates that come meanwhile.
 COMPACTED_FROM = 0.5
 _MOST_A_BATCH = 0.25
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 _MOST_PUBLISHER_BYTES = 256
 _BATCHES_AT_ONCE = 64
 _SHARE_AT_ONCE = 1 / 512
 
 
 @dataclass(eq=False)
-class _Work:
+class _Build:
     """An overlay or a base in the making. It keeps what it starts from."""
 
     folders: set[str]
@@ -59,8 +59,8 @@ class LiveModel:
     def __init__(self, folder: Path, settings: Settings, witness: Witness | None = None) -> None:
         self.folder, self._index_bytes = folder, settings.update_index_size
         self._is_replicated = settings.replicates
-        for own in ("overlays", "bases", "log"):
-            make_folder(folder / own)
+        for name in ("overlays", "bases", "log"):
+            make_folder(folder / name)
         self.log = UpdateLog(folder / "log", witness=witness or Witness(folder))
         try:
             self._log_files = LogFiles(self.log.path, self.log.table_files)
@@ -70,10 +70,10 @@ class LiveModel:
             raise
         self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, self._index_bytes // 32)
         self._lock = PatientLock("A write to the state folder")  # For the log's changes, and all that follows.
-        self._turns = Turns("A compaction")  # By version.
-        self._log_alarm, self._base_alarm = Alarm(), Alarm()
+        self._version_locks = NamedLocks("A compaction")  # By version.
+        self._log_alarm, self._base_alarm = MissingFileAlarm(), MissingFileAlarm()
         self.counts: Counter[str] = Counter()
-        self._works: list[_Work] = []  # One may leave without the lock.
+        self._builds: list[_Build] = []  # One may leave without the lock.
         self.upkeep_error = ""
         with contextlib.suppress(OSError, StorageError):
             self.tidy()  # The first overlay may need the space.
@@ -82,15 +82,15 @@ class LiveModel:
         self._overlays.close()
         self.log.close()
 
-    def hold(self, feed: Feed) -> list[int]:
+    def hold(self, feed: OverlayFeed) -> list[int]:
         """The descriptors that an `Overlay` takes over."""
         return self._overlays.hold(feed)
 
-    def current(self, digest: str) -> Feed | None:
+    def current(self, digest: str) -> OverlayFeed | None:
         return self._overlays.current(digest)
 
     @property
-    def feeds(self) -> list[Feed]:
+    def feeds(self) -> list[OverlayFeed]:
         return self._overlays.feeds
 
     @property
@@ -107,12 +107,12 @@ class LiveModel:
         state = self.log.state
         return state.previous if self._is_replicated else state.sequence
 
-    def open(self, origin: Bundle) -> Feed:
+    def open(self, origin: Bundle) -> OverlayFeed:
         """The version's overlay, with every update in it."""
         digest = origin.manifest.digest()
         if not self.has_lost_its_log and (feed := self._handed_over(digest, origin)):
             return feed
-        with self._turns.of(digest):
+        with self._version_locks.held(digest):
             with self._writing():
                 if feed := self._handed_over(digest, origin):
                     return feed
@@ -120,16 +120,16 @@ class LiveModel:
                     self.log.skip_to(origin.manifest.update_sequence)
                     for other in self.feeds:
                         other.changes.publish(origin.manifest.update_sequence)
-            with self._working(origin) as (work, base):
+            with self._building(origin) as (build, base):
                 self._warn_of_older_updates(origin, base)
-                return self._make_feed(origin, base, work)
+                return self._make_feed(origin, base, build)
 
     def compact(self, origin: Bundle, evict: Collection[str] = ()) -> dict[str, int]:
         """Returns the rows evicted from each table."""
-        with self._turns.of(origin.manifest.digest()), self._working(origin) as (work, base):
+        with self._version_locks.held(origin.manifest.digest()), self._building(origin) as (build, base):
             started = time.monotonic()
-            base, evicted = self._fold(origin, base, work, evict)
-            self._make_feed(origin, base, work)
+            base, evicted = self._fold(origin, base, build, evict)
+            self._make_feed(origin, base, build)
         fields = {"model": origin.name, "version": origin.version, "sequence": base.manifest.update_sequence}
         log.info("compacted", extra=fields | {"evicted": evicted, "seconds": round(time.monotonic() - started, 3)})
         return evicted
@@ -221,9 +221,9 @@ class LiveModel:
     @contextlib.contextmanager
     def checkpointed(self, origin: Bundle, path: Path) -> Iterator[tuple[Bundle, int]]:
         """Checkpoints the log, and gives the base that goes with it, whose files stay meanwhile, and the sequence."""
-        with self._working(origin) as (work, base):
+        with self._building(origin) as (build, base):
             with self._writing():
-                work.check()
+                build.check()
                 self.log.checkpoint(path)
                 sequence = self.log.state.sequence
             yield base, sequence
@@ -235,16 +235,16 @@ class LiveModel:
             # Whoever holds an orphan has yet to say which version it needs.
             if excess <= 0 or self.has_orphans or not self.feeds or self._needed_after() <= self.log.state.trimmed:
                 return
-            work = _Work(set(), self._needed_after())
-            self._works.append(work)
+            build = _Build(set(), self._needed_after())
+            self._builds.append(build)
         try:
-            through, size_bytes = self.log.oldest(excess + most_bytes // 8, work.after)
+            through, size_bytes = self.log.oldest(excess + most_bytes // 8, build.after)
             with self._writing():
-                if work.is_void or through > self._needed_after() or not size_bytes:
+                if build.is_void or through > self._needed_after() or not size_bytes:
                     return
                 self.log.trim(through, size_bytes)
         finally:
-            self._works.remove(work)
+            self._builds.remove(build)
         self.log.free_trimmed_space()
 
     def tidy(self) -> None:
@@ -252,9 +252,9 @@ class LiveModel:
         with self._writing():
             if self.log.has_failed:  # It may have recorded a base that its state lacks.
                 return
-            works = list(self._works)
-            leftovers = {*self._overlays.drop_unheld(), *(() if works else self._overlays.strays())}
-            in_use = {feed.base.path.name for feed in self.feeds}.union(*(work.folders for work in works))
+            builds = list(self._builds)
+            leftovers = {*self._overlays.drop_unheld(), *(() if builds else self._overlays.strays())}
+            in_use = {feed.base.path.name for feed in self.feeds}.union(*(build.folders for build in builds))
             with contextlib.suppress(FileNotFoundError):
                 leftovers.update(self._bases.leftovers(in_use))
         for path in leftovers:
@@ -270,9 +270,9 @@ class LiveModel:
     def _needed_after(self) -> int:
         """After a discard, a version may start from an older base than its overlay has."""
         starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
-        return min([self.settled, *starts, *(work.after for work in list(self._works))])
+        return min([self.settled, *starts, *(build.after for build in list(self._builds))])
 
-    def _handed_over(self, digest: str, origin: Bundle) -> Feed | None:
+    def _handed_over(self, digest: str, origin: Bundle) -> OverlayFeed | None:
         if feed := self.current(digest):
             feed.hand_over()
             feed.copies.add(origin)
@@ -287,7 +287,7 @@ class LiveModel:
             fields = {"model": origin.name, "version": origin.version, "remedy": remedy}
             log.warning("updates from before a version's export are applied over its rows", extra=fields)
 
-    def _check_size(self, batch: Batch, serving: Feed) -> None:
+    def _check_size(self, batch: Batch, serving: OverlayFeed) -> None:
         if serving.share_of(batch) > _MOST_A_BATCH:
             most = int(batch.size * _MOST_A_BATCH / serving.share_of(batch))
             raise ResourceExhaustedError(
@@ -306,11 +306,11 @@ class LiveModel:
                     yield
                     return
             keep_waiting(caller, self.why_waiting)
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def _void_overlays(self) -> None:
-        for work in list(self._works):
-            work.is_void = True
+        for build in list(self._builds):
+            build.is_void = True
         for feed in self.feeds:
             feed.changes.supersede()
 
@@ -331,36 +331,38 @@ class LiveModel:
         self._log_alarm.check(self._log_files.missing())
 
     @contextlib.contextmanager
-    def _working(self, origin: Bundle) -> Iterator[tuple[_Work, Bundle]]:
+    def _building(self, origin: Bundle) -> Iterator[tuple[_Build, Bundle]]:
         with self._writing():
             base = self._bases.newest_of(origin)
-            work = _Work({base.path.name}, base.manifest.update_sequence, origin.manifest.digest())
-            self._works.append(work)
+            build = _Build({base.path.name}, base.manifest.update_sequence, origin.manifest.digest())
+            self._builds.append(build)
         try:
-            yield work, base
+            yield build, base
         finally:
-            self._works.remove(work)
+            self._builds.remove(build)
 
-    def _fold(self, origin: Bundle, base: Bundle, work: _Work, evict: Collection[str]) -> tuple[Bundle, dict[str, int]]:
+    def _fold(
+        self, origin: Bundle, base: Bundle, build: _Build, evict: Collection[str]
+    ) -> tuple[Bundle, dict[str, int]]:
         name = secrets.token_hex(8)
         with self._writing():
-            work.folders = {base.path.name, name}
-        folded, evicted = self._bases.make(base, name, self.settled, evict, work.check)
+            build.folders = {base.path.name, name}
+        folded, evicted = self._bases.make(base, name, self.settled, evict, build.check)
         with self._writing():
-            work.check()
-            loaded = {feed.digest for feed in self.feeds} | {own.digest for own in list(self._works)}
-            self._bases.record(work.digest, folded, evicted, loaded)
+            build.check()
+            loaded = {feed.digest for feed in self.feeds} | {other.digest for other in list(self._builds)}
+            self._bases.record(build.digest, folded, evicted, loaded)
         return folded, evicted
 
-    def _make_feed(self, origin: Bundle, base: Bundle, work: _Work) -> Feed:
+    def _make_feed(self, origin: Bundle, base: Bundle, build: _Build) -> OverlayFeed:
         """If the log has more than an overlay should start with, it is folded in first, if the disk has room."""
         most = 1 - _MOST_A_BATCH
         while True:
-            feed = Feed(self._overlays.folder, origin, base, self._index_bytes)
+            feed = OverlayFeed(self._overlays.folder, origin, base, self._index_bytes)
             try:
                 if self._catch_up(feed, most):  # Most of it, while updates go on.
                     with self._writing():
-                        work.check()
+                        build.check()
                         if self._catch_up(feed, most):
                             feed.hand_over()
                             self._overlays.add(feed)
@@ -370,13 +372,13 @@ class LiveModel:
                 raise
             feed.remove()
             try:
-                base, _ = self._fold(origin, base, work, ())
+                base, _ = self._fold(origin, base, build, ())
             except OSError:
                 if most == 1:
                     raise
                 most = 1
 
-    def _catch_up(self, feed: Feed, most: float) -> bool:
+    def _catch_up(self, feed: OverlayFeed, most: float) -> bool:
         """Small batches are written together, as each write costs more than its rows do."""
         through, share = self.log.state.sequence, 0.0
         batches: list[Batch] = []

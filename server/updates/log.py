@@ -10,7 +10,7 @@ import rocksdict
 
 from ..bundle.documents import Document, FileName, Record, crc32c
 from ..errors import StorageError, UnavailableError
-from .batch import Batch, Mark
+from .batch import Batch, LogEnd
 from .safeguards import Witness
 
 # The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
@@ -53,8 +53,8 @@ class LogState(Document):
     compactions: int = 0
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self.sequence, self.entry_checksum)
+    def mark(self) -> LogEnd:
+        return LogEnd(self.sequence, self.entry_checksum)
 
     def gaps_with(self, after: int, through: int) -> list[Gap]:
         """`through` is at or past the log's end."""

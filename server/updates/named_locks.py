@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..system.patience import PatientLock
 
 
-class Turns:
+class NamedLocks:
     def __init__(self, what: str) -> None:
         self._what, self._changing = what, threading.Lock()
         self._locks: dict[str, PatientLock] = {}
@@ -18,7 +18,7 @@ class Turns:
         return len(self._locks)
 
     @contextlib.contextmanager
-    def of(self, name: str) -> Iterator[None]:
+    def held(self, name: str) -> Iterator[None]:
         with self._changing:
             lock = self._locks.setdefault(name, PatientLock(self._what))
             self._users[name] += 1

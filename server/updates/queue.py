@@ -11,7 +11,7 @@ from ..system.sockets import Caller
 
 MOST_UPDATES = 64
 PATIENCE_SECONDS = 20.0
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class _Place(Caller):
@@ -41,11 +41,11 @@ class UpdateQueue:
         return len(self._places)
 
     @contextlib.contextmanager
-    def turn(self, caller: Caller, size_bytes: int) -> Iterator[Caller]:
+    def first_in_line(self, caller: Caller, size_bytes: int) -> Iterator[Caller]:
         """Gives the caller to `confirm` at the moment of applying."""
         place = self._enter(caller, size_bytes)
         try:
-            while not place.is_first.wait(_LOOK_SECONDS):
+            while not place.is_first.wait(_POLL_SECONDS):
                 keep_waiting(caller, self._why_waiting)
             caller.check()
             place.is_overtaken, self._latest = caller.began < self._latest, max(self._latest, caller.began)
@@ -60,7 +60,7 @@ class UpdateQueue:
         with self._lock:
             if len(self._places) >= MOST_UPDATES:
                 raise _full(f"{MOST_UPDATES} updates")
-            if self._places and size_bytes + sum(own.size_bytes for own in self._places) > self._most_bytes:
+            if self._places and size_bytes + sum(other.size_bytes for other in self._places) > self._most_bytes:
                 raise _full(f"{self._most_bytes} bytes, twice --max-request-bytes")
             self._places.append(place := _Place(caller, size_bytes))
             self._places[0].is_first.set()

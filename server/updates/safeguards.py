@@ -15,7 +15,7 @@ _WITNESS = struct.Struct("<IQI")
 _WITNESS_VERSION = 1
 
 
-class Reserve:
+class DiskReserve:
     """Space that is set aside, so that a server can start on a full disk."""
 
     def __init__(self, state_dir: Path) -> None:

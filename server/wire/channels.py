@@ -76,15 +76,15 @@ def is_from_server(error: Any) -> bool:
 
 
 @functools.cache
-def error_type(own: grpc.StatusCode) -> type[errors.ColdrowError]:
-    known = [kind for kind in vars(errors).values() if getattr(kind, "status", None) == own.name]
+def error_type(status_code: grpc.StatusCode) -> type[errors.ColdrowError]:
+    known = [kind for kind in vars(errors).values() if getattr(kind, "status", None) == status_code.name]
     base: Any = known[0] if known else errors.ColdrowError
 
     class RemoteError(base, grpc.RpcError):
-        status = own.name
+        status = status_code.name
 
         def code(self) -> grpc.StatusCode:
-            return own
+            return status_code
 
         def details(self) -> str:
             return str(self)

@@ -12,7 +12,7 @@ from ..protos import coldrow_v1_pb2_grpc, links_pb2, links_pb2_grpc
 from .channels import Tls, credentials_of, is_from_server, open_channel, typed_error
 
 
-class Link:
+class RemoteServer:
     def __init__(
         self, name: str, shard: int, replica: int, target: str, credentials: grpc.ChannelCredentials | None, token: str
     ) -> None:
@@ -65,7 +65,7 @@ class Link:
         self._methods = {name: method for stub in stubs for name, method in vars(stub(self._channel)).items()}
 
 
-class Links:
+class RemoteServers:
     """Replicas of a whole model count as those of one shard."""
 
     def __init__(self, settings: Settings) -> None:
@@ -75,21 +75,24 @@ class Links:
         token = read_tokens(token_file)[0] if token_file else ""
         name = "replica {1} of shard {0}" if settings.shard_servers else "replica {1}"
         self.shards = [
-            [Link(name.format(shard, n), shard, n, target, credentials, token) for n, target in enumerate(targets)]
+            [
+                RemoteServer(name.format(shard, n), shard, n, target, credentials, token)
+                for n, target in enumerate(targets)
+            ]
             for shard, targets in enumerate(settings.shard_servers or [settings.replicas])
         ]
         self.first = self.shards[0][0]  # It orders the updates.
-        self.own = None if settings.replica is None else self.shards[settings.shard or 0][settings.replica]
-        self.others = [link for replicas in self.shards for link in replicas if link is not self.own]
+        self.this_server = None if settings.replica is None else self.shards[settings.shard or 0][settings.replica]
+        self.others = [server for replicas in self.shards for server in replicas if server is not self.this_server]
 
 
-def ask_all(links: Sequence[Link], method: str, model: str, timeout: float) -> dict[Link, Any]:
+def ask_all(servers: Sequence[RemoteServer], method: str, model: str, timeout: float) -> dict[RemoteServer, Any]:
     """Each one's reply, or its error."""
-    calls = {link: link.start(method, link.addressee(model), timeout) for link in links}
+    calls = {server: server.start(method, server.addressee(model), timeout) for server in servers}
     answers = {}
-    for link, call in calls.items():
+    for server, call in calls.items():
         try:
-            answers[link] = link.finish(call)
+            answers[server] = server.finish(call)
         except ColdrowError as error:
-            answers[link] = error
+            answers[server] = error
     return answers

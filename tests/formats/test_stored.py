@@ -84,7 +84,7 @@ def test_a_snapshot(release, copied):
         table, (ids, lengths) = snapshot.tables[name], case["sparse"][name]
         stored = range(table.shape[0]) if table.ids is None else np.asarray(table.ids).tolist()
         rows = dict(zip(stored, table.narrow(0, 0, table.shape[0]).numpy(), strict=True))
-        terms = np.array([rows.get(own, np.zeros(table.shape[1])) for own in ids.tolist()])
+        terms = np.array([rows.get(row_id, np.zeros(table.shape[1])) for row_id in ids.tolist()])
         sums = [bag.sum(axis=0) for bag in np.split(terms, lengths.cumsum()[:-1])]
         np.testing.assert_allclose(sums, case["lookup"][name], atol=1e-4)
 
@@ -100,16 +100,16 @@ def is_refused():
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "dense.json", "user.*.rows", "*.packed", "item.delta*.rows"])
 def test_a_newer_file_in_a_bundle(pattern, tmp_path):
-    own = Copy(tmp_path, "model", answers(RELEASES[-1])["layout"])
-    name = only(own.path, pattern).name
-    data = own.files[name]
+    copy = Copy(tmp_path, "model", answers(RELEASES[-1])["layout"])
+    name = only(copy.path, pattern).name
+    data = copy.files[name]
     if name.endswith(".json"):
-        files = own.vouched(name, newer(data)) | {name: newer(data)}
+        files = copy.vouched(name, newer(data)) | {name: newer(data)}
     else:
         header = data[:8] + struct.pack("<I", NEWER) + data[12:4092]
         files = {name: header + struct.pack("<I", crc32c(header)) + data[4096:]}
-    with own.holding(files), is_refused() as caught:
-        coldrow.load(own.path)
+    with copy.holding(files), is_refused() as caught:
+        coldrow.load(copy.path)
     assert name in str(caught.value)
 
 

@@ -13,8 +13,8 @@ def test_a_front_takes_no_rows_from_a_server_that_lacks_the_updates(tmp_path):
     with reserved_ports(2) as ports:
         listing = addresses(ports).replace(",", ";")
 
-        def start(**own):
-            return ServerProcess(tmp_path / "m", shard_servers=listing, wait=False, **SETTINGS | own)
+        def start(**overrides):
+            return ServerProcess(tmp_path / "m", shard_servers=listing, wait=False, **SETTINGS | overrides)
 
         def shard(number, state):
             return start(shard=number, replica=0, port=ports[number], state_dir=state)

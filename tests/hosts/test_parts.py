@@ -101,8 +101,10 @@ class Scripted:
 
 
 def sequences_read(*shards):
-    links = [[Scripted(shard, own, n) for n, own in enumerate(replicas)] for shard, replicas in enumerate(shards)]
-    servers = ShardServers(SimpleNamespace(shards=links), 60)
+    scripted = [
+        [Scripted(shard, script, n) for n, script in enumerate(replicas)] for shard, replicas in enumerate(shards)
+    ]
+    servers = ShardServers(SimpleNamespace(shards=scripted), 60)
     started = servers.start(dict.fromkeys(range(len(shards)), links_pb2.PoolRequest()), [time.monotonic() + 60])
     return {reply.sequence for reply in servers.finish(started).values()}
 

@@ -49,9 +49,9 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
 
     def batch():
         """In the first shard only, so that the second's file stays the version's own."""
-        own, rows = random.choice(ROWS // 2, 200, replace=False), random_rows(random, 200)
-        mirror.update(own, rows)
-        return {"item": (own, rows)}
+        changed, rows = random.choice(ROWS // 2, 200, replace=False), random_rows(random, 200)
+        mirror.update(changed, rows)
+        return {"item": (changed, rows)}
 
     def start(replica, **settings):
         settings |= {name: tmp_path / file for name, file in ACCESS.items()} | {"replicas": addresses(ports)}
@@ -87,7 +87,7 @@ def test_an_empty_disk_starts_from_a_snapshot_and_then_replicas_share_updates(tm
                 mirror.assert_served(reader, "item", ids)
         with pytest.raises(coldrow.PermissionDeniedError):
             connect(1, token=None).update(deletes={"item": [1]})
-        eventually(lambda: all(own.metrics().total("update_log_bytes") <= 16384 for own in clients))
+        eventually(lambda: all(client.metrics().total("update_log_bytes") <= 16384 for client in clients))
         with pytest.raises(coldrow.InvalidArgumentError, match="have left the log"):
             second.discard_updates("", 2)
 

@@ -53,7 +53,7 @@ class Direct:
 class Group:
     def __init__(self, folder):
         self.origin = ModelFolder.at(export_items(folder, np.ones((10, DIM), np.float32))).open()
-        self.links, self._folder, self._disks = [Direct(n) for n in range(3)], folder, 0
+        self.servers, self._folder, self._disks = [Direct(n) for n in range(3)], folder, 0
 
     def settings(self, **settings):
         return Settings(path="m", state_dir=self._folder, update_index_size="64KiB", **settings)
@@ -68,13 +68,15 @@ class Group:
         return LiveModel(self._folder / "copy", self.settings(replicas="a:1,b:1", replica=0))
 
     def start(self, number):
-        model, own = self.new_disk(replicas="a:1,b:1", replica=0), self.links[number]
-        return self.start_on(own, model)
+        model, this_server = self.new_disk(replicas="a:1,b:1", replica=0), self.servers[number]
+        return self.start_on(this_server, model)
 
-    def start_on(self, own, model):
-        others = [link for link in self.links if link is not own]
-        own.to = Replica("items", model, SimpleNamespace(own=own, first=self.links[0], others=others))
-        return own.to
+    def start_on(self, this_server, model):
+        others = [server for server in self.servers if server is not this_server]
+        this_server.to = Replica(
+            "items", model, SimpleNamespace(this_server=this_server, first=self.servers[0], others=others)
+        )
+        return this_server.to
 
     def open(self, replica):
         while True:
@@ -89,12 +91,12 @@ class Group:
         return writer.commit(self.origin.manifest.digest(), request)
 
     def marks(self):
-        return {(link.to.position().sequence, link.to.position().checksum) for link in self.links}
+        return {(server.to.position().sequence, server.to.position().checksum) for server in self.servers}
 
 
 @pytest.fixture
 def group(tmp_path, monkeypatch):
-    monkeypatch.setattr(Replica, "_keep_level", lambda _: None)  # So that only the test's own calls mend anything.
+    monkeypatch.setattr(Replica, "_keep_in_sync", lambda _: None)  # So that only the test's own calls mend anything.
     return Group(tmp_path)
 
 
@@ -113,7 +115,7 @@ def test_no_history_starts_while_a_server_that_may_have_one_is_down(group):
 
 
 def test_a_first_server_that_lost_a_batch_with_its_disk_gets_it_back(running):
-    first, second, third = running.links
+    first, second, third = running.servers
     running.commit(first.to, 1)
     away, second.to = second.to, None
     with pytest.raises(coldrow.UnavailableError, match="server 1 is down"):
@@ -127,7 +129,7 @@ def test_a_first_server_that_lost_a_batch_with_its_disk_gets_it_back(running):
 
 
 def test_a_first_server_with_an_older_log_catches_up_from_whoever_answers(running):
-    first, _, third = running.links
+    first, _, third = running.servers
     running.commit(first.to, 1)
     older = running.copy_of(first.to)
     running.commit(first.to, 2)
@@ -136,7 +138,7 @@ def test_a_first_server_with_an_older_log_catches_up_from_whoever_answers(runnin
 
 
 def test_no_batch_is_acknowledged_while_a_dead_writers_readers_lack_it(running, monkeypatch):
-    first, second, _ = running.links
+    first, second, _ = running.servers
     feed = running.open(second.to)
     model = second.to._model
     reader = Overlay(feed.base, feed.folder, *model.hold(feed))
@@ -156,26 +158,26 @@ def test_no_batch_is_acknowledged_while_a_dead_writers_readers_lack_it(running, 
 
 
 def test_a_log_of_another_deployment_stops_updates_and_is_named(running):
-    running.commit(running.links[0].to, 1)
+    running.commit(running.servers[0].to, 1)
     stranger = running.new_disk()
     stranger.open(running.origin)
     running.commit(stranger, 7)
-    replica = running.start_on(running.links[2], stranger)
+    replica = running.start_on(running.servers[2], stranger)
     with pytest.raises(coldrow.BundleError, match=r"server 2, up to 1, are not those of server 0.*empty its state"):
-        running.commit(running.links[0].to, 2)
+        running.commit(running.servers[0].to, 2)
     with pytest.raises(coldrow.BundleError, match="another deployment"):
         replica.open(running.origin)
 
 
 @pytest.mark.parametrize("batches", [1, 3])
 def test_a_stranger_that_is_not_behind_does_not_serve(running, batches):
-    running.commit(running.links[0].to, 1)
+    running.commit(running.servers[0].to, 1)
     stranger = running.new_disk()
     stranger.open(running.origin)
     for sequence in range(batches):
         running.commit(stranger, 7 + sequence)
     with pytest.raises(coldrow.BundleError, match="another deployment"):
-        running.start_on(running.links[2], stranger).open(running.origin)
+        running.start_on(running.servers[2], stranger).open(running.origin)
 
 
 def test_a_lone_server_with_a_history_can_be_given_replicas(group):
@@ -184,9 +186,9 @@ def test_a_lone_server_with_a_history_can_be_given_replicas(group):
     for sequence in (1, 2, 3):
         group.commit(alone, sequence)
     alone.discard_after(group.origin, 1)
-    for replica in [group.start_on(group.links[0], alone), group.start(1), group.start(2)]:
+    for replica in [group.start_on(group.servers[0], alone), group.start(1), group.start(2)]:
         group.open(replica)
-    assert group.commit(group.links[0].to, 4).update_sequence == 4
+    assert group.commit(group.servers[0].to, 4).update_sequence == 4
     assert len(group.marks()) == 1
 
 

@@ -30,7 +30,7 @@ ENDS = np.array([0, ROWS - 1])
 
 class Scores(torch.nn.Module):
     def forward(self, dense, embeddings):
-        return dense.sum(1) + sum(own.sum(1) for own in embeddings.values() if isinstance(own, torch.Tensor))
+        return dense.sum(1) + sum(rows.sum(1) for rows in embeddings.values() if isinstance(rows, torch.Tensor))
 
 
 def export_mixed(path):
@@ -43,7 +43,7 @@ def export_mixed(path):
         "whole": {"dtype": "int4", "storage": "cpu"},
         "sequence": {"pooling": "none", "sharding": ("row_wise", 2)},
     }
-    tables = [coldrow.Table(name, random_rows(random, ROWS), **own) for name, own in options.items()]
+    tables = [coldrow.Table(name, random_rows(random, ROWS), **keywords) for name, keywords in options.items()]
     tables.append(coldrow.Table("virtual", random_rows(random, 300), ids=VIRTUAL_IDS, sharding=("row_wise", 4)))
     coldrow.export_tables(path, tables, dense=Scores(), example_dense=np.ones((2, 3), np.float32))
     changed = random.choice(ROWS, 50, replace=False)
@@ -269,8 +269,8 @@ def test_killing_and_restarting_replicas_under_load_fails_no_call_and_leaves_no_
             acknowledged["level"] = level
 
         def assert_no_stale_row(place):
-            least, own = acknowledged["level"], np.array_split(ids, 2)[place[0]]
-            assert (rows_on(deployment, place, own) >= least).all()
+            least, shard_ids = acknowledged["level"], np.array_split(ids, 2)[place[0]]
+            assert (rows_on(deployment, place, shard_ids) >= least).all()
 
         with Repeated(look) as load, Repeated(update) as updates:
             updates.some_more()
@@ -295,8 +295,8 @@ def test_killing_and_restarting_replicas_under_load_fails_no_call_and_leaves_no_
             assert_no_stale_row(place)
         users = [live.lookup({"user": singles(np.arange(100, 140))})["user"] for _ in range(2)]
         np.testing.assert_array_equal(*users)  # Only the snapshot has the evictions.
-        with connect(deployment.servers[0, 1], "live") as peer:
-            assert not peer.snapshots()
+        with connect(deployment.servers[0, 1], "live") as replica:
+            assert not replica.snapshots()
 
 
 def test_a_shard_without_replicas_is_named(deployment):

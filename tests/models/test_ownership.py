@@ -13,7 +13,7 @@ from coldrow.kernels.memory import SharedMemory
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
-from coldrow.models.versions import ServedModel, Wish
+from coldrow.models.versions import ServedModel, VersionPolicy
 from coldrow.wire.inputs import gather_inputs
 from tests.support.reference import assert_close
 from tests.support.servers import export_rows, rows_of, singles, table_file, wipe_rows
@@ -38,7 +38,7 @@ def test_swaps_failed_loads_and_side_versions_leave_nothing(tmp_path, storage, i
     served = ServedModel(ModelFolder.at(tmp_path / "m"), Loader(Host(store), 1 << 30, None, lambda: False, None), 1)
     served.follow()
     before, seen = descriptors(), [served.get()]
-    rows = [weakref.ref(own) for own in store._resident.values()]
+    rows = [weakref.ref(resident) for resident in store._resident.values()]
     assert len(rows) == (storage == "cpu")
 
     under_way = served.hold()
@@ -51,12 +51,12 @@ def test_swaps_failed_loads_and_side_versions_leave_nothing(tmp_path, storage, i
     (answer,), _ = under_way.run([under_way.check("lookup", gather_inputs(None, {"item": singles([3])}, None))])
     assert_close(answer["item"], rows_of(1)[3:4])
     under_way.release()
-    assert not under_way.hold() and not any(own() is not None for own in rows)
+    assert not under_way.hold() and not any(reference() is not None for reference in rows)
 
     wipe_rows(table_file(export_rows(tmp_path / "m", storage=storage, item=5)))
     with pytest.raises(coldrow.BundleError) as kept:
-        served.follow(Wish(pinned=5))
-    served.follow(Wish(unloaded=True))
-    served.follow(Wish(pinned=4))
+        served.follow(VersionPolicy(pinned=5))
+    served.follow(VersionPolicy(unloaded=True))
+    served.follow(VersionPolicy(pinned=4))
     assert descriptors() == before and kept.value and seen
     assert len([name for name in os.listdir(tmp_path) if name.startswith("coldrow-")]) == is_shared

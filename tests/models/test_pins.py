@@ -11,7 +11,7 @@ from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
 from coldrow.models.pins import Pins, RolledBack
 from coldrow.models.repository import Repository
-from coldrow.models.versions import Wish
+from coldrow.models.versions import VersionPolicy
 from coldrow.process import ServerProcess
 from tests.support.servers import ROOT, command, events, export_rows, status_of
 
@@ -25,7 +25,9 @@ def model(tmp_path):
 
 def started(model, keeps_state=True, **pins):
     loader = Loader(Host(RowStore(1 << 16)), 0, model.with_name("state") if keeps_state else None, lambda: False, None)
-    repository = Repository(model, loader, {name: Wish(pinned=own) for name, own in pins.items()}, 2, None)
+    repository = Repository(
+        model, loader, {name: VersionPolicy(pinned=version) for name, version in pins.items()}, 2, None
+    )
     repository.start()
     return repository.find("items")
 
@@ -65,7 +67,7 @@ def test_a_kept_pin_lasts_until_the_next_command(model):
         served.pin(9, keep=True)
     assert served.serving.version == started(model).serving.version == 2
     served.roll_back()
-    assert started(model).wish.pinned == 1
+    assert started(model).policy.pinned == 1
     served.pin(None, keep=False)
     assert started(model).serving.version == 3
     with pytest.raises(coldrow.InvalidArgumentError, match="--state-dir"):

@@ -38,12 +38,12 @@ class Mirror:
 
     def update(self, ids, rows, deleted=()):
         self.rows.update(zip(np.asarray(ids).tolist(), decode(encode(rows, self.dtype), self.dtype), strict=True))
-        for own in np.asarray(deleted).tolist():
-            self.rows.pop(own, None)
+        for row_id in np.asarray(deleted).tolist():
+            self.rows.pop(row_id, None)
 
     def of(self, ids):
         zeros = np.zeros(self.dim, np.float32)
-        return np.array([self.rows.get(own, zeros) for own in np.asarray(ids).tolist()]).reshape(-1, self.dim)
+        return np.array([self.rows.get(row_id, zeros) for row_id in np.asarray(ids).tolist()]).reshape(-1, self.dim)
 
     def assert_served(self, client, feature, ids, **keywords):
         np.testing.assert_allclose(client.lookup({feature: singles(ids)}, **keywords)[feature], self.of(ids), atol=1e-6)
@@ -67,8 +67,8 @@ def writer_of(server):
 class Written:
     """A real writer process, with the test in the place of a worker."""
 
-    def __init__(self, link, settings, origin):
-        self._link, self.ask, self.settings, self.origin = link, link.ask, settings, origin
+    def __init__(self, client, settings, origin):
+        self._client, self.ask, self.settings, self.origin = client, client.ask, settings, origin
 
     @classmethod
     @contextlib.contextmanager
@@ -79,11 +79,11 @@ class Written:
         settings = Settings(
             path=folder / "models", state_dir=folder / "state", **{"update_index_size": "64KiB"} | settings
         )
-        with running_writer(settings) as link:
-            yield cls(link, settings, origin)
+        with running_writer(settings) as client:
+            yield cls(client, settings, origin)
 
     def hold(self):
-        return self._link.open_overlay(self.origin, threading.Event())
+        return self._client.open_overlay(self.origin, threading.Event())
 
     def try_to_hold(self):
         with contextlib.suppress(coldrow.UnavailableError):

@@ -16,7 +16,7 @@ from tests.support.servers import eventually
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(patience, "STUCK_SECONDS", 1)
-    monkeypatch.setattr(patience, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(patience, "_POLL_SECONDS", 0.02)
     monkeypatch.setattr(sockets, "_BEAT_SECONDS", 0.02)
 
 
@@ -44,7 +44,7 @@ def test_only_work_that_is_stuck_is_given_up(tmp_path, impatient):
                 wait_for(stuck)
         finally:
             done.set()
-    assert [own.result() for own in slow] == ["done", "next"]
+    assert [future.result() for future in slow] == ["done", "next"]
 
 
 @pytest.mark.parametrize(("earlier", "size"), [(0, 10 << 20), (1, 1)])
@@ -72,7 +72,7 @@ def test_questions_of_one_kind_are_bounded_and_keep_no_others_out(tmp_path, monk
             assert sockets.ask(tmp_path / "s", "It", "echo", large) == large
         finally:
             done.set()
-    assert all(own.result() for own in waiting)
+    assert all(future.result() for future in waiting)
 
 
 def test_a_fault_of_the_answering_side_is_internal_and_logged(tmp_path, caplog):

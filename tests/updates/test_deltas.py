@@ -17,7 +17,7 @@ from tests.support import reference
 from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
 
 
-def own_bytes(version):
+def unshared_bytes(version):
     return sum(file.stat().st_size for file in version.iterdir() if file.stat().st_nlink == 1)
 
 
@@ -37,7 +37,7 @@ def test_a_chain_of_deltas_gives_torchrecs_answers_and_stands_alone(quantized, t
         changed = {name: random.choice(bags[name][0], 20) for name in limits}
         for name, ids in changed.items():
             tables.embedding_bags[name].weight.data[ids] += 1
-        assert own_bytes(export(base=base, changed=changed)) < 60_000
+        assert unshared_bytes(export(base=base, changed=changed)) < 60_000
     for old in ("1", "2"):
         shutil.rmtree(tmp_path / old)
     assert not ModelFolder.at(tmp_path).open().verify()

@@ -52,9 +52,11 @@ def test_each_policy_evicts_by_its_rule_and_a_restart_keeps_the_result(tmp_path)
         with serve(tmp_path) as server, connect(server) as client:
             done = command("updates", "evict", "--target", server.target)
             assert done.returncode == 0 and "time_capped" in done.stdout, done.stderr
-            assert {name: left(client, name) for name in CASES} == {name: own[passes] for name, own in CASES.items()}
+            assert {name: left(client, name) for name in CASES} == {
+                name: expected[passes] for name, expected in CASES.items()
+            }
             counted = client.metrics().by("table", "update_evicted_rows_total")
-            assert all(counted.get(name, 0) == 6 - len(own[passes]) for name, own in CASES.items())
+            assert all(counted.get(name, 0) == 6 - len(expected[passes]) for name, expected in CASES.items())
 
 
 def test_writes_count_and_a_deletion_forgets(tmp_path):

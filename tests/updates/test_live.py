@@ -17,7 +17,7 @@ from tests.support.servers import command, eventually, singles
 from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve, writer_of
 
 ROWS = 600
-LAYOUTS = {
+TABLE_OPTIONS = {
     "ssd": {},
     "dram": {"storage": "cpu", "dtype": "fp16"},
     "rows": {"sharding": ("row_wise", 3), "storage": ["ssd", "cpu", "cuda"], "dtype": "fp32"},
@@ -28,21 +28,21 @@ LAYOUTS = {
 
 
 class Everything:
-    """A model with a table of each layout."""
+    """A model with a table of each kind."""
 
     def __init__(self, folder):
         self.random, self.mirrors, self.ids, tables = np.random.default_rng(0), {}, {}, []
-        for name, layout in LAYOUTS.items():
+        for name, options in TABLE_OPTIONS.items():
             stored = {"virtual": ROWS // 2, "empty": 0}.get(name, ROWS)
             ids = self.ids[name] = np.arange(ROWS) if stored == ROWS else random_ids(self.random, ROWS)
             rows = random_rows(self.random, stored)
-            tables.append(coldrow.Table(name, rows, ids=None if stored == ROWS else ids[:stored], **layout))
-            self.mirrors[name] = Mirror(ids[:stored], rows, layout.get("dtype", "int8"))
+            tables.append(coldrow.Table(name, rows, ids=None if stored == ROWS else ids[:stored], **options))
+            self.mirrors[name] = Mirror(ids[:stored], rows, options.get("dtype", "int8"))
         coldrow.export_tables(folder / "models/all", tables)
 
     def change(self, client, **keywords):
         rows, deletes = {}, {}
-        for name in self.random.choice(list(LAYOUTS), 3, replace=False).tolist():
+        for name in self.random.choice(list(TABLE_OPTIONS), 3, replace=False).tolist():
             ids = self.random.choice(self.ids[name], 30)
             rows[name] = (ids[:25], random_rows(self.random, 25))
             deletes[name] = np.setdiff1d(ids[25:], ids[:25])
@@ -180,8 +180,8 @@ def test_streams_encoded_rows_and_asyncio(server, client, model):
             next(responses)
 
     async def update():
-        async with coldrow.AsyncClient(server.target) as own:
-            await own.update({"ssd": ([3], rows[3:])})
+        async with coldrow.AsyncClient(server.target) as async_client:
+            await async_client.update({"ssd": ([3], rows[3:])})
 
     asyncio.run(update())
     model.mirrors["ssd"].update([0, 1, 3], rows[[0, 1, 3]])

@@ -57,9 +57,9 @@ def test_updates_land_in_order_and_those_that_were_given_up_never_do(written):
         with pytest.raises(coldrow.UnavailableError, match="wait for a compaction"):
             written.send(6, caller=Caller(began=time.monotonic() - queue.PATIENCE_SECONDS))
         left.set()
-        assert all(isinstance(own.exception(), coldrow.UnavailableError) for own in (cancelled, discard))
+        assert all(isinstance(future.exception(), coldrow.UnavailableError) for future in (cancelled, discard))
         eventually(lambda: written.figures()["queued"] == len(kept))
-    assert [own.result().update_sequence - before for own in kept] == [1, 2, 3]
+    assert [future.result().update_sequence - before for future in kept] == [1, 2, 3]
     assert (written.figures()["sequence"], written.value()) == (before + 3, 4)
 
 
@@ -73,7 +73,7 @@ def test_a_full_queue_names_its_limit_and_holds_up_no_probe(written):
             written.send(3)
         assert written.ask("snapshots") == []
         written.hold().close()
-    assert all(own.result() for own in waiting) and written.value() == 2
+    assert all(future.result() for future in waiting) and written.value() == 2
 
 
 def test_an_update_that_was_overtaken_needs_its_callers_word(written):
@@ -125,7 +125,7 @@ def test_a_streamer_waits_out_a_full_queue_and_keeps_its_batch_whole(workers):
         eventually(refusals)
         hidden.rename(workers.version)
         client.compact("items")
-        assert streamer.flush() == before + 3 and all(own.result() for own in waiting)
+        assert streamer.flush() == before + 3 and all(future.result() for future in waiting)
         assert value_in(client) == 3
 
 

@@ -161,13 +161,13 @@ def test_a_log_knows_each_of_its_gaps_from_a_loss(steps):
             elif step == "skip":
                 log.skip_to(end + count)
             elif step == "discard":
-                kept = [own for own in kept if own <= cut]
+                kept = [sequence for sequence in kept if sequence <= cut]
                 log.discard_after(cut)
             else:
-                kept = [own for own in kept if own > cut]
+                kept = [sequence for sequence in kept if sequence > cut]
                 log.trim(cut, 0)
         assert [batch.sequence for batch in log.between(0, log.state.sequence)] == kept
-        assert not any(log.state.accounts_for(own - 1, own) for own in kept)
+        assert not any(log.state.accounts_for(sequence - 1, sequence) for sequence in kept)
 
 
 def test_an_entry_of_a_newer_format_is_refused():

@@ -19,7 +19,7 @@ from coldrow.updates.log import UpdateLog
 from tests.support.servers import command, singles
 from tests.support.updates import DIM, connect, export_items, serve
 
-from .test_live import LAYOUTS, ROWS, Everything
+from .test_live import ROWS, TABLE_OPTIONS, Everything
 
 
 def succeeds(*arguments):
@@ -59,7 +59,7 @@ def test_handles_give_the_rows_of_that_moment(taken, monkeypatch, tmp_path):
             assert np.array_equal(table.narrow(0, first, count), model.mirrors[name].of(ids[first : first + count]))
         with pytest.raises(coldrow.InvalidArgumentError, match="within the table"):
             table.narrow(0, 1, len(ids))
-    coldrow.export_tables(tmp_path, [coldrow.Table(name, own, dtype="fp32") for name, own in tables.items()])
+    coldrow.export_tables(tmp_path, [coldrow.Table(name, rows, dtype="fp32") for name, rows in tables.items()])
     with coldrow.load(tmp_path) as exported:
         model.assert_served(exported)
 
@@ -69,7 +69,7 @@ def test_staging_reads_no_row(taken, monkeypatch):
     snapshot = coldrow.open_snapshot(taken[0])
     staged = json.loads(succeeds("stage", taken[0]))
     assert staged == snapshot.metadata() and staged["update_sequence"] == 12
-    assert list(staged["tables"]) == list(snapshot.tables) == list(LAYOUTS)
+    assert list(staged["tables"]) == list(snapshot.tables) == list(TABLE_OPTIONS)
     assert snapshot.tables["ssd"].shape == (ROWS, DIM)
 
 

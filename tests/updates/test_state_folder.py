@@ -11,8 +11,8 @@ import pytest
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.updates import update_request
-from coldrow.updates.faults import explained
 from coldrow.updates.live import LiveModel
+from coldrow.updates.os_errors import explained
 from coldrow.updates.state_folder import folder_of
 from coldrow.updates.writer.upkeep import Upkeep
 from tests.support.servers import events, eventually
@@ -124,9 +124,9 @@ def test_versions_that_come_and_go_leave_nothing_behind(tmp_path):
             held, old = local.hold(local.export()), held
             old.close()
             local.model.tidy()
-            counts.add((len(local.model.feeds), len(local.model._turns), psutil.Process().num_fds()))
+            counts.add((len(local.model.feeds), len(local.model._version_locks), psutil.Process().num_fds()))
         held.close()
-    assert {own[:2] for own in counts} == {(1, 0)} and max(counts)[2] - min(counts)[2] < 10
+    assert {count[:2] for count in counts} == {(1, 0)} and max(counts)[2] - min(counts)[2] < 10
 
 
 def test_many_tables_take_few_descriptors(tmp_path):

@@ -27,7 +27,7 @@ def stored_tails(path):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_any_layout_answers_as_an_ordinary_table_of_the_same_rows(seed, tmp_path, monkeypatch):
+def test_any_virtual_table_answers_as_an_ordinary_table_of_the_same_rows(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "SORTED_BYTES", 4000)
     monkeypatch.setattr(virtual, "_HASHES_AT_ONCE", 50)
     random = np.random.default_rng(seed)
@@ -77,8 +77,8 @@ def test_reads_and_memory(tmp_path):
     version = coldrow.export_tables(tmp_path, [coldrow.Table("v", random_rows(random, count), ids=ids)])
     assert sum(file.stat().st_size for file in version.glob("*.index")) <= 2.6 * count
     with coldrow.load(tmp_path, "8MiB") as model:
-        for own in ids[:200]:
-            model.lookup({"v": singles([own, own])})
+        for row_id in ids[:200]:
+            model.lookup({"v": singles([row_id, row_id])})
         model.lookup({"v": singles(ids[:200])})
         assert (model.stats()["ssd_reads"], model.stats()["cache_hits"]) == (200, 200)
         assert not model.lookup({"v": singles(ids[:20_000] + 1)})["v"].any()
@@ -132,8 +132,8 @@ def test_parquet_parts_in_any_list_type(tmp_path):
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts/_SUCCESS").touch()
     for number, kind in enumerate([pa.list_(pa.float32()), pa.list_(pa.float64(), DIM), pa.large_list(pa.float32())]):
-        own = slice(10_000 * number, 10_000 * (number + 1))
-        table = pa.table({"ID": ids[own], "Embedding": pa.array(rows[own].tolist(), kind)})
+        span = slice(10_000 * number, 10_000 * (number + 1))
+        table = pa.table({"ID": ids[span], "Embedding": pa.array(rows[span].tolist(), kind)})
         pq.write_table(table, tmp_path / f"parts/{number}.parquet", row_group_size=9000)
     coldrow.export_tables(tmp_path / "model", [coldrow.Table.from_parquet("v", tmp_path / "parts")])
     with coldrow.load(tmp_path / "model") as model:
@@ -224,9 +224,9 @@ def test_row_headers_hold_keys_that_are_offset_from_the_ids(offsets, tmp_path):
 def test_parquet_as_pipelines_leave_it(tmp_path):
     ids, rows = np.array([3, -1, 5]), random_rows(np.random.default_rng(0), 3)
     for number, (file, kind) in enumerate([("_day=1/a", "i8"), ("_day=2/a", "u8"), ("_temporary/0/a", "i8")]):
-        own, path = slice(number, number + 1), tmp_path / "parts" / file
+        span, path = slice(number, number + 1), tmp_path / "parts" / file
         path.parent.mkdir(parents=True)
-        columns = {"id": ids[own].view(kind), "embedding": pa.FixedShapeTensorArray.from_numpy_ndarray(rows[own])}
+        columns = {"id": ids[span].view(kind), "embedding": pa.FixedShapeTensorArray.from_numpy_ndarray(rows[span])}
         pq.write_table(pa.table(columns | {"seen": np.array([7000], "datetime64[ms]")}), path)
     for given in (tmp_path / "parts", sorted(tmp_path.glob("parts/_day*"))):
         version = coldrow.export_tables(tmp_path / "m", [coldrow.Table.from_parquet("v", given, timestamps="seen")])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ...errors import BundleError, InvalidArgumentError, NotFoundError
 from ...models.repository import Repository
-from ...models.versions import ServedModel, Wish
+from ...models.versions import ServedModel, VersionPolicy
 from ...protos import coldrow_v1_pb2 as pb
 from ..calls import Method
 
@@ -31,7 +31,7 @@ class Admin:
 
     def _load(self, request: pb.LoadModelRequest, _: object) -> pb.ModelStatus:
         served = self._find(request.model)
-        served.follow(Wish(pinned=served.wish.pinned), retry=True)
+        served.follow(VersionPolicy(pinned=served.policy.pinned), retry=True)
         status = _status(served)
         if status.failed_versions:
             still = f" Version {status.serving_version} is serving." if status.serving_version else ""
@@ -42,7 +42,7 @@ class Admin:
 
     def _unload(self, request: pb.UnloadModelRequest, _: object) -> pb.ModelStatus:
         served = self._find(request.model)
-        served.follow(Wish(pinned=served.wish.pinned, unloaded=True))
+        served.follow(VersionPolicy(pinned=served.policy.pinned, unloaded=True))
         return _status(served)
 
     def _pin(self, request: pb.PinModelRequest, _: object) -> pb.ModelStatus:
@@ -67,11 +67,11 @@ def _status(served: ServedModel) -> pb.ModelStatus:
     return pb.ModelStatus(
         name=served.folder.name,
         serving_version=serving.version if serving else 0,
-        pinned_version=served.wish.pinned or 0,
+        pinned_version=served.policy.pinned or 0,
         loaded_versions=sorted(model.version for model in served.loaded()),
         versions_on_disk=served.folder.versions(),
         failed_versions=served.failures(),
-        unloaded=served.wish.unloaded,
-        pin_is_kept=served.pins.pinned is not None and served.pins.pinned == served.wish.pinned,
+        unloaded=served.policy.unloaded,
+        pin_is_kept=served.pins.pinned is not None and served.pins.pinned == served.policy.pinned,
         rolled_back_versions=served.pins.barred_in(served.folder),
     )

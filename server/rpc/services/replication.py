@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import InvalidArgumentError
 from ...protos import links_pb2 as pb
-from ...wire.remote_servers import Link
+from ...wire.remote_servers import RemoteServer
 from ..calls import Call, Method
 from .updates import PROBE_SECONDS, Updates, caller_of
 
@@ -14,8 +14,8 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Replication"]
 
 
 class Replication:
-    def __init__(self, own: Link, updates: Updates) -> None:
-        self._own, self._updates = own, updates
+    def __init__(self, this_server: RemoteServer, updates: Updates) -> None:
+        self._this_server, self._updates = this_server, updates
 
     def methods(self) -> dict[str, Method]:
         handlers: dict[str, Callable[[Any, Call], Any]] = {
@@ -26,15 +26,15 @@ class Replication:
             "LendSnapshot": self._lend,
             "ReadSnapshot": self._read_snapshot,
         }
-        return {name: Method("change", functools.partial(self._checked, own)) for name, own in handlers.items()}
+        return {name: Method("change", functools.partial(self._checked, handle)) for name, handle in handlers.items()}
 
     def _checked(self, handle: Callable[[Any, Call], Any], request: Any, call: Call) -> Any:
         """Two addresses of one server would otherwise acknowledge for a replica that has nothing."""
-        to, own = getattr(request, "to", request), self._own
-        is_first = (own.shard, own.replica) == (0, 0)
-        if (to.shard, to.replica) != (own.shard, own.replica) or (handle == self._order and not is_first):
+        to, server = getattr(request, "to", request), self._this_server
+        is_first = (server.shard, server.replica) == (0, 0)
+        if (to.shard, to.replica) != (server.shard, server.replica) or (handle == self._order and not is_first):
             raise InvalidArgumentError(
-                f"This server is {own.name}, and was taken for another. "
+                f"This server is {server.name}, and was taken for another. "
                 "Give every server the same --shard-servers or --replicas, and its own number."
             )
         call.model_name = call.repository.find(to.model).folder.name

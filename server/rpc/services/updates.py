@@ -10,21 +10,27 @@ from ...models.repository import Repository
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2
 from ...system.sockets import Caller, current_caller
-from ...updates.writer.client import WriterLink
-from ...wire.remote_servers import Link, Links
+from ...updates.writer.client import WriterClient
+from ...wire.remote_servers import RemoteServer, RemoteServers
 from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
 _UPDATE_SECONDS = 120  # An update is never long work, so it ends then even if the writer seems busy with it.
-_LOOK_SECONDS = 0.02
+_POLL_SECONDS = 0.02
 PROBE_SECONDS = 10  # For a question that the writer answers without waiting for anything.
 
 
 class Updates:
-    def __init__(self, repository: Repository, writer: WriterLink | None, links: Links | None) -> None:
+    def __init__(
+        self, repository: Repository, writer: WriterClient | None, remote_servers: RemoteServers | None
+    ) -> None:
         self._repository, self._writer = repository, writer
-        self._is_front = links is not None and links.own is None
-        self._orderer = links.first if links and links.own is not links.first and (writer or self._is_front) else None
+        self._is_front = remote_servers is not None and remote_servers.this_server is None
+        self._orderer = (
+            remote_servers.first
+            if remote_servers and remote_servers.this_server is not remote_servers.first and (writer or self._is_front)
+            else None
+        )
 
     def methods(self) -> dict[str, Method]:
         return dict.fromkeys(("Update", "StreamUpdates"), Method("change", self._update))
@@ -55,7 +61,7 @@ class Updates:
         served.refresh()
         return count
 
-    def writer(self) -> WriterLink:
+    def writer(self) -> WriterClient:
         if self._is_front:
             raise BundleError("A front keeps no rows. Ask each shard server instead.")
         if self._writer is None:
@@ -109,7 +115,7 @@ def caller_of(call: Call | None) -> Caller:
     return Caller(call.context.is_active, math.inf if remaining is None else time.monotonic() + remaining, call.began)
 
 
-def _order(first: Link, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
+def _order(first: RemoteServer, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
     """The first server gets the caller's deadline, and hears at once if the caller leaves."""
     caller.check()
     call, done = (
@@ -118,7 +124,7 @@ def _order(first: Link, request: links_pb2.OrderRequest, caller: Caller) -> link
     )
     call.add_done_callback(lambda _: done.set())
     try:
-        while not done.wait(_LOOK_SECONDS):
+        while not done.wait(_POLL_SECONDS):
             caller.check()
     except BaseException:
         call.cancel()

@@ -85,12 +85,12 @@ class Bases:
     def record(self, digest: str, base: Bundle, evicted: dict[str, int], loaded: Collection[str]) -> None:
         """The bases of the `loaded` versions stay, and the newest of the others, for a rollback."""
         state = self._log.state
-        others = [own for own in state.bases if own.origin != digest]
-        spare = [own for own in others if own.origin not in loaded and own.sequence >= state.trimmed][-1:]
+        others = [other for other in state.bases if other.origin != digest]
+        spare = [other for other in others if other.origin not in loaded and other.sequence >= state.trimmed][-1:]
         record = BaseRecord(origin=digest, folder=base.path.name, sequence=base.manifest.update_sequence)
         totals = state.evicted_rows | {name: state.evicted_rows.get(name, 0) + n for name, n in evicted.items()}
         self._log.record(
-            bases=[*(own for own in others if own.origin in loaded or own in spare), record],
+            bases=[*(other for other in others if other.origin in loaded or other in spare), record],
             compactions=state.compactions + 1,
             evicted_rows=totals,
             evicted_at=time.time() if evicted else state.evicted_at,

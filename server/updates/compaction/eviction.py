@@ -27,15 +27,15 @@ class EvictionPass:
         self._cut_bin, self._quota = -1, 0
         self.evicted = 0
 
-    def survey(self, stretches: Iterable[np.ndarray]) -> None:
+    def survey(self, chunks: Iterable[np.ndarray]) -> None:
         counts: Counter[int] = Counter()
-        for records in stretches:
+        for records in chunks:
             bins, sizes = np.unique(self._bins(records[~self._breaks_rule(records)]), return_counts=True)
             counts.update(dict(zip(bins.tolist(), sizes.tolist(), strict=True)))
         room = round(self._policy.keep_rows * held_share(self._table))
-        for own, size in sorted(counts.items(), reverse=True):
+        for bin_number, size in sorted(counts.items(), reverse=True):
             if size > room:
-                self._cut_bin, self._quota = own, room
+                self._cut_bin, self._quota = bin_number, room
                 return
             room -= size
 

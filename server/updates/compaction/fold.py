@@ -68,8 +68,8 @@ class Folding:
             else:
                 shards.append(shard.model_copy(update={"file_id": secrets.token_hex(16)}))
                 with TableWriter(path, geometry_of(table, shards[-1]), direct=True) as writer:
-                    for stretch in self._paced(merged, shard):
-                        writer.write(stretch)
+                    for chunk in self._paced(merged, shard):
+                        writer.write(chunk)
                     writer.finish()
                 shards[-1] = self._repacked(merged.base, table, shards[-1])
             rows += shards[-1].rows

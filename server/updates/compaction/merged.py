@@ -11,11 +11,11 @@ from ...bundle.manifest import BUCKETS, ShardSpec, TableSpec
 from ...bundle.virtual import first_hash, hashes_of, in_hash_order, records_of, tails_of
 from ..changes import NetChange
 
-_STRETCH_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _MOST_SCORE = np.finfo(np.float32).max
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """Some rows of a shard, and the changes that fall among them."""
 
     shard: ShardSpec
@@ -34,11 +34,12 @@ class MergedTable:
         if not self.table.virtual:
             return self._change.span(shard.first_row, shard.first_row + shard.rows - 1)
         end = min(
-            (own.first_bucket for own in self.table.shards if own.first_bucket > shard.first_bucket), default=BUCKETS
+            (other.first_bucket for other in self.table.shards if other.first_bucket > shard.first_bucket),
+            default=BUCKETS,
         )
         return self._change.span(first_hash(shard.first_bucket), first_hash(end) - 1)
 
-    def scan(self, shard: ShardSpec) -> Iterator[tuple[Stretch, np.ndarray]]:
+    def scan(self, shard: ShardSpec) -> Iterator[tuple[Chunk, np.ndarray]]:
         """The shard's rows, or its records if the table is virtual. `read` gives a stretch again."""
         changes, step = self.changes_in(shard), self._step(shard)
         done = changes.start
@@ -51,35 +52,35 @@ class MergedTable:
                     if due - done > step and self._change and self.table.virtual:
                         due = done + step
                         count = int(hashes_of(tails_of(stored)["id"]).searchsorted(self._change.keys[due]))
-                    stretch = Stretch(shard, first, count, slice(done, due))
-                    yield stretch, self._merged(stored[:count], stretch)
+                    chunk = Chunk(shard, first, count, slice(done, due))
+                    yield chunk, self._merged(stored[:count], chunk)
                     first, stored, done = first + count, stored[count:], due
                     if not len(stored):
                         break
             for start in range(done, changes.stop, step):
-                stretch = Stretch(shard, shard.rows, 0, slice(start, min(start + step, changes.stop)))
-                yield stretch, self._merged(file.read_rows(0, 0), stretch)
+                chunk = Chunk(shard, shard.rows, 0, slice(start, min(start + step, changes.stop)))
+                yield chunk, self._merged(file.read_rows(0, 0), chunk)
 
-    def counted(self, shard: ShardSpec) -> list[tuple[Stretch, int]]:
+    def counted(self, shard: ShardSpec) -> list[tuple[Chunk, int]]:
         """The stretches, and how many rows each comes to. A shard without changes is not read."""
         changes, step = self.changes_in(shard), self._step(shard)
         if changes.start < changes.stop:
-            return [(stretch, len(rows)) for stretch, rows in self.scan(shard)]
+            return [(chunk, len(rows)) for chunk, rows in self.scan(shard)]
         sizes = ((first, min(step, shard.rows - first)) for first in range(0, shard.rows, step))
-        return [(Stretch(shard, first, count, changes), count) for first, count in sizes]
+        return [(Chunk(shard, first, count, changes), count) for first, count in sizes]
 
-    def read(self, stretch: Stretch) -> np.ndarray:
-        with self.base.open_shard(self.table, stretch.shard) as file:
-            return self._merged(file.read_rows(stretch.first, stretch.rows), stretch)
+    def read(self, chunk: Chunk) -> np.ndarray:
+        with self.base.open_shard(self.table, chunk.shard) as file:
+            return self._merged(file.read_rows(chunk.first, chunk.rows), chunk)
 
     def read_rows(self, shard: ShardSpec, first: int, count: int) -> np.ndarray:
         """Of a table that is not virtual. `first` is a row of the table, within the shard."""
         changes = self._change.span(first, first + count - 1) if self._change else slice(0, 0)
-        return self.read(Stretch(shard, first - shard.first_row, count, changes))
+        return self.read(Chunk(shard, first - shard.first_row, count, changes))
 
     def _step(self, shard: ShardSpec) -> int:
         geometry = geometry_of(self.table, shard)
-        return geometry.rows_per_block * max(1, _STRETCH_BYTES // geometry.block_bytes)
+        return geometry.rows_per_block * max(1, _CHUNK_BYTES // geometry.block_bytes)
 
     def _changes_through(self, stored: np.ndarray, first_row: int, done: int) -> int:
         if self._change is None:
@@ -87,15 +88,15 @@ class MergedTable:
         last = hashes_of(tails_of(stored[-1:])["id"])[0] if self.table.virtual else first_row + len(stored) - 1
         return self._change.span(0, int(last)).stop
 
-    def _merged(self, stored: np.ndarray, stretch: Stretch) -> np.ndarray:
-        change, span, shard = self._change, stretch.changes, stretch.shard
+    def _merged(self, stored: np.ndarray, chunk: Chunk) -> np.ndarray:
+        change, span, shard = self._change, chunk.changes, chunk.shard
         if change is None or span.start >= span.stop:
             return stored
         places = change.places[span]
         kept = places >= 0
         rows = change.spool.rows[places[kept]]
         if not self.table.virtual:
-            targets = change.ids[span] - shard.first_row - stretch.first
+            targets = change.ids[span] - shard.first_row - chunk.first
             stored[targets] = 0  # Zero bytes are a row of zeros in every encoding.
             stored[targets[kept]] = select_columns(rows, self.table.dtype, shard.first_column, shard.columns)
             return stored
@@ -103,6 +104,6 @@ class MergedTable:
         tails = tails_of(stored)
         _, replaced, replacing = np.intersect1d(tails["id"], change.ids[span], assume_unique=True, return_indices=True)
         scores = change.scores[span].copy()
-        scores[replacing] += np.where(change.afresh[span][replacing], 0, tails["score"][replaced])
+        scores[replacing] += np.where(change.was_deleted[span][replacing], 0, tails["score"][replaced])
         fresh = records_of(rows, change.ids[span][kept], change.times[span][kept], scores[kept].clip(0, _MOST_SCORE))
         return in_hash_order(np.concatenate([np.delete(stored, replaced, axis=0), fresh]))

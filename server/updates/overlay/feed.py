@@ -23,8 +23,8 @@ from ...bundle.table_file import bypass_page_cache, write_at
 from ...errors import NotLoadedError, UnavailableError
 from ...system import memory_files
 from ..batch import Batch, TableChange
-from ..presence import first_missing
-from .copies import Copies
+from ..missing_files import first_missing
+from .version_copies import VersionCopies
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class _Entries(NamedTuple):
     rows: np.ndarray
 
 
-class Feed:
+class OverlayFeed:
     """Adding a batch has two steps, so that all that can fail comes before the log's write.
 
     It has three descriptors, whatever the number of tables, until it is closed.
@@ -48,7 +48,7 @@ class Feed:
 
     def __init__(self, parent: Path, origin: Bundle, base: Bundle, index_bytes: int) -> None:
         self.origin, self.base, self.digest = origin, base, origin.manifest.digest()
-        self.copies, self.is_compacted = Copies(origin), base.path != origin.path
+        self.copies, self.is_compacted = VersionCopies(origin), base.path != origin.path
         self.folder = parent / secrets.token_hex(8)
         self.upserts: Counter[str] = Counter()
         self._tables = {table.name: (number, table) for number, table in enumerate(base.manifest.tables)}
@@ -85,15 +85,15 @@ class Feed:
         """New descriptors for an `Overlay`. The lock counts from now on, so also while it is on its way to a reader."""
         with contextlib.ExitStack() as undo:
 
-            def own(fd: int) -> int:
+            def closed_on_failure(fd: int) -> int:
                 undo.callback(os.close, fd)
                 return fd
 
             with contextlib.suppress(FileNotFoundError, BlockingIOError):
-                lock = own(os.open(self.folder, os.O_RDONLY))
+                lock = closed_on_failure(os.open(self.folder, os.O_RDONLY))
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 if not self.changes.superseded:  # So it has not been closed, and the lock now keeps it open.
-                    files = [lock, own(os.dup(self._index_fd)), own(os.dup(lifeline))]
+                    files = [lock, closed_on_failure(os.dup(self._index_fd)), closed_on_failure(os.dup(lifeline))]
                     self._kept_until = 0
                     undo.pop_all()
                     return files
@@ -136,8 +136,8 @@ class Feed:
         return entries
 
     def publish(self, entries: list[_Entries], sequence: int) -> None:
-        for own in entries:
-            self.changes.add(own.table, own.ids, own.rows, own.sequence)
+        for entry in entries:
+            self.changes.add(entry.table, entry.ids, entry.rows, entry.sequence)
         self.changes.publish(sequence)
 
     def close_if_unheld(self) -> bool:
@@ -175,9 +175,9 @@ class Feed:
         for band, span in enumerate(table.band_spans()):
             path, geometry = rows_file(self.folder, number, table, band)
             block, gap = divmod(first, geometry.rows_per_block)
-            own = select_columns(rows, table.dtype, *span)
+            band_rows = select_columns(rows, table.dtype, *span)
             # Bands may differ in their rows a block. The rows before `first` in this one are only padding.
-            blocks = geometry.sealed_blocks(np.pad(own, ((gap, 0), (0, 0))) if gap else own, block)
+            blocks = geometry.sealed_blocks(np.pad(band_rows, ((gap, 0), (0, 0))) if gap else band_rows, block)
             try:
                 _write_directly(path, geometry.offset_of(block), blocks)
             except FileNotFoundError:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .feed import Feed, remove_if_unheld
+from .feed import OverlayFeed, remove_if_unheld
 
 
 class Overlays:
@@ -11,18 +11,18 @@ class Overlays:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.feeds: list[Feed] = []
+        self.feeds: list[OverlayFeed] = []
         # A writer that died has left these. Nobody feeds them, so updates wait until their readers have moved on.
         self.orphans = list(folder.iterdir())
         self._lifeline = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # Nothing is written to it. Readers see it end.
 
-    def current(self, digest: str) -> Feed | None:
+    def current(self, digest: str) -> OverlayFeed | None:
         return next((feed for feed in self.feeds if feed.digest == digest and not feed.changes.superseded), None)
 
-    def hold(self, feed: Feed) -> list[int]:
+    def hold(self, feed: OverlayFeed) -> list[int]:
         return feed.hold(self._lifeline[0])
 
-    def add(self, feed: Feed) -> None:
+    def add(self, feed: OverlayFeed) -> None:
         """It replaces its version's last one."""
         old, self.feeds = self.current(feed.digest), [*self.feeds, feed]
         if old:

@@ -13,7 +13,7 @@ from ...bundle.manifest import MANIFEST_NAME, Manifest
 from ...errors import BundleError, ColdrowError, NotYetError, UnavailableError, VersionNotYetError
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2
-from ...wire.remote_servers import Link, Links, ask_all
+from ...wire.remote_servers import RemoteServer, RemoteServers, ask_all
 from ..batch import Batch
 from ..live import LiveModel
 
@@ -27,9 +27,9 @@ _SNAPSHOT_SECONDS = 300
 class Joining:
     """It copies in a thread of its own, so that the server can listen, and stop, during the hours that it may take."""
 
-    def __init__(self, name: str, model: LiveModel, links: Links) -> None:
-        assert links.own
-        self._name, self._model, self._links, self._own = name, model, links, links.own
+    def __init__(self, name: str, model: LiveModel, servers: RemoteServers) -> None:
+        assert servers.this_server
+        self._name, self._model, self._servers, self._this_server = name, model, servers, servers.this_server
         self._thread = ThreadPoolExecutor(1, "coldrow-joining")
         self._attempt: Future[None] | None = None
 
@@ -44,24 +44,24 @@ class Joining:
     def _join(self, origin: Bundle) -> None:
         if self._model.log.state.joined:
             return
-        answers = ask_all(self._links.others, "GetPosition", self._name, ASK_SECONDS)
+        answers = ask_all(self._servers.others, "GetPosition", self._name, ASK_SECONDS)
         faults = [str(answer) for answer in answers.values() if isinstance(answer, ColdrowError)]
-        joined = {link: a for link, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}
+        joined = {server: a for server, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}
         if not (faults or joined):
             self._model.log.start_over(0)
             self._model.mark_joined(origin, None, {})
             log.info("started a new update log", extra={"model": self._name})
             return
-        sources = sorted(joined, key=lambda link: -joined[link].sequence)
-        ways = [(link, True) for link in sources if link.shard == self._own.shard]
-        ways += [(link, False) for link in sources if joined[link].trimmed <= origin.manifest.update_sequence]
-        for link, with_snapshot in ways:
+        sources = sorted(joined, key=lambda server: -joined[server].sequence)
+        ways = [(server, True) for server in sources if server.shard == self._this_server.shard]
+        ways += [(server, False) for server in sources if joined[server].trimmed <= origin.manifest.update_sequence]
+        for server, with_snapshot in ways:
             try:
-                self._copy(link, joined[link], origin, with_snapshot)
+                self._copy(server, joined[server], origin, with_snapshot)
             except ColdrowError as error:
                 faults.append(str(error))
             else:
-                log.info("joined", extra={"model": self._name, "source": link.name, "snapshot": with_snapshot})
+                log.info("joined", extra={"model": self._name, "source": server.name, "snapshot": with_snapshot})
                 return
         if joined:
             raise VersionNotYetError(
@@ -71,7 +71,7 @@ class Joining:
             )
         raise NotYetError(f"This server has an empty disk, and waits to hear whether another has updates. {faults[0]}")
 
-    def _copy(self, source: Link, position: links_pb2.Position, origin: Bundle, with_snapshot: bool) -> None:
+    def _copy(self, source: RemoteServer, position: links_pb2.Position, origin: Bundle, with_snapshot: bool) -> None:
         """The log comes entry by entry, so a snapshot has only to keep the base's files in place."""
         draft = self._model.folder / "joining"
         shutil.rmtree(draft, ignore_errors=True)
@@ -89,9 +89,12 @@ class Joining:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _copy_base(self, source: Link, origin: Bundle, folder: Path) -> Bundle | None:
+    def _copy_base(self, source: RemoteServer, origin: Bundle, folder: Path) -> Bundle | None:
         """None if the peer has folded nothing in."""
-        to, name = source.addressee(self._name), f"for-replica-{self._own.replica}-{file_name_for(self._name)[:8]}"
+        to, name = (
+            source.addressee(self._name),
+            f"for-replica-{self._this_server.replica}-{file_name_for(self._name)[:8]}",
+        )
         try:
             request = links_pb2.LendSnapshotRequest(to=to, name=name, digest=origin.manifest.digest())
             data = source.call("LendSnapshot", request, _SNAPSHOT_SECONDS).manifest
@@ -99,9 +102,9 @@ class Joining:
             if manifest == origin.manifest:
                 return None
             folder.mkdir()
-            own = _contents(origin.manifest)
+            local_contents = _contents(origin.manifest)
             for file, contents in _contents(manifest).items():
-                if own.get(file) == contents:
+                if local_contents.get(file) == contents:
                     origin.link(file, folder / file, may_point=True)
                 else:
                     _download(source, links_pb2.ReadSnapshotRequest(to=to, name=name, file=file), folder / file)
@@ -113,7 +116,7 @@ class Joining:
                 source.call("ClearSnapshot", pb.ClearSnapshotRequest(name=name), _READ_SECONDS)
 
 
-def entries_of(source: Link, model: str, after: int) -> Iterator[Batch]:
+def entries_of(source: RemoteServer, model: str, after: int) -> Iterator[Batch]:
     """Up to the end of its log. A BundleError says that the log no longer has them."""
     while True:
         try:
@@ -134,7 +137,7 @@ def _contents(manifest: Manifest) -> dict[str, object]:
     return {**rows, **{spec.file: spec for spec in manifest.small_files()}}
 
 
-def _download(source: Link, request: links_pb2.ReadSnapshotRequest, path: Path) -> None:
+def _download(source: RemoteServer, request: links_pb2.ReadSnapshotRequest, path: Path) -> None:
     with path.open("xb") as file:
         while data := source.call("ReadSnapshot", request, _READ_SECONDS).data:
             request.offset += file.write(data)

@@ -15,11 +15,11 @@ from ...errors import BundleError, ColdrowError, InvalidArgumentError, NotYetErr
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2
 from ...system.sockets import Caller
-from ...wire.remote_servers import Link, Links, ask_all
-from ..batch import Batch, Mark
-from ..faults import explained
+from ...wire.remote_servers import RemoteServer, RemoteServers, ask_all
+from ..batch import Batch, LogEnd
 from ..live import LiveModel
-from ..overlay.feed import Feed
+from ..os_errors import explained
+from ..overlay.feed import OverlayFeed
 from .joining import ASK_SECONDS, Joining, entries_of
 
 log = logging.getLogger(__name__)
@@ -31,25 +31,25 @@ _START_AGAIN = "empty its state folder, and start it again."
 
 
 class Replica:
-    def __init__(self, name: str, model: LiveModel, links: Links) -> None:
-        assert links.own
-        self._name, self._model, self._links, self._own = name, model, links, links.own
-        self._is_first = links.own is links.first
-        self._joining = Joining(name, model, links)
-        self._turn = threading.Lock()  # To add to the log.
-        self._is_level = self._has_opened = False
+    def __init__(self, name: str, model: LiveModel, servers: RemoteServers) -> None:
+        assert servers.this_server
+        self._name, self._model, self._servers, self._this_server = name, model, servers, servers.this_server
+        self._is_first = servers.this_server is servers.first
+        self._joining = Joining(name, model, servers)
+        self._append_lock = threading.Lock()  # To add to the log.
+        self._is_in_sync = self._has_opened = False
         if model.log.state.joined is None:  # A log from before there were replicas is history too.
             model.log.record(joined=model.log.state.sequence > 0)
-        threading.Thread(target=self._keep_level, name="coldrow-replica", daemon=True).start()
+        threading.Thread(target=self._keep_in_sync, name="coldrow-replica", daemon=True).start()
 
-    def open(self, origin: Bundle) -> Feed:
+    def open(self, origin: Bundle) -> OverlayFeed:
         if not self._model.log.state.joined:
             self._joining.run(origin)
         if not self._has_opened:
             self._model.tidy()
             if not self._model.has_orphans:  # Their readers are serving, and entries wait until they have moved on.
                 with contextlib.suppress(UnavailableError):
-                    self._level_at_start()
+                    self._synchronize_at_start()
         self._has_opened = True
         if (sequence := origin.manifest.update_sequence) > self._model.log.state.sequence:
             try:
@@ -64,10 +64,10 @@ class Replica:
 
     def discard_after(self, origin: Bundle, sequence: int, caller: Caller | None = None) -> int:
         with self._ordering():
-            for link, position in self._level("Nothing was changed.").items():
+            for server, position in self._synchronize("Nothing was changed.").items():
                 if sequence < position.oldest_discard:
                     raise InvalidArgumentError(
-                        f"On {link.name}, the updates up to {position.oldest_discard} are part of the rows, or have "
+                        f"On {server.name}, the updates up to {position.oldest_discard} are part of the rows, or have "
                         "left the log. Discard after that one or a later one, or serve an older version first."
                     )
             return self._model.discard_after(origin, sequence, caller)
@@ -75,8 +75,8 @@ class Replica:
     def advance(self, sequence: int) -> None:
         """An empty entry takes the logs to the sequence that a version was exported with."""
         if not self._is_first:
-            request = links_pb2.OrderRequest(to=self._links.first.addressee(self._name), advance_to=sequence)
-            self._links.first.call("Order", request, _PATIENCE_SECONDS)
+            request = links_pb2.OrderRequest(to=self._servers.first.addressee(self._name), advance_to=sequence)
+            self._servers.first.call("Order", request, _PATIENCE_SECONDS)
             self.catch_up()
             return
         with self._ordering():
@@ -107,8 +107,8 @@ class Replica:
         return response
 
     def catch_up(self) -> None:
-        with self._own_turn():
-            self._pull(self._links.first)
+        with self._appending():
+            self._pull(self._servers.first)
 
     def confirm(self) -> links_pb2.Position:
         """Catches up, and returns once readers see all that the log has."""
@@ -116,90 +116,90 @@ class Replica:
         self._model.wait_for_readers()
         return self.position()
 
-    def _level_at_start(self) -> None:
+    def _synchronize_at_start(self) -> None:
         if not self._is_first:
             self.catch_up()
             self._require_same_history()
             return
         # Its state may be from a snapshot. Levelling would mend that too, but only while every server answers.
-        answers = ask_all(self._links.others, "GetPosition", self._name, ASK_SECONDS)
-        ends = {link: own.sequence for link, own in answers.items() if not isinstance(own, ColdrowError)}
+        answers = ask_all(self._servers.others, "GetPosition", self._name, ASK_SECONDS)
+        ends = {server: answer.sequence for server, answer in answers.items() if not isinstance(answer, ColdrowError)}
         if max(ends.values(), default=0) > self._model.log.state.sequence:
-            with self._own_turn():
+            with self._appending():
                 self._pull(max(ends, key=ends.__getitem__))
 
     def _require_same_history(self) -> None:
         """A log that is not behind the first server's has pulled nothing, which would have shown another history."""
-        first, updates = self._links.first, self._model.log
+        first, updates = self._servers.first, self._model.log
         position = first.call("GetPosition", first.addressee(self._name), _PATIENCE_SECONDS)
-        theirs, own = Mark(position.sequence, position.checksum), updates.state.mark
-        if not position.joined or not updates.state.trimmed <= theirs.sequence <= own.sequence:
+        theirs, ours = LogEnd(position.sequence, position.checksum), updates.state.mark
+        if not position.joined or not updates.state.trimmed <= theirs.sequence <= ours.sequence:
             return
-        later = next(updates.between(theirs.sequence, own.sequence), None)
-        fits = own == theirs if later is None else later.follows == theirs or later.discard_after is not None
+        later = next(updates.between(theirs.sequence, ours.sequence), None)
+        fits = ours == theirs if later is None else later.follows == theirs or later.discard_after is not None
         if not fits:
-            raise BundleError(_diverged(self._own, first, own))
+            raise BundleError(_diverged(self._this_server, first, ours))
 
-    def _pull(self, source: Link) -> None:
+    def _pull(self, source: RemoteServer) -> None:
         for batch in entries_of(source, self._name, self._model.log.state.sequence):
             mark = self._model.log.state.mark
             # What a discard follows may have gone with it.
             if batch.follows not in (mark, None) and batch.discard_after is None:
-                raise BundleError(_diverged(self._own, source, mark))
+                raise BundleError(_diverged(self._this_server, source, mark))
             self._model.take(batch)
 
     @contextlib.contextmanager
     def _ordering(self) -> Iterator[None]:
         """What is changed inside starts from equal logs, and has reached every server afterwards."""
-        with self._own_turn():
-            if not self._is_level:
-                self._level("Nothing was changed.")
+        with self._appending():
+            if not self._is_in_sync:
+                self._synchronize("Nothing was changed.")
             before = self._model.log.state.mark
             try:
                 yield
             finally:
-                self._is_level = self._model.log.state.mark == before
-            if not self._is_level:
-                self._level("Other servers have this change, and it will reach that one when it is back.")
+                self._is_in_sync = self._model.log.state.mark == before
+            if not self._is_in_sync:
+                self._synchronize("Other servers have this change, and it will reach that one when it is back.")
 
-    def _level(self, consequence: str) -> dict[Link, links_pb2.Position]:
-        self._is_level = False
+    def _synchronize(self, consequence: str) -> dict[RemoteServer, links_pb2.Position]:
+        self._is_in_sync = False
         try:
             positions = self._catch_up_all()
-            ahead = max(positions, key=lambda link: positions[link].sequence)
+            ahead = max(positions, key=lambda server: positions[server].sequence)
             if positions[ahead].sequence > self._model.log.state.sequence:  # This server has had a new disk.
                 self._pull(ahead)
                 positions = self._catch_up_all()
         except UnavailableError as error:
             raise UnavailableError(f"Updates wait until every server answers. {error} {consequence}") from None
-        for link, position in positions.items():
-            if (mark := Mark(position.sequence, position.checksum)) != self._model.log.state.mark:
-                raise BundleError(_diverged(link, self._own, mark))
-        self._is_level = True
+        for server, position in positions.items():
+            if (mark := LogEnd(position.sequence, position.checksum)) != self._model.log.state.mark:
+                raise BundleError(_diverged(server, self._this_server, mark))
+        self._is_in_sync = True
         return positions
 
-    def _catch_up_all(self) -> dict[Link, links_pb2.Position]:
-        answers = ask_all(self._links.others, "CatchUp", self._name, _PATIENCE_SECONDS)
+    def _catch_up_all(self) -> dict[RemoteServer, links_pb2.Position]:
+        answers = ask_all(self._servers.others, "CatchUp", self._name, _PATIENCE_SECONDS)
         for answer in answers.values():
             if isinstance(answer, ColdrowError):
                 raise answer if isinstance(answer, BundleError) else UnavailableError(str(answer))
         return answers
 
     @contextlib.contextmanager
-    def _own_turn(self) -> Iterator[None]:
+    def _appending(self) -> Iterator[None]:
         self._require_joined()
-        if not self._turn.acquire(timeout=_PATIENCE_SECONDS):
+        if not self._append_lock.acquire(timeout=_PATIENCE_SECONDS):
             raise UnavailableError("Updates wait for a server that does not answer. Try again.")
         try:
             yield
         finally:
-            self._turn.release()
+            self._append_lock.release()
 
     def _require_joined(self) -> None:
         if not self._model.log.state.joined:
             raise NotYetError("This server has an empty disk, and has yet to get its replicas' updates.")
 
-    def _keep_level(self) -> None:
+    def _keep_in_sync(self) -> None:
         """Mends what a failure has left, without waiting for the next update."""
         fault = ""
         while True:
@@ -218,8 +218,8 @@ class Replica:
                 fault = str(error)
 
 
-def _diverged(link: Link, other: Link, mark: Mark) -> str:
+def _diverged(server: RemoteServer, other: RemoteServer, mark: LogEnd) -> str:
     return (
-        f"The updates of {link.name}, up to {mark.sequence}, are not those of {other.name}: one of them has the state "
-        f"folder of another deployment. Stop that one, {_START_AGAIN}"
+        f"The updates of {server.name}, up to {mark.sequence}, are not those of {other.name}: one of them has the "
+        f"state folder of another deployment. Stop that one, {_START_AGAIN}"
     )

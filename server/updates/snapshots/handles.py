@@ -13,7 +13,7 @@ from ...bundle.manifest import TableSpec
 from ...bundle.virtual import TAIL, tails_of
 from ...errors import InvalidArgumentError
 from ..changes import joined_bands
-from ..compaction.merged import MergedTable, Stretch
+from ..compaction.merged import Chunk, MergedTable
 
 if TYPE_CHECKING:
     import torch
@@ -34,7 +34,7 @@ class SnapshotTable:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._stretches[1][-1] if self._table.virtual else self._table.rows, self._table.dim
+        return self._chunks[1][-1] if self._table.virtual else self._table.rows, self._table.dim
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -66,10 +66,10 @@ class SnapshotTable:
         return MergedTable(self._base, self._table, self._snapshot._changes(None, self.name).get(self.name))
 
     @functools.cached_property
-    def _stretches(self) -> tuple[list[Stretch], list[int]]:
+    def _chunks(self) -> tuple[list[Chunk], list[int]]:
         """Of a virtual table, with the first row of each, and the number of rows at the end."""
         counted = [pair for shard in self._table.shards for pair in self._merged.counted(shard)]
-        return [stretch for stretch, _ in counted], list(itertools.accumulate((n for _, n in counted), initial=0))
+        return [chunk for chunk, _ in counted], list(itertools.accumulate((n for _, n in counted), initial=0))
 
     def _read(self, dim: int, start: int, length: int) -> np.ndarray:
         self._snapshot._require([self.name])
@@ -80,9 +80,9 @@ class SnapshotTable:
             )
         parts = [np.empty((0, row_bytes(table.dtype, table.dim) + TAIL.itemsize * table.virtual), np.uint8)]
         if table.virtual:
-            stretches, firsts = self._stretches
+            chunks, firsts = self._chunks
             for index in range(bisect.bisect_right(firsts, start) - 1, bisect.bisect_left(firsts, end)):
-                parts.append(self._merged.read(stretches[index])[max(0, start - firsts[index]) : end - firsts[index]])
+                parts.append(self._merged.read(chunks[index])[max(0, start - firsts[index]) : end - firsts[index]])
         elif length:
             bands = []
             for band in table.column_bands():

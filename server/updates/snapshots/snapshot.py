@@ -168,8 +168,8 @@ def take(model: LiveModel, origin: Bundle, folder: Path, name: str) -> Snapshot:
         created = now.isoformat(timespec="seconds")
         record = _Record(model=origin.name, version=origin.version, update_sequence=sequence, created=created)
         write_file(draft / _RECORD_NAME, record.to_bytes())
-        for own in (draft / "base", draft / "holds", draft):
-            sync_folder(own)
+        for written in (draft / "base", draft / "holds", draft):
+            sync_folder(written)
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -17,7 +17,7 @@ from ...config.settings import Settings
 from ...errors import ColdrowError, UnavailableError
 from ...system import patience, sockets
 from ...system.patience import StuckError
-from ...system.restarts import Restarts
+from ...system.restarts import RestartBackoff
 from ...system.scratch import scratch_folder
 from ...system.sockets import AbsentError, Caller
 
@@ -30,7 +30,7 @@ _END_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class WriterLink:
+class WriterClient:
     socket: Path
 
     def ask(
@@ -53,23 +53,23 @@ class WriterLink:
 
 
 @contextlib.contextmanager
-def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
+def running_writer(settings: Settings) -> Iterator[WriterClient | None]:
     """There is none without a state folder."""
     if settings.state_dir is None:
         yield None
         return
     with scratch_folder() as folder:
-        link, stop = WriterLink(folder / "writer.sock"), threading.Event()
-        process = _start(settings, link, stop)
+        client, stop = WriterClient(folder / "writer.sock"), threading.Event()
+        process = _start(settings, client, stop)
 
         def keep_alive() -> None:
             nonlocal process
-            restarts = Restarts()
+            restarts = RestartBackoff()
             while not stop.wait(_CHECK_SECONDS):
                 if not process.is_alive() and restarts.is_due:
                     log.error("writer ended, starting another", extra={"status": process.exitcode})
                     try:
-                        process = _start(settings, link, stop)
+                        process = _start(settings, client, stop)
                         restarts.succeeded()
                     except (ColdrowError, OSError) as error:
                         if stop.is_set():
@@ -80,22 +80,22 @@ def running_writer(settings: Settings) -> Iterator[WriterLink | None]:
         keeper = threading.Thread(target=keep_alive, name="coldrow-writer", daemon=True)
         keeper.start()
         try:
-            yield link
+            yield client
         finally:
             stop.set()
             keeper.join()
             _end(process)
 
 
-def _start(settings: Settings, link: WriterLink, stop: threading.Event) -> BaseProcess:
+def _start(settings: Settings, client: WriterClient, stop: threading.Event) -> BaseProcess:
     context = multiprocessing.get_context("spawn")
-    process = context.Process(target=_write, args=(settings, link.socket), name="coldrow-writer")
+    process = context.Process(target=_write, args=(settings, client.socket), name="coldrow-writer")
     process.start()
     caller, end = Caller(lambda: not stop.is_set()), time.monotonic() + patience.STUCK_SECONDS
     try:
         while process.is_alive():
             with contextlib.suppress(AbsentError):
-                link.ask("start", caller=caller)
+                client.ask("start", caller=caller)
                 return process
             if time.monotonic() >= end:
                 raise StuckError(

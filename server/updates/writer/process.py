@@ -24,15 +24,15 @@ from ...system import sockets
 from ...system.allocator import keep_freed_memory
 from ...system.logs import configure_logging
 from ...system.patience import PatientLock
-from ...wire.remote_servers import Links
-from ..faults import explained
+from ...wire.remote_servers import RemoteServers
 from ..live import LiveModel
-from ..named_locks import Turns
+from ..missing_files import gone
+from ..named_locks import NamedLocks
+from ..os_errors import explained
 from ..overlay.feed import remove_if_unheld
-from ..presence import gone
 from ..queue import UpdateQueue
 from ..replication.replica import Replica
-from ..safeguards import Reserve, Witness
+from ..safeguards import DiskReserve, Witness
 from ..snapshots import snapshot as snapshots
 from ..state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
 from .upkeep import Upkeep
@@ -49,7 +49,7 @@ class _Model(NamedTuple):
     queue: UpdateQueue
 
     @property
-    def entrance(self) -> LiveModel | Replica:
+    def update_target(self) -> LiveModel | Replica:
         return self.replica or self.live
 
 
@@ -60,18 +60,18 @@ class Writer:
         assert settings.state_dir
         self._settings, self._state_dir, self._run_dir = settings, settings.state_dir.absolute(), run_dir
         self._models: dict[str, _Model] = {}
-        self._links: Links | None = None
-        self._opening, self._snapshotting = Turns("Opening the update log"), PatientLock("A snapshot")
-        self._reserve = Reserve(self._state_dir)
+        self._remote_servers: RemoteServers | None = None
+        self._opening, self._snapshotting = NamedLocks("Opening the update log"), PatientLock("A snapshot")
+        self._reserve = DiskReserve(self._state_dir)
         self._locked: os.stat_result | None = None  # The state folder, once this writer has started on it.
 
     def handlers(self) -> sockets.Handlers:
         methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
-        for_peers = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
-        return {own.__name__: _explaining(own) for own in (self.start, *methods, *for_peers, self.figures)}
+        for_replicas = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
+        return {method.__name__: _explaining(method) for method in (self.start, *methods, *for_replicas, self.figures)}
 
     def start(self) -> None:
-        self._links = Links(self._settings) if self._settings.replicates else None
+        self._remote_servers = RemoteServers(self._settings) if self._settings.replicates else None
         try:
             locked = os.fstat(lock_state_dir(self._state_dir))
         except FileNotFoundError:
@@ -87,18 +87,18 @@ class Writer:
 
     def open(self, origin: Bundle) -> sockets.WithFiles:
         model = self._model(origin.name)
-        feed = model.entrance.open(origin)
+        feed = model.update_target.open(origin)
         return sockets.WithFiles((feed.base_for(origin), feed.folder), model.live.hold(feed))
 
     def update(self, name: str, digest: str, data: bytes) -> bytes:
         """It is decoded in its turn, so that a waiting update takes no more than its size."""
         model = self._model(name)
-        with model.queue.turn(sockets.current_caller(), len(data)) as caller:
+        with model.queue.first_in_line(sockets.current_caller(), len(data)) as caller:
             try:
                 request = pb.UpdateRequest.FromString(data)
             except DecodeError:
                 raise InvalidArgumentError("The message is not a valid coldrow.v1.UpdateRequest.") from None
-            return model.entrance.commit(digest, request, caller).SerializeToString()
+            return model.update_target.commit(digest, request, caller).SerializeToString()
 
     def compact(self, origin: Bundle, evict: bool) -> dict[str, int]:
         tables = [table.name for table in origin.manifest.tables if evict and table.eviction]
@@ -113,8 +113,8 @@ class Writer:
     def discard(self, origin: Bundle, after: int) -> int:
         """It queues as an update does, or one that was given up could destroy the updates sent since."""
         model = self._model(origin.name)
-        with model.queue.turn(sockets.current_caller(), 0) as caller:
-            return model.entrance.discard_after(origin, after, caller)
+        with model.queue.first_in_line(sockets.current_caller(), 0) as caller:
+            return model.update_target.discard_after(origin, after, caller)
 
     def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
         model = self._model(origin.name).live
@@ -196,7 +196,7 @@ class Writer:
 
     def _model(self, name: str) -> _Model:
         if name not in self._models:
-            with self._opening.of(name):
+            with self._opening.held(name):
                 if name not in self._models:
                     self._models[name] = self._open_model(name)
         return self._models[name]
@@ -210,7 +210,7 @@ class Writer:
         live = LiveModel(folder, self._settings, Witness(folder, copy))
         try:
             record_name(folder, name)
-            replica = Replica(name, live, self._links) if self._links else None
+            replica = Replica(name, live, self._remote_servers) if self._remote_servers else None
             threading.Thread(target=_keep_up, args=(Upkeep(live, self._settings),), daemon=True).start()
         except BaseException:
             live.close()

@@ -6,9 +6,9 @@ import time
 from ...bundle.manifest import TableSpec
 from ...bundle.parts import held_share
 from ...config.settings import Settings
-from ..faults import explained
 from ..live import COMPACTED_FROM, LiveModel
-from ..overlay.feed import Feed
+from ..os_errors import explained
+from ..overlay.feed import OverlayFeed
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,12 @@ class Upkeep:
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
             log.error("compaction failed", extra={"error": str(meaning or error)}, exc_info=meaning is None)
 
-    def _holds_the_log_back(self, feed: Feed) -> bool:
+    def _holds_the_log_back(self, feed: OverlayFeed) -> bool:
         updates, start = self._model.log, feed.base.manifest.update_sequence
         is_too_large = updates.state.size_bytes > self._settings.update_log_size
         return is_too_large and self._model.settled > start and not updates.has_any(through=start)
 
-    def _is_due(self, table: TableSpec, feed: Feed) -> bool:
+    def _is_due(self, table: TableSpec, feed: OverlayFeed) -> bool:
         if table.eviction is None or not (share := held_share(table)):
             return False
         settings = self._settings
@@ -56,7 +56,7 @@ class Upkeep:
             return False
         written, rows = feed.upserts[table.name], sum(shard.rows for shard in table.shards if shard.is_held)
         by_size = settings.evict_size and max(1, settings.evict_size // table.row_bytes)
-        budgets = [share * own for own in (table.eviction.trigger_rows, settings.evict_rows, by_size) if own]
+        budgets = [share * limit for limit in (table.eviction.trigger_rows, settings.evict_rows, by_size) if limit]
         # Without a read, a new id cannot be told from a stored one, so every write counts as new.
         return any(
             rows + written > budget

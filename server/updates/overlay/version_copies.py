@@ -11,7 +11,7 @@ from ...bundle.manifest import MANIFEST_NAME
 _MOST = 64
 
 
-class Copies:
+class VersionCopies:
     def __init__(self, origin: Bundle) -> None:
         self._last, self._lock = origin, threading.Lock()
         self._seen: dict[Path, tuple[int, object]] = {}  # Each one's version and stamp, oldest first.
@@ -20,7 +20,7 @@ class Copies:
     def add(self, origin: Bundle) -> None:
         stamp = _stamp(origin.path)
         with self._lock:
-            others = [(path, own) for path, own in self._seen.items() if path != origin.path][1 - _MOST :]
+            others = [(path, seen) for path, seen in self._seen.items() if path != origin.path][1 - _MOST :]
             self._last, self._seen = origin, dict([*others, (origin.path, (origin.version, stamp))])
 
     def best(self) -> Bundle:

@@ -46,7 +46,7 @@ class LogFiles:
         return min(absent & self._tables(), default=None if "CURRENT" in found else "CURRENT")
 
 
-class Alarm:
+class MissingFileAlarm:
     """Turns a missing path into an error, and into one log line for as long as it is missing."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ _MEANINGS: dict[int | None, tuple[type[ColdrowError], str, str]] = {
     errno.ENOMEM: _MEMORY,
     errno.EFBIG: (ResourceExhaustedError, "A file cannot grow", "Raise the limit of a file's size (ulimit -f)"),
 }
-_OWN_FAULTS = (errno.EBADF, errno.EFAULT)
+_PROGRAMMING_ERRORS = (errno.EBADF, errno.EFAULT)
 
 
 def explained(error: Exception) -> ColdrowError | None:
@@ -32,7 +32,7 @@ def explained(error: Exception) -> ColdrowError | None:
         return StorageError(f"{error.filename} is missing. Put it back, or export a new version.")
     if isinstance(error, MemoryError):
         error = OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-    if not isinstance(error, OSError) or error.errno in _OWN_FAULTS:
+    if not isinstance(error, OSError) or error.errno in _PROGRAMMING_ERRORS:
         return None
     kind, what, remedy = _MEANINGS.get(error.errno, _DISK)
     return kind(f"{what}: {error}. {remedy}, and try again.")
