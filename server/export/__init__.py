@@ -1,1 +1,1 @@
-"""From a TorchRec model, a checkpoint or arrays to a bundle."""
+"""Export makes a bundle from a TorchRec model, a checkpoint or arrays."""

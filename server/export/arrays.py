@@ -15,7 +15,7 @@ from ..bundle.manifest import POOLINGS, EmbeddingSpec
 from ..bundle.plan_file import TableChoice, choices_of
 from ..errors import ExportError, listed, quoted
 from ..wire.inputs import gather_inputs
-from .assemble import Contents, assemble, embedding_names
+from .assemble import BundleContents, assemble, embedding_names
 from .capture.samples import Jagged, Samples
 from .capture.trace import GraphValues, trace_dense
 from .sharding import TablePlan, check_table_names, choose, plan_table
@@ -144,7 +144,9 @@ def export_tables(
 
     dims = {name: own.source.dim for name, own in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
-    return assemble(path, Contents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage)
+    return assemble(
+        path, BundleContents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage
+    )
 
 
 def _planned(table: Table, choice: TableChoice | None) -> TablePlan:

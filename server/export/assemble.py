@@ -17,11 +17,11 @@ from ..graph.stored import InputKind
 from .capture.samples import Samples
 from .capture.trace import TracedDense
 from .distributed.process_group import ProcessGroup
-from .distributed.sharded_table import SpreadRows
+from .distributed.sharded_table import ShardedRows
 from .sharding import TablePlan
 from .verify.check import BundleCheck, Reference
 from .write.deltas import Lineage, write_deltas
-from .write.row_layouts import inherited
+from .write.row_layouts import inherit_layouts
 from .write.staging import Staging, staged
 from .write.tables import write_tables
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Contents:
+class BundleContents:
     plans: list[TablePlan]
     embeddings: list[EmbeddingSpec]
     example: Samples
@@ -47,28 +47,28 @@ def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
 
 def assemble(
     path: str | os.PathLike[str],
-    contents: Contents,
+    contents: BundleContents,
     shard_dirs: Sequence[str | os.PathLike[str]],
     lineage: Lineage,
-    team: ProcessGroup | None = None,
+    group: ProcessGroup | None = None,
 ) -> Path:
     """Every rank writes the shards that it holds. The leader does the rest."""
-    team = team or ProcessGroup()
-    team.agree("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
-    spread = [plan.source for plan in contents.plans if isinstance(plan.source, SpreadRows)]
-    with staged(path, shard_dirs, team) as staging:
+    group = group or ProcessGroup()
+    group.require_same("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
+    spread = [plan.source for plan in contents.plans if isinstance(plan.source, ShardedRows)]
+    with staged(path, shard_dirs, group) as staging:
         if lineage.base:
             tables = write_deltas(staging, contents.plans, lineage.base, lineage.changed)
         else:
-            tables = write_tables(staging, contents.plans, team)
-        if not team.leads:
+            tables = write_tables(staging, contents.plans, group)
+        if not group.is_leader:
             for source in spread:
                 source.fetch_asked_rows()
-            return team.share(Path())[0]
+            return group.all_gather(Path())[0]
 
         if not lineage.base:
             tables = [t.model_copy(update={"fixed": p.fixed}) for t, p in zip(tables, contents.plans, strict=True)]
-        tensors, (tables, hot_set) = contents.tensors, inherited(staging, tables)
+        tensors, (tables, hot_set) = contents.tensors, inherit_layouts(staging, tables)
         draft = staging.draft(
             tables=tables,
             hot_set=hot_set,
@@ -83,11 +83,11 @@ def assemble(
             check.rehearse(contents.reference)
         for source in spread:
             source.fetch_asked_rows()
-        return team.share(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
+        return group.all_gather(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
 
 
 def _checked(
-    staging: Staging, manifest: Manifest, contents: Contents, check: BundleCheck, lineage: Lineage
+    staging: Staging, manifest: Manifest, contents: BundleContents, check: BundleCheck, lineage: Lineage
 ) -> Manifest:
     weights = contents.dense.weights.values() if contents.dense else ()
     check.compare(
@@ -108,14 +108,16 @@ def _checked(
     return manifest.model_copy(update={"dense": dense})
 
 
-def _unpooled(contents: Contents, kinds: Sequence[InputKind] = ("rows", "values", "lengths", "weights")) -> set[str]:
+def _unpooled(
+    contents: BundleContents, kinds: Sequence[InputKind] = ("rows", "values", "lengths", "weights")
+) -> set[str]:
     """The features of which the dense part reads any of those."""
     feature_of = {embedding.name: embedding.feature for embedding in contents.embeddings}
     inputs = [item for item in contents.dense.graph.inputs if item.kind in kinds] if contents.dense else []
     return {feature_of[item.source] if item.kind == "rows" else item.source for item in inputs}
 
 
-def _features(contents: Contents) -> list[FeatureSpec]:
+def _features(contents: BundleContents) -> list[FeatureSpec]:
     read = {e.feature for e in contents.embeddings} | _unpooled(contents)
     weighted = {e.feature for e in contents.embeddings if e.weighted} | _unpooled(contents, ["weights"])
     return [

@@ -10,10 +10,10 @@ import torch
 
 from ..bundle.plan_file import choices_of
 from ..errors import ExportError
-from .assemble import Contents, assemble
+from .assemble import BundleContents, assemble
 from .capture.samples import Samples
 from .capture.trace import GraphValues, trace_dense
-from .distributed.process_group import teamed
+from .distributed.process_group import export_group
 from .write.deltas import lineage_of
 
 try:
@@ -71,7 +71,7 @@ def export(
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
     lineage = lineage_of(path, base, changed, update_sequence)
-    with teamed(training_group(model)) as team:
+    with export_group(training_group(model)) as group:
         model = unwrapped(model)
         found = find_collections(model)
         signature = Signature(model, example_inputs)
@@ -83,7 +83,7 @@ def export(
             stored.load_into(copied.module)
 
         called = sorted(collections_in_use(copied, signature), key=found.index)
-        team.agree("the tables that the model reads", [collection.path for collection in called])
+        group.require_same("the tables that the model reads", [collection.path for collection in called])
         options = TableOptions(
             found,
             called,
@@ -94,7 +94,7 @@ def export(
             storage=storage,
             index_remapping=index_remapping,
         )
-        lookups = Lookups(called, options, Weights(stored, team))
+        lookups = Lookups(called, options, Weights(stored, group))
 
         def on_graph(values: GraphValues) -> Any:
             copied.lookup = functools.partial(lookups.from_graph, values)
@@ -108,6 +108,6 @@ def export(
 
         plans, embeddings = list(lookups.plans.values()), list(lookups.embeddings.values())
         dims = {own.name: own.source.dim for own in plans}
-        dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if team.leads else None
-        contents = Contents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
-        return assemble(path, contents, shard_dirs, lineage, team)
+        dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if group.is_leader else None
+        contents = BundleContents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
+        return assemble(path, contents, shard_dirs, lineage, group)

@@ -11,44 +11,44 @@ from ...errors import ExportError
 
 _T = TypeVar("_T")
 # Ranks wait while the slowest writes its shards. A rank that dies is noticed at once, by its closed sockets.
-_PATIENCE = timedelta(hours=24)
+_TIMEOUT = timedelta(hours=24)
 
 
 class ProcessGroup:
     """Without a group it is this process alone. Every rank must make the same calls, inside `guard`."""
 
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
-        self.rank: int = 0 if group is None else group.rank()
-        self._size: int = 1 if group is None else group.size()
-        self.leads = self.rank == 0
+    def __init__(self, torch_group: Any = None) -> None:
+        self._torch_group = torch_group
+        self.rank: int = 0 if torch_group is None else torch_group.rank()
+        self._size: int = 1 if torch_group is None else torch_group.size()
+        self.is_leader = self.rank == 0
         self._failed = False
 
-    def share(self, value: _T) -> list[_T]:
+    def all_gather(self, value: _T) -> list[_T]:
         """Every rank's value, by rank. Raises if one of them has failed instead."""
         answers = self._exchange(value, None)
         for rank, (_, failure) in enumerate(answers):
             if failure is not None:
                 self._failed = True
                 raise ExportError(f"The export failed on rank {rank}. {failure}")
-        return [own for own, _ in answers]
+        return [sent for sent, _ in answers]
 
-    def agree(self, what: str, value: Any) -> None:
-        if any(other != value for other in self.share(value)):
+    def require_same(self, what: str, value: Any) -> None:
+        if any(other != value for other in self.all_gather(value)):
             raise ExportError(f"The ranks differ in {what}. Call export with the same arguments on all of them.")
 
-    def collect(self, value: _T) -> list[_T]:
+    def gather(self, value: _T) -> list[_T]:
         """Every rank's value on the leader, and nothing on the others."""
-        if self._group is None:
+        if self._torch_group is None:
             return [value]
-        self.share(None)
+        self.all_gather(None)
         values: list[Any] = [None] * self._size
-        with self._connected():
-            dist.gather_object(value, values if self.leads else None, group=self._group, group_dst=0)
-        return values if self.leads else []
+        with self._connection_errors():
+            dist.gather_object(value, values if self.is_leader else None, group=self._torch_group, group_dst=0)
+        return values if self.is_leader else []
 
     @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def reporting_failures(self) -> Iterator[None]:
         """Tells the others of a failure here. They hear of it in their next `share`."""
         try:
             yield
@@ -61,13 +61,13 @@ class ProcessGroup:
 
     def _exchange(self, value: Any, failure: str | None) -> list[Any]:
         answers: list[Any] = [(value, failure)] * self._size
-        if self._group is not None:
-            with self._connected():
-                dist.all_gather_object(answers, (value, failure), group=self._group)
+        if self._torch_group is not None:
+            with self._connection_errors():
+                dist.all_gather_object(answers, (value, failure), group=self._torch_group)
         return answers
 
     @contextlib.contextmanager
-    def _connected(self) -> Iterator[None]:
+    def _connection_errors(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -76,13 +76,13 @@ class ProcessGroup:
 
 
 @contextlib.contextmanager
-def teamed(training_group: Any) -> Iterator[ProcessGroup]:
+def export_group(training_group: Any) -> Iterator[ProcessGroup]:
     """The whole job gets a group of its own, as the training group's timeout is too short for writing tables."""
     with contextlib.ExitStack() as stack:
         group = training_group if training_group is not None and training_group.size() > 1 else None
         if group is not None and group.size() == dist.get_world_size():
-            group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+            group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group, group)
-        team = ProcessGroup(group)
-        with team.guard():
-            yield team
+        group = ProcessGroup(group)
+        with group.reporting_failures():
+            yield group

@@ -9,7 +9,7 @@ import torch
 from ...errors import ExportError, quoted
 from ..sharding import Rectangle
 from ..sources.rows import FloatRows, row_ranges
-from ..sources.sharded_tensor import Mosaic, Tile
+from ..sources.sharded_tensor import ShardedHandle, TensorShard
 from .process_group import ProcessGroup
 
 
@@ -29,20 +29,20 @@ class _Remote:
         return np.stack([self.asked.setdefault(row, blank) for row in range(first, first + count)])
 
 
-class SpreadRows(FloatRows):
+class ShardedRows(FloatRows):
     def __init__(
-        self, table: str, shape: tuple[int, int], tiles: Sequence[Tile], rows: int, team: ProcessGroup
+        self, table: str, shape: tuple[int, int], tiles: Sequence[TensorShard], rows: int, group: ProcessGroup
     ) -> None:
         own = {Rectangle(top, data.shape[0], left, data.shape[1]): data for (top, left), data in tiles}
-        self._team = team
+        self._group = group
         self._owners: dict[Rectangle, int] = {}
-        for rank, areas in enumerate(team.share([area for area in own if area.rows])):
+        for rank, areas in enumerate(group.all_gather([area for area in own if area.rows])):
             for area in areas:
                 self._owners.setdefault(area, rank)  # Of replicas, the first is written.
-        self._own = {area: own[area] for area, rank in self._owners.items() if rank == team.rank}
+        self._own = {area: own[area] for area, rank in self._owners.items() if rank == group.rank}
         self._remote = {area: _Remote(area) for area in self._owners if area not in self._own}
-        pieces = [Tile((a.first_row, a.first_column), data) for a, data in (self._own | self._remote).items()]
-        super().__init__(table, Mosaic(f"table {quoted(table)}", shape, torch.float32, pieces), rows)
+        pieces = [TensorShard((a.first_row, a.first_column), data) for a, data in (self._own | self._remote).items()]
+        super().__init__(table, ShardedHandle(f"table {quoted(table)}", shape, torch.float32, pieces), rows)
 
     def writer_of(self, shard: Rectangle) -> int:
         ranks = {rank for area, rank in self._owners.items() if area.overlaps(shard)}
@@ -66,7 +66,7 @@ class SpreadRows(FloatRows):
                 with path.open("xb") as file:
                     for first, count in row_ranges(0, area.rows, area.columns):
                         file.write(torch.stack(self._own_rows(area, first, count).aminmax(dim=1), dim=1).numpy().data)
-        self._team.share(None)
+        self._group.all_gather(None)
 
     def end_writing(self) -> None:
         for remote in self._remote.values():
@@ -74,9 +74,9 @@ class SpreadRows(FloatRows):
 
     def fetch_asked_rows(self) -> None:
         """Sends the leader the few rows that it has tried to read, for its check of the bundle."""
-        asked = self._team.share({area: list(remote.asked) for area, remote in self._remote.items()})[0]
+        asked = self._group.all_gather({area: list(remote.asked) for area, remote in self._remote.items()})[0]
         sent = {a: {row: self._own_rows(a, row, 1)[0].numpy() for row in asked.get(a, ())} for a in self._own}
-        for answer in self._team.collect(sent)[1:]:
+        for answer in self._group.gather(sent)[1:]:
             for area, rows in answer.items():
                 self._remote[area].asked = rows
 

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...errors import ExportError, listed, quoted
 from .checkpoint_files import open_checkpoint
-from .sharded_tensor import whole
+from .sharded_tensor import read_all
 from .stored_tensor import UnusableTensor
 
 # What wrappers put into keys, at any depth. A prefix, such as "module." or "model.", is worked out instead.
@@ -68,7 +68,7 @@ class Checkpoint:
         loaded = {}
         for key, tensor in state.items():
             shape = None if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
-            values = whole(self.get(saved_as[id(tensor)], shape)).to(tensor.dtype)
+            values = read_all(self.get(saved_as[id(tensor)], shape)).to(tensor.dtype)
             loaded[key] = values if shape is None else values.reshape(shape)
         module.load_state_dict(loaded, strict=False, assign=True)
 

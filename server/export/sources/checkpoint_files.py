@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...errors import ExportError, quoted
-from .sharded_tensor import Mosaic, Tile
+from .sharded_tensor import ShardedHandle, TensorShard
 from .stored_tensor import StoredTensor, UnusableTensor
 from .torch_archives import is_torch_save, read_torch_save
 
@@ -95,7 +95,7 @@ def _safetensors(files: list[Path]) -> dict[str, Any]:
 def _distributed(folder: Path, indexes: list[Path]) -> dict[str, Any]:
     """There is one index, or one for each rank when the ranks saved without talking to each other."""
     entries: dict[str, Any] = {}
-    tiles: dict[str, dict[tuple[int, ...], Tile]] = {}
+    tiles: dict[str, dict[tuple[int, ...], TensorShard]] = {}
     for index in indexes:
         with index.open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
@@ -105,10 +105,12 @@ def _distributed(folder: Path, indexes: list[Path]) -> dict[str, Any]:
                 if math.prod(chunk.sizes) and (place := places.get((key, chunk.offsets))):
                     offsets = tuple(chunk.offsets) or (0,)
                     data = _Chunk(folder, place, tuple(chunk.sizes) or (1,))
-                    tiles.setdefault(key, {})[offsets] = Tile(offsets, data)
+                    tiles.setdefault(key, {})[offsets] = TensorShard(offsets, data)
                 entries[key] = entry
     return {
-        key: Mosaic(f"{quoted(key)} in {folder}", e.size or (1,), e.properties.dtype, [*tiles.get(key, {}).values()])
+        key: ShardedHandle(
+            f"{quoted(key)} in {folder}", e.size or (1,), e.properties.dtype, [*tiles.get(key, {}).values()]
+        )
         for key, e in entries.items()
     }
 

@@ -8,7 +8,7 @@ import torch
 
 from ...errors import ExportError, quoted
 from .keyed import eviction_spec
-from .sharded_tensor import whole
+from .sharded_tensor import read_all
 
 _HEADER_BYTES = 16
 _PADDED_TO = 4
@@ -33,7 +33,7 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
     if weight is None or ids is None or len(weight.shape) != 2 or ids.shape[0] != weight.shape[0]:
         raise ExportError(f"{what} needs a `weight` of the shape [rows, columns], and a `weight_id` for each row.")
     rows, width = weight.shape
-    if buckets is not None and (counted := int(whole(buckets).sum())) != rows:
+    if buckets is not None and (counted := int(read_all(buckets).sum())) != rows:
         raise ExportError(
             f"{what} has {rows} rows, but its buckets count {counted}. Give every rank's part, each once."
         )

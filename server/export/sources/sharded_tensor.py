@@ -9,15 +9,15 @@ import torch
 from ...errors import ExportError
 
 
-class Tile(NamedTuple):
+class TensorShard(NamedTuple):
     offsets: tuple[int, ...]
     data: Any  # A tensor, or a handle with `shape`, `dtype` and `narrow`.
 
 
-class Mosaic:
+class ShardedHandle:
     """A handle like its tiles. `narrow` reads only the rows that are asked for."""
 
-    def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, tiles: Sequence[Tile]) -> None:
+    def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, tiles: Sequence[TensorShard]) -> None:
         self.shape, self.dtype = tuple(shape), dtype
         self._tiles = [tile for tile in tiles if math.prod(tile.data.shape)]
         self.is_meta = any(getattr(tile.data, "is_meta", False) for tile in self._tiles)
@@ -43,6 +43,6 @@ class Mosaic:
         return rows
 
 
-def whole(handle: Any) -> torch.Tensor:
+def read_all(handle: Any) -> torch.Tensor:
     """All of a handle's values, on the CPU."""
     return torch.as_tensor(handle.narrow(0, 0, handle.shape[0])).detach().cpu()

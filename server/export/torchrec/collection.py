@@ -60,7 +60,7 @@ _REFUSED: dict[Any, str] = {
 
 
 @dataclass(frozen=True)
-class Use:
+class FeatureUse:
     """One feature looked up in one table of a collection."""
 
     key: str  # Its name in the collection's output.
@@ -98,7 +98,7 @@ class Collection:
             configs = [configs[i] for i in sorted(range(len(configs)), key=lambda i: groups.index(groups[i]))]
         self.configs = {config.name: config for config in configs}
         self.uses = [
-            Use(key, feature, config.name, self._pooling(config), config.embedding_dim)
+            FeatureUse(key, feature, config.name, self._pooling(config), config.embedding_dim)
             for config, keys in zip(configs, plain.get_embedding_names_by_table(configs), strict=True)
             for key, feature in zip(keys, config.feature_names, strict=True)
         ]
@@ -107,7 +107,7 @@ class Collection:
         keys, dims = [use.key for use in self.uses], [use.dim for use in self.uses]
         return self._returned(KeyedTensor(keys=keys, length_per_key=dims, values=values.to(self._output_dtype())))
 
-    def unpooled_output(self, features: KeyedJaggedTensor, rows: Callable[[Use], torch.Tensor]) -> Any:
+    def unpooled_output(self, features: KeyedJaggedTensor, rows: Callable[[FeatureUse], torch.Tensor]) -> Any:
         with_ids = self.inner._need_indices and self.collisions is None
         return self._returned(
             {
@@ -120,7 +120,7 @@ class Collection:
             }
         )
 
-    def output(self, features: KeyedJaggedTensor, rows: Callable[[Use], torch.Tensor]) -> Any:
+    def output(self, features: KeyedJaggedTensor, rows: Callable[[FeatureUse], torch.Tensor]) -> Any:
         if self.pooled:
             return self.pooled_output(torch.cat([rows(use) for use in self.uses], dim=1))
         return self.unpooled_output(features, rows)
@@ -142,7 +142,7 @@ class Collection:
         )
 
     def _refuse_changed_behaviour(self) -> None:
-        if not all(is_stock(part) for part in (self.module, self.inner, self.collisions) if part is not None):
+        if not all(runs_only_torchrec(part) for part in (self.module, self.inner, self.collisions) if part is not None):
             raise ExportError(
                 f"{self.title} has a forward or hooks of its own, which the server's lookup would skip. "
                 "Put that code in a module around a plain collection."
@@ -166,7 +166,7 @@ class _RemappedIds:
     __getitem__ = __getattr__
 
 
-def is_stock(module: Any) -> bool:
+def runs_only_torchrec(module: Any) -> bool:
     """Whether calling the module runs TorchRec's code and no other."""
     own_code = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not own_code and type(module).forward.__module__.startswith("torchrec.")

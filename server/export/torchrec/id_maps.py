@@ -12,7 +12,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from ...bundle.manifest import RemapSpec
 from ...errors import ExportError, quoted
-from .collection import Collection, is_stock
+from .collection import Collection, runs_only_torchrec
 from .weights import Weights
 
 _MAX_ID = 2**63 - 1
@@ -41,7 +41,9 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
         return None if tensor is None else tensor.flatten()
 
     what = f"{collection.title} remaps table {quoted(table)}"
-    if not (is_stock(module) and isinstance(module, MCHManagedCollisionModule | HashZchManagedCollisionModule)):
+    if not (
+        runs_only_torchrec(module) and isinstance(module, MCHManagedCollisionModule | HashZchManagedCollisionModule)
+    ):
         raise ExportError(
             f"{what} with a {type(module).__name__}, whose code a server cannot run. Use MCHManagedCollisionModule "
             "or HashZchManagedCollisionModule, or remap ids in the client and export the collection inside."

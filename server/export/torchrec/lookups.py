@@ -11,7 +11,7 @@ from ...bundle.manifest import EmbeddingSpec
 from ..assemble import embedding_names
 from ..capture.trace import GraphValues
 from ..verify.reference import embed
-from .collection import Collection, Use
+from .collection import Collection, FeatureUse
 from .id_maps import id_map
 from .options import TableOptions
 from .position_weights import position_weights
@@ -32,7 +32,7 @@ class Lookups:
             if own
             for part, array in own.parts.items()
         }
-        self.embeddings: dict[tuple[Collection, Use], EmbeddingSpec] = {}
+        self.embeddings: dict[tuple[Collection, FeatureUse], EmbeddingSpec] = {}
         uses = [(collection, use) for collection in collections for use in collection.uses]
         names = embedding_names([(use.feature, options.names[collection, use.table]) for collection, use in uses])
         for name, (collection, use) in zip(names, uses, strict=True):
@@ -69,7 +69,7 @@ class Lookups:
             setattr(twin, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
             return twin(features)
 
-        def rows(use: Use) -> torch.Tensor:
+        def rows(use: FeatureUse) -> torch.Tensor:
             spec, bags = self.embeddings[collection, use], bags_of(features[use.feature])
             if remap := self._id_maps[collection, use.table]:
                 bags = bags._replace(values=remap.reference(bags.values))

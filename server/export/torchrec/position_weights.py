@@ -6,20 +6,23 @@ from torchrec.modules.feature_processor_ import PositionWeightedModule, Position
 from torchrec.modules.fp_embedding_modules import FeatureProcessorDictWrapper
 
 from ...errors import ExportError, quoted
-from .collection import Collection, is_stock
+from .collection import Collection, runs_only_torchrec
 from .weights import Weights
 
 
 def position_weights(collection: Collection, feature: str, weights: Weights) -> np.ndarray | None:
     """None for a feature that has no processor, whose ids all weigh 1."""
     processor = collection.processors
-    if isinstance(processor, FeatureProcessorDictWrapper) and is_stock(processor):
+    if isinstance(processor, FeatureProcessorDictWrapper) and runs_only_torchrec(processor):
         processor = processor._feature_processors
     if isinstance(processor, torch.nn.ModuleDict):
         processor = dict(processor.items()).get(feature)
     if processor is None:
         return None
-    if not (isinstance(processor, PositionWeightedModule | PositionWeightedModuleCollection) and is_stock(processor)):
+    if not (
+        isinstance(processor, PositionWeightedModule | PositionWeightedModuleCollection)
+        and runs_only_torchrec(processor)
+    ):
         raise ExportError(
             f"{collection.title} weighs feature {quoted(feature)} with a {type(processor).__name__}, whose code a "
             "server cannot run. Use PositionWeightedModule or PositionWeightedModuleCollection, or send the "

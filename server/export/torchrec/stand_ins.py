@@ -10,7 +10,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ...errors import ExportError, listed, quoted
 from ..capture.samples import Jagged, Samples
-from .collection import Collection, Use, unwrapped, walk
+from .collection import Collection, FeatureUse, unwrapped, walk
 from .signature import Signature, bags_of
 
 Lookup = Callable[[Collection, KeyedJaggedTensor], Any]
@@ -77,7 +77,7 @@ def collections_in_use(copied: DenseCopy, signature: Signature) -> list[Collecti
             if collection not in called:
                 called.append(collection)
 
-            def zeros(use: Use) -> torch.Tensor:
+            def zeros(use: FeatureUse) -> torch.Tensor:
                 return torch.zeros(
                     samples.size if collection.pooled else len(samples.sparse[use.feature].values), use.dim
                 )

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ...errors import ExportError, quoted
 from .collection import Collection, find_collections, table_names, training_group, unwrapped
-from .weights import local_tiles, weights_of
+from .weights import local_shards, weights_of
 
 
 class Touched(NamedTuple):
@@ -36,7 +36,7 @@ class TouchedRows:
         for collection in self._collections:
             _check(collection)
         # They are views of the weights, which training changes in place.
-        self._tiles = {key: [t for t in local_tiles(weights_of(*key)) if len(t.data)] for key in self.names}
+        self._tiles = {key: [t for t in local_shards(weights_of(*key)) if len(t.data)] for key in self.names}
         for collection in self._collections:
             self._watch(collection)
 

@@ -11,19 +11,19 @@ from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_
 from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ...errors import ExportError, quoted
 from ..distributed.process_group import ProcessGroup
-from ..distributed.sharded_table import SpreadRows
+from ..distributed.sharded_table import ShardedRows
 from ..sharding import choose
 from ..sources.checkpoint import Checkpoint
 from ..sources.keyed import KeyedRows
 from ..sources.kv_zch import kv_zch_columns
 from ..sources.rows import FloatRows, QuantizedRows, RowSource
-from ..sources.sharded_tensor import Mosaic, Tile, whole
+from ..sources.sharded_tensor import ShardedHandle, TensorShard, read_all
 from .collection import Collection
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint | None, team: ProcessGroup) -> None:
-        self._checkpoint, self._team = checkpoint, team
+    def __init__(self, checkpoint: Checkpoint | None, group: ProcessGroup) -> None:
+        self._checkpoint, self._group = checkpoint, group
         self.from_checkpoint = checkpoint is not None
         self._state = cache(lambda module: module.state_dict())
 
@@ -37,24 +37,30 @@ class Weights:
         config, rows = collection.configs[table], _kept_rows(collection, table)
         if not collection.sharded:
             return FloatRows(table, weights_of(collection, table), rows)
-        tiles = local_tiles(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
+        tiles = local_shards(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
         shape = (config.num_embeddings, config.embedding_dim)
-        return SpreadRows(table, shape, tiles, rows or shape[0], self._team)
+        return ShardedRows(table, shape, tiles, rows or shape[0], self._group)
 
     def tensor(self, collection: Collection, module: Any, name: str) -> torch.Tensor | None:
         """A parameter or buffer of a module inside a collection. Of a sharded one, only the leader gets it."""
         path = next(path for path, inner in torch.nn.Module.named_modules(collection.module) if inner is module)
         key, value = _joined(collection.path, path, name), getattr(module, name)
         if self._checkpoint:
-            return whole(self._checkpoint.get(key, None if collection.sharded else tuple(value.shape)))
+            return read_all(self._checkpoint.get(key, None if collection.sharded else tuple(value.shape)))
         if value.is_meta:
             raise ExportError(f"{quoted(key)} is on the meta device and has no values. Load it, or pass checkpoint=.")
         if collection.sharded and not collection.quantized:
             spread = self._state(collection.module).get(_joined(path, name))
             if isinstance(spread, ShardedTensor):
-                shares = self._team.collect([Tile(offsets, whole(data)) for offsets, data in local_tiles(spread)])
+                shares = self._group.gather(
+                    [TensorShard(offsets, read_all(data)) for offsets, data in local_shards(spread)]
+                )
                 tiles = {tile.offsets: tile for share in shares for tile in share}
-                return whole(Mosaic(quoted(key), spread.size(), value.dtype, [*tiles.values()])) if shares else None
+                return (
+                    read_all(ShardedHandle(quoted(key), spread.size(), value.dtype, [*tiles.values()]))
+                    if shares
+                    else None
+                )
         return value.detach().cpu()
 
 
@@ -87,13 +93,13 @@ def _row_type(config: Any) -> RowType:
     return choose(config.data_type, ROW_TYPES, f"The data type of table {quoted(config.name)}")
 
 
-def local_tiles(value: Any) -> list[Tile]:
+def local_shards(value: Any) -> list[TensorShard]:
     if isinstance(value, ShardedTensor):
-        return [Tile(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
+        return [TensorShard(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
     if isinstance(value, DTensor):
         local: Any = value._local_tensor
-        return list(map(Tile, map(tuple, local.local_offsets()), local.local_shards()))
-    return [Tile((0, 0), value)]
+        return list(map(TensorShard, map(tuple, local.local_offsets()), local.local_shards()))
+    return [TensorShard((0, 0), value)]
 
 
 def _virtual_table(checkpoint: Checkpoint | None, collection: Collection, table: str) -> RowSource:
@@ -134,7 +140,7 @@ def _quantized_table(collection: Collection, table: str) -> RowSource:
     """FBGEMM's kernels hand out codes and their scales apart. Side by side, they are the bundle's rows."""
     config, module = collection.configs[table], collection.module
     dtype, header = _row_type(config), header_bytes(_row_type(config))
-    tiles: list[Tile] = []
+    tiles: list[TensorShard] = []
     scales: dict[int, torch.Tensor] = {}
     for kernel in module.tbes_configs() if collection.sharded else module._emb_modules:
         for index, (codes, scale_bias) in enumerate(kernel.split_embedding_weights()):
@@ -147,12 +153,14 @@ def _quantized_table(collection: Collection, table: str) -> RowSource:
                 )
             top, left = shard.local_metadata.shard_offsets if shard else (0, 0)
             width = row_bytes(dtype, kernel.embedding_specs[index][2]) - header
-            tiles.append(Tile((top, row_bytes(dtype, left)), codes.view(torch.uint8)[:, :width]))
+            tiles.append(TensorShard((top, row_bytes(dtype, left)), codes.view(torch.uint8)[:, :width]))
             if header and not torch.equal(scales.setdefault(top, scale_bias).cpu(), scale_bias.cpu()):
                 raise ExportError(
                     f"The column shards of table {quoted(table)} were quantized apart, so a row has several "
                     "scales. Quantize the model before sharding it, or export the float model."
                 )
-    tiles += [Tile((top, 0), scale_bias.view(torch.uint8)) for top, scale_bias in scales.items()]
+    tiles += [TensorShard((top, 0), scale_bias.view(torch.uint8)) for top, scale_bias in scales.items()]
     shape = (max((t.offsets[0] + len(t.data) for t in tiles), default=0), row_bytes(dtype, config.embedding_dim))
-    return QuantizedRows([Mosaic(f"table {quoted(table)}", shape, torch.uint8, tiles)], dtype, config.embedding_dim)
+    return QuantizedRows(
+        [ShardedHandle(f"table {quoted(table)}", shape, torch.uint8, tiles)], dtype, config.embedding_dim
+    )

@@ -16,7 +16,7 @@ from ...bundle.manifest import DeltaSpec, ShardSpec, Storage, TableSpec
 from ...bundle.table_file import TableWriter
 from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ...wire.inputs import as_array, as_integers
-from ..distributed.sharded_table import SpreadRows
+from ..distributed.sharded_table import ShardedRows
 from ..sharding import TablePlan, check_table_names
 from ..sources.keyed import KeyedRows
 from ..sources.rows import row_ranges
@@ -81,7 +81,7 @@ def _distinct_ids(table: str, given: Any) -> np.ndarray:
 
 def _base_of(plan: TablePlan, base: Bundle) -> TableSpec:
     source, what = plan.source, f"table {quoted(plan.name)}"
-    if isinstance(source, SpreadRows):
+    if isinstance(source, ShardedRows):
         raise ExportError(f"A delta cannot be taken from {what} while it is sharded. Export one from a checkpoint.")
     table = next((table for table in base.manifest.tables if table.name == plan.name), None)
     if table is None:

@@ -30,7 +30,7 @@ def add_layout(staging: Staging, table: TableSpec, orders: Mapping[str, np.ndarr
     return table.model_copy(update={"shards": [laid_out(shard) for shard in table.shards]})
 
 
-def inherited(staging: Staging, tables: list[TableSpec]) -> tuple[list[TableSpec], FileSpec | None]:
+def inherit_layouts(staging: Staging, tables: list[TableSpec]) -> tuple[list[TableSpec], FileSpec | None]:
     """The tables with the layouts that the same shards have in the version before, and its seeded hot set."""
     previous, hot_set = staging.previous(), None
     if previous is None:

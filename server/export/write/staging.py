@@ -79,7 +79,7 @@ class Staging:
 
 @contextlib.contextmanager
 def staged(
-    path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], team: ProcessGroup
+    path: str | os.PathLike[str], shard_dirs: Sequence[str | os.PathLike[str]], group: ProcessGroup
 ) -> Iterator[Staging]:
     """Whatever is not published by the end is removed, as are the leftovers of exports that were killed."""
     model = _local_folder(path)
@@ -88,10 +88,10 @@ def staged(
     if isinstance(shard_dirs, str | os.PathLike):
         shard_dirs = [shard_dirs]
     disks = [_local_folder(disk).absolute() for disk in shard_dirs or ()]
-    folder = model / team.share(f"{_PREFIX}{secrets.token_hex(6)}")[0]
+    folder = model / group.all_gather(f"{_PREFIX}{secrets.token_hex(6)}")[0]
     try:
         with contextlib.ExitStack() as stack:
-            if team.leads:
+            if group.is_leader:
                 for needed in (model, *disks):
                     make_folder(needed)
                 with _locked(model, wait=True):
@@ -100,10 +100,10 @@ def staged(
                     stack.enter_context(_locked(folder, wait=True))
                 stack.callback(_discard, folder)
             # After a failure, the folder is removed only once every rank has stopped writing to it.
-            with team.guard():
-                team.agree("shard_dirs", disks)
+            with group.reporting_failures():
+                group.require_same("shard_dirs", disks)
                 if not folder.is_dir():
-                    raise ExportError(f"Rank {team.rank} does not see rank 0's {model}. Export to shared storage.")
+                    raise ExportError(f"Rank {group.rank} does not see rank 0's {model}. Export to shared storage.")
                 yield Staging(folder, disks)
     except OSError as error:
         fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"

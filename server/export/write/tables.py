@@ -19,7 +19,7 @@ from ...bundle.table_file import TableWriter
 from ...errors import BundleError
 from ...reports.progress import byte_progress
 from ..distributed.process_group import ProcessGroup
-from ..distributed.sharded_table import SpreadRows
+from ..distributed.sharded_table import ShardedRows
 from ..sharding import Rectangle, TablePlan
 from ..sources.keyed import KeyedRows
 from ..sources.rows import row_ranges
@@ -30,19 +30,19 @@ Advance = Callable[[int], None]
 _SCRATCH = ".extremes"
 
 
-def write_tables(staging: Staging, plans: list[TablePlan], team: ProcessGroup) -> list[TableSpec]:
+def write_tables(staging: Staging, plans: list[TablePlan], group: ProcessGroup) -> list[TableSpec]:
     """Each rank writes its own shards. All return when all are written."""
     stems = {plan.name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:64]}.{n}" for n, plan in enumerate(plans)}
-    virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and team.leads]
+    virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and group.is_leader]
     plans = [plan for plan in plans if not isinstance(plan.source, KeyedRows)]
     drafts = [_draft(stems[plan.name], plan) for plan in plans]
     own = {
         shard.file: table.shard_bytes(shard)
         for plan, table in zip(plans, drafts, strict=True)
         for (area, _), shard in zip(plan.shards, table.shards, strict=True)
-        if _writer_of(plan, area) == team.rank
+        if _writer_of(plan, area) == group.rank
     }
-    spread = [plan.source for plan in plans if isinstance(plan.source, SpreadRows)]
+    spread = [plan.source for plan in plans if isinstance(plan.source, ShardedRows)]
     for index, source in enumerate(spread):
         source.share_extremes(staging.path / f"{_SCRATCH}-{index}")
 
@@ -50,24 +50,24 @@ def write_tables(staging: Staging, plans: list[TablePlan], team: ProcessGroup) -
     written: dict[str, ShardSpec] = {}
     quiet: Any = contextlib.nullcontext(lambda _: None)
     size_bytes = sum(own.values()) + sum(plan.source.rows * row_bytes(plan.dtype, plan.source.dim) for plan in virtual)
-    with byte_progress("Writing tables", size_bytes) if team.leads else quiet as advance:
+    with byte_progress("Writing tables", size_bytes) if group.is_leader else quiet as advance:
         for plan, draft in zip(plans, drafts, strict=True):
             written |= writer.write(plan, draft, advance)
         tables = {plan.name: write_virtual(staging, plan, stems[plan.name], writer.disks, advance) for plan in virtual}
     for folder in (*staging.disks, staging.path):
         sync_folder(folder)
-    shards = {file: shard for share in team.share(written) for file, shard in share.items()}
+    shards = {file: shard for share in group.all_gather(written) for file, shard in share.items()}
 
     for source in spread:
         source.end_writing()
-    for scratch in staging.path.glob(f"{_SCRATCH}-*") if team.leads else ():
+    for scratch in staging.path.glob(f"{_SCRATCH}-*") if group.is_leader else ():
         scratch.unlink()
     tables |= {own.name: own.model_copy(update={"shards": [shards[s.file] for s in own.shards]}) for own in drafts}
     return [tables[name] for name in stems if name in tables]
 
 
 def _writer_of(plan: TablePlan, area: Rectangle) -> int:
-    return plan.source.writer_of(area) if isinstance(plan.source, SpreadRows) else 0
+    return plan.source.writer_of(area) if isinstance(plan.source, ShardedRows) else 0
 
 
 def _draft(stem: str, plan: TablePlan) -> TableSpec:
