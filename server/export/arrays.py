@@ -142,7 +142,7 @@ def export_tables(
             return embedded
         return call({name: torch.tensor(array) for name, array in samples.dense.items()}, embedded)
 
-    dims = {name: own.source.dim for name, own in plans.items()}
+    dims = {name: planned.source.dim for name, planned in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
     return assemble(
         path, BundleContents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage

@@ -55,14 +55,14 @@ def assemble(
     """Every rank writes the shards that it holds. The leader does the rest."""
     group = group or ProcessGroup()
     group.require_same("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
-    spread = [plan.source for plan in contents.plans if isinstance(plan.source, ShardedRows)]
+    sharded_sources = [plan.source for plan in contents.plans if isinstance(plan.source, ShardedRows)]
     with staged(path, shard_dirs, group) as staging:
         if lineage.base:
             tables = write_deltas(staging, contents.plans, lineage.base, lineage.changed)
         else:
             tables = write_tables(staging, contents.plans, group)
         if not group.is_leader:
-            for source in spread:
+            for source in sharded_sources:
                 source.fetch_asked_rows()
             return group.all_gather(Path())[0]
 
@@ -79,9 +79,9 @@ def assemble(
             dense=_write_dense(staging, contents.dense, contents.example) if contents.dense else None,
         )
         check = BundleCheck(draft, contents.example, contents.dense.untraced_sizes if contents.dense else ())
-        if spread:
+        if sharded_sources:
             check.rehearse(contents.reference)
-        for source in spread:
+        for source in sharded_sources:
             source.fetch_asked_rows()
         return group.all_gather(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
 

@@ -107,7 +107,7 @@ def export(
             return signature.call_on(copied.module, samples)
 
         plans, embeddings = list(lookups.plans.values()), list(lookups.embeddings.values())
-        dims = {own.name: own.source.dim for own in plans}
+        dims = {planned.name: planned.source.dim for planned in plans}
         dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if group.is_leader else None
         contents = BundleContents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
         return assemble(path, contents, shard_dirs, lineage, group)

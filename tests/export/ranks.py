@@ -46,8 +46,8 @@ def sharded_model():
         ManagedCollisionEmbeddingCollectionSharder(),
     ]
     plan = {
-        path: plans.construct_module_sharding_plan(getattr(model, path), own, sharder, 2, 2, "cpu")
-        for (path, own), sharder in zip(cuts.items(), sharders, strict=True)
+        path: plans.construct_module_sharding_plan(getattr(model, path), by_table, sharder, 2, 2, "cpu")
+        for (path, by_table), sharder in zip(cuts.items(), sharders, strict=True)
     }
     return DistributedModelParallel(model, device=torch.device("cpu"), plan=ShardingPlan(plan), sharders=sharders[1:])
 

@@ -175,7 +175,8 @@ def test_a_protocol_that_the_safe_loader_lacks_is_named(tmp_path, protocol, is_z
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [(torch.Tensor.to_sparse, "is a sparse"), (lambda own: own.to("meta"), "was on the meta")]
+    ("change", "message"),
+    [(torch.Tensor.to_sparse, "is a sparse"), (lambda tensor: tensor.to("meta"), "was on the meta")],
 )
 def test_a_needed_tensor_that_cannot_be_read_is_named(tmp_path, change, message):
     state = Scorer().state_dict()

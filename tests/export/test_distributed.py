@@ -53,7 +53,7 @@ def reference(folder):
 
 
 def test_a_live_model_gives_the_unsharded_answers(folder, notes, reference):
-    assert [own["live"] for own in notes] == [str(folder / "live" / "1")] * 2
+    assert [note["live"] for note in notes] == [str(folder / "live" / "1")] * 2
     assert_serves(folder / "live", reference, LIMITS)
     shards = shards_of(folder / "live")
     assert shards["rows"] == [(0, 21, 0, 8, "ssd"), (21, 20, 0, 8, "ssd")]
@@ -71,7 +71,7 @@ def test_each_rank_writes_its_own_shards(folder, notes):
     files = {t.name: [shard.file for shard in t.shards] for t in manifest_of(folder / "live").tables}
     second = {files["rows"][1], files["columns"][0], files["raw"][1], *files["whole"], *files["placed"]}
     assert set(notes[1]["wrote"]) == second
-    assert set(notes[0]["wrote"]) == {file for own in files.values() for file in own} - second
+    assert set(notes[0]["wrote"]) == {file for names in files.values() for file in names} - second
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_each_rank_writes_its_own_shards(folder, notes):
     ],
 )
 def test_a_failure_reaches_every_rank_and_leaves_nothing(folder, notes, name, message):
-    assert all(message in own[name] for own in notes)
+    assert all(message in note[name] for note in notes)
     assert not list((folder / name).glob("*"))
     assert notes[0]["trains_on"]
 

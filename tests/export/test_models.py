@@ -269,14 +269,16 @@ ASSUMPTIONS = {
     ("assumption", "example"),
     [
         *((name, [2, 3]) for name in ASSUMPTIONS),
-        *((name, own) for name in ("equal lengths", "the other's offsets") for own in ([1, 2, 3], [1, 3], [1, 1])),
+        *((name, sizes) for name in ("equal lengths", "the other's offsets") for sizes in ([1, 2, 3], [1, 3], [1, 1])),
     ],
 )
 def test_no_request_that_may_be_merged_changes_anothers_answer(tmp_path, assumption, example):
     random = np.random.default_rng(0)
 
     def inputs(*lengths):
-        sparse = {n: (random.integers(50, size=sum(own)), np.array(own)) for n, own in zip("ab", lengths, strict=True)}
+        sparse = {
+            n: (random.integers(50, size=sum(sizes)), np.array(sizes)) for n, sizes in zip("ab", lengths, strict=True)
+        }
         return random.random((len(lengths[0]), 2), np.float32), sparse
 
     dense, sparse = inputs([1, 1] if assumption == "one id" else example, example)

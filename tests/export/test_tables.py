@@ -113,7 +113,7 @@ def test_an_inference_plan_places_shards_on_the_gpu(tmp_path):
     cuts = {"user": plans.row_wise(([20, 5, 25], ["cuda", "cpu", "cpu"])), "item": plans.table_wise(0, "cuda", "quant")}
     plan = plan_for(model.tables, "tables", cuts, QuantEmbeddingBagCollectionSharder(), "cuda")
     coldrow.export(model, tmp_path, kjt(bags()), sharding=plan)
-    assert [shard[-1] for own in shards_of(tmp_path).values() for shard in own] == ["cuda", "cpu", "cpu", "cuda"]
+    assert [shard[-1] for shards in shards_of(tmp_path).values() for shard in shards] == ["cuda", "cpu", "cpu", "cuda"]
     assert_serves(tmp_path, model)
 
 
@@ -143,8 +143,8 @@ def test_shard_quant_model(tmp_path):
     model = quantize_inference_model(Scorer())
     sharders = [QuantEmbeddingBagCollectionSharder(fused_params=on_ssd("user"))]
     sharded, _ = shard_quant_model(copy.deepcopy(model), 1, "cpu", "cpu", sharders)
-    for name, own in sharded.tables.embedding_bags.items():  # Its rows have no padding.
-        own.weight.copy_(model.tables.embedding_bags[name].weight[:, : own.weight.shape[1]])
+    for name, bag in sharded.tables.embedding_bags.items():  # Its rows have no padding.
+        bag.weight.copy_(model.tables.embedding_bags[name].weight[:, : bag.weight.shape[1]])
     coldrow.export(sharded, tmp_path, kjt(bags()))
     assert shards_of(tmp_path) == {"user": [(0, 50, 0, 8, "ssd")], "item": [(0, 31, 0, 8, "cpu")]}
     assert_serves(tmp_path, model)
@@ -153,7 +153,7 @@ def test_shard_quant_model(tmp_path):
 def test_a_sharded_inference_model_of_sequences(tmp_path):
     tables = randomized(EmbeddingCollection([sequence_table("user", 50, 8), sequence_table("item", 31, 8)]))
     split_scales(tables)
-    model = quantized(Around(tables, lambda own, f: {k: v.to_padded_dense(3) for k, v in own(f).items()}), "int4")
+    model = quantized(Around(tables, lambda tables, f: {k: v.to_padded_dense(3) for k, v in tables(f).items()}), "int4")
     cuts = {"user": plans.row_wise(), "item": plans.table_wise(rank=2)}
     sharded = shard_for_inference(model, cuts, QuantEmbeddingCollectionSharder(fused_params=on_ssd("user")))
     coldrow.export(sharded, tmp_path, kjt(bags()), sharding={"user": ("row_wise", 2)})

@@ -87,7 +87,7 @@ def test_unchanged_shards_are_hard_linked(tmp_path):
     assert ModelFolder.at(tmp_path).open().verify() == []
 
 
-def test_ssd_shards_are_spread_over_shard_dirs(tmp_path):
+def test_ssd_shards_alternate_between_shard_dirs(tmp_path):
     disks, storage = [tmp_path / "a", tmp_path / "b"], ["cpu", "ssd", "ssd", "ssd", "ssd"]
     item = coldrow.Table("item", WEIGHTS, dtype="fp32", sharding=("row_wise", 5), storage=storage)
     coldrow.export_tables(tmp_path / "model", [item], shard_dirs=disks)

@@ -97,7 +97,7 @@ def test_a_model_is_run_only_on_a_batch_that_it_takes(folder, name):
 def test_a_model_of_one_row_a_sample_and_nothing_else(tmp_path):
     """No operator fails on its empty bags. The output just has no rows."""
     rows = randomized(EmbeddingCollection([sequence_table("target", 40, 8)]))
-    model = Around(rows, lambda own, features: own(features)["target"].values().view(features.stride(), 8) * 2)
+    model = Around(rows, lambda tables, features: tables(features)["target"].values().view(features.stride(), 8) * 2)
     coldrow.export(model, tmp_path, kjt({"target": ([1, 2], [1, 1])}))
     assert opened_as_a_server(ModelFolder.at(tmp_path).open()).totals()["requests"] == 2
     with coldrow.load(tmp_path) as served, pytest.raises(coldrow.InvalidArgumentError, match="bags' lengths"):
@@ -167,8 +167,8 @@ def test_the_batch_goes_wherever_the_model_does(models, folder, tmp_path):
         client.compact("m")
         client.create_snapshot("m", "kept")
         compacted = [
-            WarmUpBatch.of(Bundle("m", own, 3, ModelFolder.at(path).open().manifest))
-            for own in state.glob("updates/*/bases/*")
+            WarmUpBatch.of(Bundle("m", base, 3, ModelFolder.at(path).open().manifest))
+            for base in state.glob("updates/*/bases/*")
         ]
     assert compacted == [expected]
     made.append(publish(coldrow.open_snapshot(state / "snapshots/kept"), path))

@@ -50,11 +50,11 @@ class Samples:
     def with_lengths(self, lengths: dict[str, np.ndarray]) -> Self:
         """The same ids and weights, repeated or cut to fill other bags."""
         sparse = dict(self.sparse)
-        for name, own in lengths.items():
+        for name, bag_lengths in lengths.items():
             values, _, weights = self.sparse[name]
-            count = int(own.sum())
+            count = int(bag_lengths.sum())
             weights = None if weights is None else np.resize(weights, count)
-            sparse[name] = Jagged(np.resize(values, count), own, weights)
+            sparse[name] = Jagged(np.resize(values, count), bag_lengths, weights)
         return type(self)(self.size, self.dense, sparse)
 
     def with_random_ids(self, id_limits: dict[str, int], random: np.random.Generator) -> Self:

@@ -186,15 +186,15 @@ def _untraced_sizes(
     for assumed in dict.fromkeys(guard.expr for guard in fakes[0].fake_mode.shape_env.guards):
         if not assumed.free_symbols <= counted.keys():
             continue
-        own = {symbol: counted[symbol] for symbol in assumed.free_symbols}
-        features = sorted({name for name in own.values() if name})
+        counted_by = {symbol: counted[symbol] for symbol in assumed.free_symbols}
+        features = sorted({name for name in counted_by.values() if name})
         near = {abs(int(atom)) + step for atom in assumed.atoms() if atom.is_Integer for step in (-1, 0, 1)}
         numbers = sorted(n for n in near | {2, 3, 4, _TRACE_SAMPLES} if 2 <= n <= _LARGEST_PROBE)
         for samples, count, varied in itertools.product(
             numbers, numbers if features else [0], (features, features[:1])
         ):
             sizes = Sizes(samples, dict.fromkeys(varied, count))
-            if not _holds(assumed, {s: sizes.ids.get(name or "", samples) for s, name in own.items()}):
+            if not _holds(assumed, {s: sizes.ids.get(name or "", samples) for s, name in counted_by.items()}):
                 found += [] if sizes in found else [sizes]
                 break
     return found[:_MOST_PROBES]

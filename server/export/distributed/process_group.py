@@ -83,6 +83,6 @@ def export_group(training_group: Any) -> Iterator[ProcessGroup]:
         if group is not None and group.size() == dist.get_world_size():
             group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group, group)
-        group = ProcessGroup(group)
-        with group.reporting_failures():
-            yield group
+        ranks = ProcessGroup(group)
+        with ranks.reporting_failures():
+            yield ranks

@@ -13,7 +13,7 @@ from ..sources.sharded_tensor import ShardedHandle, TensorShard
 from .process_group import ProcessGroup
 
 
-class _Remote:
+class _RemoteShard:
     """Another rank's shard. It answers with the rows' extremes while writing, and with fetched rows after."""
 
     def __init__(self, area: Rectangle) -> None:
@@ -31,21 +31,21 @@ class _Remote:
 
 class ShardedRows(FloatRows):
     def __init__(
-        self, table: str, shape: tuple[int, int], tiles: Sequence[TensorShard], rows: int, group: ProcessGroup
+        self, table: str, shape: tuple[int, int], local_shards: Sequence[TensorShard], rows: int, group: ProcessGroup
     ) -> None:
-        own = {Rectangle(top, data.shape[0], left, data.shape[1]): data for (top, left), data in tiles}
+        held = {Rectangle(top, data.shape[0], left, data.shape[1]): data for (top, left), data in local_shards}
         self._group = group
-        self._owners: dict[Rectangle, int] = {}
-        for rank, areas in enumerate(group.all_gather([area for area in own if area.rows])):
+        self._rank_of: dict[Rectangle, int] = {}
+        for rank, areas in enumerate(group.all_gather([area for area in held if area.rows])):
             for area in areas:
-                self._owners.setdefault(area, rank)  # Of replicas, the first is written.
-        self._own = {area: own[area] for area, rank in self._owners.items() if rank == group.rank}
-        self._remote = {area: _Remote(area) for area in self._owners if area not in self._own}
-        pieces = [TensorShard((a.first_row, a.first_column), data) for a, data in (self._own | self._remote).items()]
-        super().__init__(table, ShardedHandle(f"table {quoted(table)}", shape, torch.float32, pieces), rows)
+                self._rank_of.setdefault(area, rank)  # Of replicas, the first is written.
+        self._local = {area: held[area] for area, rank in self._rank_of.items() if rank == group.rank}
+        self._remote = {area: _RemoteShard(area) for area in self._rank_of if area not in self._local}
+        shards = [TensorShard((a.first_row, a.first_column), data) for a, data in (self._local | self._remote).items()]
+        super().__init__(table, ShardedHandle(f"table {quoted(table)}", shape, torch.float32, shards), rows)
 
     def writer_of(self, shard: Rectangle) -> int:
-        ranks = {rank for area, rank in self._owners.items() if area.overlaps(shard)}
+        ranks = {rank for area, rank in self._rank_of.items() if area.overlaps(shard)}
         if len(ranks) > 1:
             raise ExportError(
                 f"sharding= asks for a shard of table {quoted(self._table)} that lies on several ranks, and each "
@@ -58,14 +58,14 @@ class ShardedRows(FloatRows):
 
         So ranks pass each other those two numbers, and the bytes are those of the unsharded table.
         """
-        for index, area in enumerate(self._owners):
+        for index, area in enumerate(self._rank_of):
             path = scratch.with_name(f"{scratch.name}-{index}")
             if area in self._remote:
                 self._remote[area].extremes = path
             elif any(other.first_column != area.first_column for other in self._remote):
                 with path.open("xb") as file:
                     for first, count in row_ranges(0, area.rows, area.columns):
-                        file.write(torch.stack(self._own_rows(area, first, count).aminmax(dim=1), dim=1).numpy().data)
+                        file.write(torch.stack(self._local_rows(area, first, count).aminmax(dim=1), dim=1).numpy().data)
         self._group.all_gather(None)
 
     def end_writing(self) -> None:
@@ -75,10 +75,10 @@ class ShardedRows(FloatRows):
     def fetch_asked_rows(self) -> None:
         """Sends the leader the few rows that it has tried to read, for its check of the bundle."""
         asked = self._group.all_gather({area: list(remote.asked) for area, remote in self._remote.items()})[0]
-        sent = {a: {row: self._own_rows(a, row, 1)[0].numpy() for row in asked.get(a, ())} for a in self._own}
+        sent = {a: {row: self._local_rows(a, row, 1)[0].numpy() for row in asked.get(a, ())} for a in self._local}
         for answer in self._group.gather(sent)[1:]:
             for area, rows in answer.items():
                 self._remote[area].asked = rows
 
-    def _own_rows(self, area: Rectangle, first: int, count: int) -> torch.Tensor:
-        return torch.as_tensor(self._own[area].narrow(0, first, count)).detach().cpu().float()
+    def _local_rows(self, area: Rectangle, first: int, count: int) -> torch.Tensor:
+        return torch.as_tensor(self._local[area].narrow(0, first, count)).detach().cpu().float()

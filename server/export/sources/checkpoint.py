@@ -43,7 +43,9 @@ class Checkpoint:
         """A handle, or None. Of weights that the model ties, the checkpoint needs just one name."""
         names = [_parts(key), *self._ties.get(_parts(key), ())]
         found = [self._tensors.get(self._added + name[self._dropped :]) for name in names]
-        found = sorted((own for own in found if own is not None), key=lambda own: isinstance(own, UnusableTensor))
+        found = sorted(
+            (handle for handle in found if handle is not None), key=lambda handle: isinstance(handle, UnusableTensor)
+        )
         if found and isinstance(found[0], UnusableTensor):
             raise ExportError(f"{found[0].fault}.")
         return found[0] if found else None

@@ -95,7 +95,7 @@ def _safetensors(files: list[Path]) -> dict[str, Any]:
 def _distributed(folder: Path, indexes: list[Path]) -> dict[str, Any]:
     """There is one index, or one for each rank when the ranks saved without talking to each other."""
     entries: dict[str, Any] = {}
-    tiles: dict[str, dict[tuple[int, ...], TensorShard]] = {}
+    shards: dict[str, dict[tuple[int, ...], TensorShard]] = {}
     for index in indexes:
         with index.open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
@@ -105,11 +105,11 @@ def _distributed(folder: Path, indexes: list[Path]) -> dict[str, Any]:
                 if math.prod(chunk.sizes) and (place := places.get((key, chunk.offsets))):
                     offsets = tuple(chunk.offsets) or (0,)
                     data = _Chunk(folder, place, tuple(chunk.sizes) or (1,))
-                    tiles.setdefault(key, {})[offsets] = TensorShard(offsets, data)
+                    shards.setdefault(key, {})[offsets] = TensorShard(offsets, data)
                 entries[key] = entry
     return {
         key: ShardedHandle(
-            f"{quoted(key)} in {folder}", e.size or (1,), e.properties.dtype, [*tiles.get(key, {}).values()]
+            f"{quoted(key)} in {folder}", e.size or (1,), e.properties.dtype, [*shards.get(key, {}).values()]
         )
         for key, e in entries.items()
     }

@@ -76,7 +76,7 @@ class KeyedRows:
         scores = 1.0 if self._scores is None else _part(self._scores, first, count)
         if np.asarray(times).dtype.kind == "M":
             times = np.asarray(times).astype("datetime64[s]").astype(np.int64)
-        are_numbers = all(np.asarray(own).dtype.kind in "fiu" for own in (times, scores))
+        are_numbers = all(np.asarray(column).dtype.kind in "fiu" for column in (times, scores))
         if not (are_numbers and np.all((times >= 0) & (times < 2**32) & (scores >= 0) & (scores <= _MOST_SCORE))):
             raise ExportError(
                 f"Table {quoted(self._table)} needs timestamps in seconds since 1970, and finite scores from 0."
@@ -113,8 +113,8 @@ class KeyedRows:
         return column
 
 
-def repeated_id(table: str, own: int) -> ExportError:
-    return ExportError(f"Table {quoted(table)} has the id {own} more than once. Keep one row for each id.")
+def repeated_id(table: str, row_id: int) -> ExportError:
+    return ExportError(f"Table {quoted(table)} has the id {row_id} more than once. Keep one row for each id.")
 
 
 def _part(column: Any, first: int, count: int) -> np.ndarray:
@@ -135,7 +135,7 @@ def eviction_spec(table: str, policy: Any) -> EvictionSpec | None:
                 f"{what} has the key(s) {listed(sorted(unknown, key=str))}. It takes {listed(sorted(known))}."
             )
     else:
-        names = [own.__name__.removesuffix("EvictionPolicy") for own in type(policy).__mro__]
+        names = [base.__name__.removesuffix("EvictionPolicy") for base in type(policy).__mro__]
         given, kind = getattr(policy, "__dict__", {}), next((_POLICIES[n] for n in names if n in _POLICIES), "")
     if kind not in _POLICIES.values():
         raise ExportError(

@@ -65,8 +65,8 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
 
     def words(part: torch.Tensor) -> np.ndarray:
         """The header's last two: a timestamp, and a count or a score below the bit that marks a row as used."""
-        own = part[:, first // 2 : first] if first else part.reshape(-1, 1)
-        return own.contiguous().view(torch.uint8).numpy().view(np.uint32)
+        last_words = part[:, first // 2 : first] if first else part.reshape(-1, 1)
+        return last_words.contiguous().view(torch.uint8).numpy().view(np.uint32)
 
     return columns | {
         "timestamps": _Derived(source, (rows,), lambda part: words(part)[:, 0]),
@@ -93,10 +93,10 @@ def _header_columns(weight: Any, ids: Any) -> int:
     if not count:
         return 0
     data = torch.as_tensor(weight.narrow(0, 0, count)).detach().cpu().contiguous()
-    own_ids = torch.as_tensor(ids.narrow(0, 0, count)).cpu().reshape(count, -1)[:, 0].long().numpy()
+    sampled_ids = torch.as_tensor(ids.narrow(0, 0, count)).cpu().reshape(count, -1)[:, 0].long().numpy()
     raw = data.view(torch.uint8).numpy()
     if raw.shape[1] <= _HEADER_BYTES or not raw[:, :_HEADER_BYTES].any():
         return 0
-    offsets, rows = np.unique(raw[:, :8].copy().view(np.int64)[:, 0] - own_ids, return_counts=True)
+    offsets, rows = np.unique(raw[:, :8].copy().view(np.int64)[:, 0] - sampled_ids, return_counts=True)
     following = rows[(rows > 1) | (offsets == 0)].sum()
     return _HEADER_BYTES // data.element_size() if 2 * following > count else 0

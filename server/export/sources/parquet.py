@@ -23,14 +23,14 @@ class ParquetColumn:
     _at: int  # and its first row.
 
     def __init__(self, path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], name: str) -> None:
-        roots = [Path(own).expanduser() for own in ([path] if isinstance(path, str | os.PathLike) else path)]
-        root, paths = listed(map(str, roots), 3), [file for own in roots for file in _files_in(own)]
+        roots = [Path(given).expanduser() for given in ([path] if isinstance(path, str | os.PathLike) else path)]
+        root, paths = listed(map(str, roots), 3), [file for given in roots for file in _files_in(given)]
         self._what, self._groups = f"The column {quoted(name)} of {root}", []
-        for own in paths:
-            with _opened(own) as file:
-                column = _column_named(name, file.schema_arrow.names, own)
+        for file_path in paths:
+            with _opened(file_path) as file:
+                column = _column_named(name, file.schema_arrow.names, file_path)
                 sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-                self._groups += [(own, column, group, size) for group, size in enumerate(sizes) if size]
+                self._groups += [(file_path, column, group, size) for group, size in enumerate(sizes) if size]
         if not self._groups:
             raise ExportError(
                 f"{root} has no rows. For an empty table, give coldrow.Table weights of the shape [0, dim]."
@@ -109,7 +109,9 @@ def _opened(path: Path) -> Any:
 
 
 def _column_named(name: str, names: list[str], path: Path) -> str:
-    found = [own for own in names if own == name] or [own for own in names if own.strip().lower() == name.lower()]
+    found = [column for column in names if column == name] or [
+        column for column in names if column.strip().lower() == name.lower()
+    ]
     if len(found) != 1:
         raise ExportError(
             f"{path} needs one column {quoted(name)}, and has {listed(names)}. Name the one that is meant."

@@ -17,11 +17,11 @@ class TensorShard(NamedTuple):
 class ShardedHandle:
     """A handle like its tiles. `narrow` reads only the rows that are asked for."""
 
-    def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, tiles: Sequence[TensorShard]) -> None:
+    def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, shards: Sequence[TensorShard]) -> None:
         self.shape, self.dtype = tuple(shape), dtype
-        self._tiles = [tile for tile in tiles if math.prod(tile.data.shape)]
-        self.is_meta = any(getattr(tile.data, "is_meta", False) for tile in self._tiles)
-        held = sum(math.prod(tile.data.shape) for tile in self._tiles)
+        self._shards = [shard for shard in shards if math.prod(shard.data.shape)]
+        self.is_meta = any(getattr(shard.data, "is_meta", False) for shard in self._shards)
+        held = sum(math.prod(shard.data.shape) for shard in self._shards)
         if held != math.prod(shape):
             raise ExportError(
                 f"The shards of {what} hold {held} values, but its shape is {list(shape)}. "
@@ -32,7 +32,7 @@ class ShardedHandle:
         assert dim == 0
         shape = (count, *self.shape[1:])
         rows = torch.empty(shape, dtype=self.dtype)
-        for (top, *others), data in self._tiles:
+        for (top, *others), data in self._shards:
             start, end = max(first, top), min(first + count, top + data.shape[0])
             if start < end:
                 part = torch.as_tensor(data.narrow(0, start - top, end - start)).detach()

@@ -48,10 +48,14 @@ def read_torch_save(path: Path, start: int, size_bytes: int) -> dict[str, Any]:
         # Loading to "meta" works offsets out as torch.save lays them, which a file that was packed again belies.
         with contextlib.suppress(NotImplementedError):  # Quantized and nested tensors cannot be there.
             tensors = _load(path, window, protocol, map_location="meta")
-            if all(_offset(own) in offsets and not own.is_neg() for own in tensors.values() if not _fault(own, True)):
+            if all(
+                _offset(tensor) in offsets and not tensor.is_neg()
+                for tensor in tensors.values()
+                if not _fault(tensor, True)
+            ):
                 return {
-                    key: _unusable(path, key, own, True) or StoredTensor(path, start + _offset(own), own)
-                    for key, own in tensors.items()
+                    key: _unusable(path, key, tensor, True) or StoredTensor(path, start + _offset(tensor), tensor)
+                    for key, tensor in tensors.items()
                 }
         is_whole_file = size_bytes == path.stat().st_size
         return _handles(path, _load(path, path if is_whole_file else window, protocol, mmap=is_whole_file))
@@ -99,8 +103,8 @@ def _load(path: Path, source: Any, protocol: int, map_location: str = "cpu", mma
 
 def _handles(path: Path, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     return {
-        key: _unusable(path, key, own, False) or torch.atleast_1d(own.detach().resolve_neg())
-        for key, own in tensors.items()
+        key: _unusable(path, key, tensor, False) or torch.atleast_1d(tensor.detach().resolve_neg())
+        for key, tensor in tensors.items()
     }
 
 

@@ -168,8 +168,8 @@ class _RemappedIds:
 
 def runs_only_torchrec(module: Any) -> bool:
     """Whether calling the module runs TorchRec's code and no other."""
-    own_code = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return not own_code and type(module).forward.__module__.startswith("torchrec.")
+    customized = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return not customized and type(module).forward.__module__.startswith("torchrec.")
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

@@ -121,15 +121,15 @@ def _hash_zch(key: str, module: Any, identities: torch.Tensor) -> IdMap:
 
     def reference(ids: np.ndarray) -> np.ndarray:
         valid = (ids >= 0) | (bucket_ids == 0)
-        values, own_sizes, own_starts = mapper(torch.tensor(np.where(valid, ids, 0), dtype=torch.int64))
+        values, bucket_sizes, bucket_starts = mapper(torch.tensor(np.where(valid, ids, 0), dtype=torch.int64))
         found, _ = torch.ops.fbgemm.zero_collision_hash(
             input=values,
             identities=identities[:, None],
             max_probe=module._max_probe,
             circular_probe=True,
             readonly=True,
-            local_sizes=own_sizes,
-            offsets=own_starts,
+            local_sizes=bucket_sizes,
+            offsets=bucket_starts,
             disable_fallback=module._disable_fallback,
             opt_in_prob=module._opt_in_prob,
             num_reserved_slots=reserved,

@@ -27,10 +27,10 @@ class Lookups:
             for key, plan in self.plans.items()
         }
         self.tensors = {
-            f"{own.spec.key}.{part}": array
-            for own in self._id_maps.values()
-            if own
-            for part, array in own.parts.items()
+            f"{remap.spec.key}.{part}": array
+            for remap in self._id_maps.values()
+            if remap
+            for part, array in remap.parts.items()
         }
         self.embeddings: dict[tuple[Collection, FeatureUse], EmbeddingSpec] = {}
         uses = [(collection, use) for collection in collections for use in collection.uses]
@@ -49,7 +49,7 @@ class Lookups:
                 remap=remap.spec if remap else None,
             )
         # These collections can answer for themselves, which checks how their rows were read as well.
-        changed = {key[0] for key, own in self._id_maps.items() if own} | {c for c in collections if c.processors}
+        changed = {key[0] for key, remap in self._id_maps.items() if remap} | {c for c in collections if c.processors}
         self._runnable = {
             c
             for c in collections
@@ -58,10 +58,10 @@ class Lookups:
         }
 
     def from_graph(self, values: GraphValues, collection: Collection, features: Any) -> Any:
-        own = {use: self.embeddings[collection, use].name for use in collection.uses}
+        names = {use: self.embeddings[collection, use].name for use in collection.uses}
         if collection.pooled:
-            return collection.pooled_output(values.pooled(own[collection.uses[0]], own[collection.uses[-1]]))
-        return collection.unpooled_output(features, lambda use: values.get("rows", own[use]))
+            return collection.pooled_output(values.pooled(names[collection.uses[0]], names[collection.uses[-1]]))
+        return collection.unpooled_output(features, lambda use: values.get("rows", names[use]))
 
     def from_sources(self, collection: Collection, features: Any) -> Any:
         if collection in self._runnable:

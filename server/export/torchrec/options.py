@@ -49,7 +49,7 @@ class TableOptions:
         planned: Any = "cpu"
         dtype, choice, named = self.get("dtype", key), self.get("plan", key), self.get("storage", key) or on_ssd
         if sharding is None:
-            sharding = _own_sharding(*key) or (choice and choice.sharding)
+            sharding = _module_sharding(*key) or (choice and choice.sharding)
         if choice and not source.fixed_dtype:
             dtype = dtype or choice.dtype
         if hasattr(sharding, "sharding_spec") and isinstance(source, KeyedRows):
@@ -57,7 +57,7 @@ class TableOptions:
         elif hasattr(sharding, "sharding_spec"):
             sharding, planned = _shards(sharding, source, key[0].configs[key[1]].num_embeddings)
         plan = plan_table(name, source, dtype, sharding, named or (choice and choice.storage) or planned)
-        if on_ssd and all(own != "ssd" for _, own in plan.shards):
+        if on_ssd and all(storage != "ssd" for _, storage in plan.shards):
             raise ExportError(f"Table {quoted(name)} is in {SSD_TABLES_KEY}, but storage= puts none of it on SSD.")
         return dataclasses.replace(plan, fixed=bool(named))
 
@@ -82,7 +82,7 @@ class TableOptions:
         return by_table
 
 
-def _own_sharding(collection: Collection, table: str) -> Any:
+def _module_sharding(collection: Collection, table: str) -> Any:
     if not collection.sharded:
         return None
     if not collection.quantized:

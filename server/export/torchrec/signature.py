@@ -131,10 +131,10 @@ def _samples(dense: dict[str, np.ndarray], batches: list[KeyedJaggedTensor]) -> 
         raise ExportError(f"The example batch is not a valid request. {error}") from None
     size = batches[0].stride()
     sizes = {key: len(bags.lengths) for key, bags in sparse.items()}
-    for name, own in (sizes | {name: len(array) if array.ndim else 0 for name, array in dense.items()}).items():
-        if own != size or not size:
+    for name, count in (sizes | {name: len(array) if array.ndim else 0 for name, array in dense.items()}).items():
+        if count != size or not size:
             raise ExportError(
-                f"{quoted(name)} in example_inputs has {own} sample(s), and the first KeyedJaggedTensor has "
+                f"{quoted(name)} in example_inputs has {count} sample(s), and the first KeyedJaggedTensor has "
                 f"{size}. Every input needs the batch as its first dimension, with at least one sample. "
                 "Keep a tensor that is the same for all requests in the model, as a buffer."
             )

@@ -49,10 +49,12 @@ class DenseCopy:
         for collection in collections:
             # Should anything else refer to a table, such as an optimizer, the table is not copied for it.
             memo.update({id(tensor): tensor for tensor in collection.module.parameters()})
-            memo[id(collection.module)] = _StandIn(collection, lambda own, features: self.lookup(own, features))
+            memo[id(collection.module)] = _StandIn(collection, lambda called, features: self.lookup(called, features))
         for _, module in walk(model):
             # deepcopy refuses computed tensors, such as the one that weight_norm keeps.
-            computed = [own for own in vars(module).values() if isinstance(own, torch.Tensor) and not own.is_leaf]
+            computed = [
+                value for value in vars(module).values() if isinstance(value, torch.Tensor) and not value.is_leaf
+            ]
             memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
         try:
             for _, module in reversed(list(walk(model))):

@@ -36,27 +36,27 @@ class TouchedRows:
         for collection in self._collections:
             _check(collection)
         # They are views of the weights, which training changes in place.
-        self._tiles = {key: [t for t in local_shards(weights_of(*key)) if len(t.data)] for key in self.names}
+        self._shards = {key: [t for t in local_shards(weights_of(*key)) if len(t.data)] for key in self.names}
         for collection in self._collections:
             self._watch(collection)
 
     def rows(self) -> Iterator[Touched]:
         """Those looked up since `forget`, as they are now. With ranks, all of them must call it."""
         for (collection, table), name in self.names.items():
-            tiles = self._tiles[collection, table]
+            shards = self._shards[collection, table]
             looked_up = self._seen[collection, table]
             if _is_replicated(collection, table):
-                everyones: list[Any] = [None] * self._group.size()
-                dist.all_gather_object(everyones, [ids.cpu() for ids in looked_up], self._group)
-                looked_up = [] if self.rank else [ids for own in everyones for ids in own]
-            if not (looked_up and tiles):
+                by_rank: list[Any] = [None] * self._group.size()
+                dist.all_gather_object(by_rank, [ids.cpu() for ids in looked_up], self._group)
+                looked_up = [] if self.rank else [ids for of_rank in by_rank for ids in of_rank]
+            if not (looked_up and shards):
                 continue
             # Lookups on a rank count from its shard's first row.
-            ids, counts = torch.cat(looked_up).to(tiles[0].data.device).unique(return_counts=True)
-            known = (ids >= 0) & (ids < len(tiles[0].data))
+            ids, counts = torch.cat(looked_up).to(shards[0].data.device).unique(return_counts=True)
+            known = (ids >= 0) & (ids < len(shards[0].data))
             ids, counts = ids[known].long(), counts[known]
-            rows = torch.cat([tile.data.detach()[ids] for tile in sorted(tiles, key=lambda t: t.offsets)], dim=1)
-            yield Touched(name, ids + tiles[0].offsets[0], rows, counts)
+            rows = torch.cat([shard.data.detach()[ids] for shard in sorted(shards, key=lambda t: t.offsets)], dim=1)
+            yield Touched(name, ids + shards[0].offsets[0], rows, counts)
 
     def forget(self) -> None:
         self._seen.clear()

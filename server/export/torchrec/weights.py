@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
-from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT as _PRUNING
+from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT
 
 from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ...errors import ExportError, quoted
@@ -37,9 +37,9 @@ class Weights:
         config, rows = collection.configs[table], _kept_rows(collection, table)
         if not collection.sharded:
             return FloatRows(table, weights_of(collection, table), rows)
-        tiles = local_shards(self._state(collection.inner)[f"{_folder(collection)}.{table}.weight"])
+        shards = local_shards(self._state(collection.inner)[f"{_tables_attribute(collection)}.{table}.weight"])
         shape = (config.num_embeddings, config.embedding_dim)
-        return ShardedRows(table, shape, tiles, rows or shape[0], self._group)
+        return ShardedRows(table, shape, shards, rows or shape[0], self._group)
 
     def tensor(self, collection: Collection, module: Any, name: str) -> torch.Tensor | None:
         """A parameter or buffer of a module inside a collection. Of a sharded one, only the leader gets it."""
@@ -50,15 +50,15 @@ class Weights:
         if value.is_meta:
             raise ExportError(f"{quoted(key)} is on the meta device and has no values. Load it, or pass checkpoint=.")
         if collection.sharded and not collection.quantized:
-            spread = self._state(collection.module).get(_joined(path, name))
-            if isinstance(spread, ShardedTensor):
-                shares = self._group.gather(
-                    [TensorShard(offsets, read_all(data)) for offsets, data in local_shards(spread)]
+            saved = self._state(collection.module).get(_joined(path, name))
+            if isinstance(saved, ShardedTensor):
+                by_rank = self._group.gather(
+                    [TensorShard(offsets, read_all(data)) for offsets, data in local_shards(saved)]
                 )
-                tiles = {tile.offsets: tile for share in shares for tile in share}
+                shards = {shard.offsets: shard for of_rank in by_rank for shard in of_rank}
                 return (
-                    read_all(ShardedHandle(quoted(key), spread.size(), value.dtype, [*tiles.values()]))
-                    if shares
+                    read_all(ShardedHandle(quoted(key), saved.size(), value.dtype, [*shards.values()]))
+                    if by_rank
                     else None
                 )
         return value.detach().cpu()
@@ -67,25 +67,25 @@ class Weights:
 def weights_of(collection: Collection, table: str) -> Any:
     """Of a float collection, sharded or not."""
     if collection.sharded:
-        return collection.inner.state_dict()[f"{_folder(collection)}.{table}.weight"]
-    return getattr(collection.inner, _folder(collection))[table].weight
+        return collection.inner.state_dict()[f"{_tables_attribute(collection)}.{table}.weight"]
+    return getattr(collection.inner, _tables_attribute(collection))[table].weight
 
 
 def table_key(collection: Collection, table: str) -> str:
-    return _joined(collection.path, _folder(collection), table, "weight")
+    return _joined(collection.path, _tables_attribute(collection), table, "weight")
 
 
 def _joined(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-def _folder(collection: Collection) -> str:
+def _tables_attribute(collection: Collection) -> str:
     return "embedding_bags" if collection.pooled else "embeddings"
 
 
 def _kept_rows(collection: Collection, table: str) -> int | None:
     """A pruned table keeps its first rows, as in TorchRec's quantizer."""
-    marked = getattr(collection.module, _PRUNING, {})
+    marked = getattr(collection.module, MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT, {})
     return marked.get(table, collection.configs[table].num_embeddings_post_pruning) if collection.pooled else None
 
 
@@ -140,7 +140,7 @@ def _quantized_table(collection: Collection, table: str) -> RowSource:
     """FBGEMM's kernels hand out codes and their scales apart. Side by side, they are the bundle's rows."""
     config, module = collection.configs[table], collection.module
     dtype, header = _row_type(config), header_bytes(_row_type(config))
-    tiles: list[TensorShard] = []
+    shards: list[TensorShard] = []
     scales: dict[int, torch.Tensor] = {}
     for kernel in module.tbes_configs() if collection.sharded else module._emb_modules:
         for index, (codes, scale_bias) in enumerate(kernel.split_embedding_weights()):
@@ -153,14 +153,14 @@ def _quantized_table(collection: Collection, table: str) -> RowSource:
                 )
             top, left = shard.local_metadata.shard_offsets if shard else (0, 0)
             width = row_bytes(dtype, kernel.embedding_specs[index][2]) - header
-            tiles.append(TensorShard((top, row_bytes(dtype, left)), codes.view(torch.uint8)[:, :width]))
+            shards.append(TensorShard((top, row_bytes(dtype, left)), codes.view(torch.uint8)[:, :width]))
             if header and not torch.equal(scales.setdefault(top, scale_bias).cpu(), scale_bias.cpu()):
                 raise ExportError(
                     f"The column shards of table {quoted(table)} were quantized apart, so a row has several "
                     "scales. Quantize the model before sharding it, or export the float model."
                 )
-    tiles += [TensorShard((top, 0), scale_bias.view(torch.uint8)) for top, scale_bias in scales.items()]
-    shape = (max((t.offsets[0] + len(t.data) for t in tiles), default=0), row_bytes(dtype, config.embedding_dim))
+    shards += [TensorShard((top, 0), scale_bias.view(torch.uint8)) for top, scale_bias in scales.items()]
+    shape = (max((t.offsets[0] + len(t.data) for t in shards), default=0), row_bytes(dtype, config.embedding_dim))
     return QuantizedRows(
-        [ShardedHandle(f"table {quoted(table)}", shape, torch.uint8, tiles)], dtype, config.embedding_dim
+        [ShardedHandle(f"table {quoted(table)}", shape, torch.uint8, shards)], dtype, config.embedding_dim
     )

@@ -41,8 +41,8 @@ def inherit_layouts(staging: Staging, tables: list[TableSpec]) -> tuple[list[Tab
 
 
 def _orders(previous: Bundle, table: TableSpec) -> dict[str, np.ndarray]:
-    shards = [shard for own in previous.manifest.tables if own.name == table.name for shard in own.shards]
-    olds = {(own.first_row, own.rows, own.first_column): own.layout for own in shards}
+    shards = [shard for old in previous.manifest.tables if old.name == table.name for shard in old.shards]
+    olds = {(old.first_row, old.rows, old.first_column): old.layout for old in shards}
     orders = {}
     for shard in () if table.virtual else table.shards:
         if not shard.layout and (layout := olds.get((shard.first_row, shard.rows, shard.first_column))):

@@ -36,33 +36,37 @@ def write_tables(staging: Staging, plans: list[TablePlan], group: ProcessGroup) 
     virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and group.is_leader]
     plans = [plan for plan in plans if not isinstance(plan.source, KeyedRows)]
     drafts = [_draft(stems[plan.name], plan) for plan in plans]
-    own = {
+    local_bytes = {
         shard.file: table.shard_bytes(shard)
         for plan, table in zip(plans, drafts, strict=True)
         for (area, _), shard in zip(plan.shards, table.shards, strict=True)
         if _writer_of(plan, area) == group.rank
     }
-    spread = [plan.source for plan in plans if isinstance(plan.source, ShardedRows)]
-    for index, source in enumerate(spread):
+    sharded_sources = [plan.source for plan in plans if isinstance(plan.source, ShardedRows)]
+    for index, source in enumerate(sharded_sources):
         source.share_extremes(staging.path / f"{_SCRATCH}-{index}")
 
-    writer = _Writer(staging, own)
+    writer = _Writer(staging, local_bytes)
     written: dict[str, ShardSpec] = {}
     quiet: Any = contextlib.nullcontext(lambda _: None)
-    size_bytes = sum(own.values()) + sum(plan.source.rows * row_bytes(plan.dtype, plan.source.dim) for plan in virtual)
+    size_bytes = sum(local_bytes.values()) + sum(
+        plan.source.rows * row_bytes(plan.dtype, plan.source.dim) for plan in virtual
+    )
     with byte_progress("Writing tables", size_bytes) if group.is_leader else quiet as advance:
         for plan, draft in zip(plans, drafts, strict=True):
             written |= writer.write(plan, draft, advance)
         tables = {plan.name: write_virtual(staging, plan, stems[plan.name], writer.disks, advance) for plan in virtual}
     for folder in (*staging.disks, staging.path):
         sync_folder(folder)
-    shards = {file: shard for share in group.all_gather(written) for file, shard in share.items()}
+    shards = {file: shard for of_rank in group.all_gather(written) for file, shard in of_rank.items()}
 
-    for source in spread:
+    for source in sharded_sources:
         source.end_writing()
     for scratch in staging.path.glob(f"{_SCRATCH}-*") if group.is_leader else ():
         scratch.unlink()
-    tables |= {own.name: own.model_copy(update={"shards": [shards[s.file] for s in own.shards]}) for own in drafts}
+    tables |= {
+        draft.name: draft.model_copy(update={"shards": [shards[s.file] for s in draft.shards]}) for draft in drafts
+    }
     return [tables[name] for name in stems if name in tables]
 
 
@@ -88,8 +92,8 @@ def _chunks(plan: TablePlan, first: int, count: int) -> Iterator[np.ndarray]:
 
 
 class _Writer:
-    def __init__(self, staging: Staging, own_files: Container[str]) -> None:
-        self._staging, self._own_files = staging, own_files
+    def __init__(self, staging: Staging, local_files: Container[str]) -> None:
+        self._staging, self._local_files = staging, local_files
         self._previous = staging.previous()
         self.disks: Iterator[Path | None] = itertools.cycle(staging.disks or [None])
 
@@ -100,7 +104,7 @@ class _Writer:
         unwritten: dict[tuple[int, int], list[tuple[ShardSpec, Path]]] = {}
         for shard in table.shards:
             disk = next(self.disks) if shard.storage == "ssd" else None
-            if shard.file not in self._own_files:
+            if shard.file not in self._local_files:
                 continue
             path = self._staging.place(shard.file, disk)
             if self._previous and (file_id := _link_unchanged(self._previous, plan, shard, path)):

@@ -45,10 +45,10 @@ def write_virtual(
         listed_as = staging.path / f"{stem}.{number}.rows"
         path = staging.place(listed_as.name, next(disks) if storage == "ssd" else None)
         with VirtualWriter(path, plan.dtype, source.dim) as writer:
-            for own in (scratch / str(edge) for edge in edges if 0 <= edge - area.first_row < area.rows):
-                if own.exists():
-                    writer.write(_sorted(plan, np.fromfile(own, np.uint8).reshape(-1, width)))
-                    own.unlink()
+            for pile_path in (scratch / str(edge) for edge in edges if 0 <= edge - area.first_row < area.rows):
+                if pile_path.exists():
+                    writer.write(_sorted(plan, np.fromfile(pile_path, np.uint8).reshape(-1, width)))
+                    pile_path.unlink()
             shards.append(writer.finish(listed_as, area.first_row, rows, storage))
         rows += shards[-1].rows
     shutil.rmtree(scratch)
