@@ -23,6 +23,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 from ...bundle.manifest import POOLINGS, Pooling
 from ...errors import ExportError, quoted
 from ..sharding import choose
+from . import internals
 
 _QUANTIZED = (
     quantized.EmbeddingBagCollection,
@@ -30,13 +31,16 @@ _QUANTIZED = (
     ShardedQuantEmbeddingBagCollection,
     ShardedQuantEmbeddingCollection,
 )
-# These hold a collection, and remap ids or compute weights on the way to it.
-_HOLDERS = (
+_FEATURE_PROCESSED = (
     FeatureProcessedEmbeddingBagCollection,
-    BaseManagedCollisionEmbeddingCollection,
     fp_embeddingbag.ShardedFeatureProcessedEmbeddingBagCollection,
+)
+_MANAGED_COLLISION = (
+    BaseManagedCollisionEmbeddingCollection,
     mc_embedding_modules.BaseShardedManagedCollisionEmbeddingCollection,
 )
+# These modules wrap a collection, and compute weights or remap ids on the way to it.
+_WRAPPERS = (*_FEATURE_PROCESSED, *_MANAGED_COLLISION)
 _COLLECTIONS = (
     plain.EmbeddingBagCollection,
     plain.EmbeddingCollection,
@@ -45,7 +49,7 @@ _COLLECTIONS = (
     embeddingbag.ShardedEmbeddingBagCollection,
     embedding.ShardedEmbeddingCollection,
     *_QUANTIZED,
-    *_HOLDERS,
+    *_WRAPPERS,
 )
 _COLLECTION_NAMES = {kind.__name__ for kind in _COLLECTIONS}
 _FROM_CHECKPOINT = "Save a checkpoint, and export the unsharded model with checkpoint=."
@@ -75,24 +79,19 @@ class Collection:
         self.path = path
         self.module = module
         self.title = _title(path, module)
-        parts = module._modules
-        # The module that has the tables.
-        self.inner = module
-        if isinstance(module, _HOLDERS):
-            self.inner = parts.get("_embedding_module", parts.get("_embedding_bag_collection"))
-        self.collisions = parts.get("_managed_collision_collection")
-        self.processors = parts.get("_feature_processors", parts.get("feature_processor"))
-        if "feature_processors_per_rank" in parts:
-            self.processors = module.feature_processors_per_rank[0]
+        # `inner` is the module that has the tables.
+        self.inner = internals.wrapped_collection(module) if isinstance(module, _WRAPPERS) else module
+        self.collisions = internals.managed_collisions(module, required=isinstance(module, _MANAGED_COLLISION))
+        self.processors = internals.feature_processors(module, required=isinstance(module, _FEATURE_PROCESSED))
 
-        self.pooled = hasattr(self.inner, "_embedding_bag_configs")
+        self.pooled = internals.is_pooled(self.inner)
         self.quantized = isinstance(self.inner, _QUANTIZED)
         self.sharded = isinstance(self.inner, ShardedModule)
         # By the request's weights, which feature processors replace.
-        self.weighted = self.pooled and self.inner._is_weighted and self.processors is None
+        self.weighted = self.pooled and internals.is_weighted(self.inner) and self.processors is None
         self._refuse_changed_behaviour()
 
-        configs = self.inner._embedding_bag_configs if self.pooled else self.inner._embedding_configs
+        configs = internals.table_configs(self.inner)
         if self.quantized:  # It regroups its tables, and its outputs with them.
             groups = [config.pooling if self.pooled else config.data_type for config in configs]
             configs = [configs[i] for i in sorted(range(len(configs)), key=lambda i: groups.index(groups[i]))]
@@ -108,7 +107,7 @@ class Collection:
         return self._returned(KeyedTensor(keys=keys, length_per_key=dims, values=values.to(self._output_dtype())))
 
     def unpooled_output(self, features: KeyedJaggedTensor, rows: Callable[[FeatureUse], torch.Tensor]) -> Any:
-        with_ids = self.inner._need_indices and self.collisions is None
+        with_ids = internals.needs_indices(self.inner) and self.collisions is None
         return self._returned(
             {
                 use.key: JaggedTensor(
@@ -128,13 +127,15 @@ class Collection:
     def _returned(self, embeddings: Any) -> Any:
         if self.collisions is None or not self.path:
             return embeddings
-        has_ids = self.quantized or self.module._return_remapped_features
+        has_ids = self.quantized or internals.returns_remapped_ids(self.module)
         return embeddings, _RemappedIds(self.title) if has_ids else None
 
     def _output_dtype(self) -> torch.dtype:
         if not self.quantized:
             return torch.float32
-        return self.module._fused_params["output_dtype"].as_dtype() if self.sharded else self.module.output_dtype()
+        if self.sharded:
+            return internals.fused_params(self.module)["output_dtype"].as_dtype()
+        return self.module.output_dtype()
 
     def _pooling(self, config: Any) -> Pooling:
         return (
@@ -175,7 +176,7 @@ def runs_only_torchrec(module: Any) -> bool:
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside DistributedModelParallel, DistributedDataParallel and torch.compile."""
     if isinstance(module, DistributedModelParallel):
-        return unwrapped(module._dmp_wrapped_module)
+        return unwrapped(internals.wrapped_model(module))
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     compiled = dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's is no dict.
@@ -196,7 +197,7 @@ def training_group(model: torch.nn.Module) -> Any:
     """The process group that the model's tables are sharded over, if they are."""
     for _, module in walk(model):
         if isinstance(module, ShardedModule) and not isinstance(module, _QUANTIZED):
-            return getattr(getattr(module, "_env", None), "process_group", None)
+            return internals.process_group(module)
     return None
 
 
@@ -207,6 +208,7 @@ def table_names(collections: list[Collection]) -> dict[tuple[Collection, str], s
 
 
 def find_collections(model: torch.nn.Module) -> list[Collection]:
+    internals.warn_if_untested()
     found: dict[int, Collection] = {}
     for path, module in walk(model):
         if isinstance(module, _COLLECTIONS):

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torchrec.modules.hash_mc_modules import HashZchManagedCollisionModule, TrainInputMapper
-from torchrec.modules.mc_modules import MCHManagedCollisionModule, _mch_remap
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
 from ...bundle.manifest import RemapSpec
 from ...errors import ExportError, quoted
+from . import internals
 from .collection import Collection, runs_only_torchrec
 from .weights import Weights
 
@@ -34,7 +35,7 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
     if given is not None:
         raise ExportError(f"Table {quoted(table)} has both managed collisions and an index remapping. Drop one.")
 
-    module = collection.collisions._managed_collision_modules[table]
+    module = internals.collision_module(collection.collisions, table)
 
     def state(name: str) -> torch.Tensor | None:
         tensor = weights.tensor(collection, module, name)
@@ -49,26 +50,27 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
             "or HashZchManagedCollisionModule, or remap ids in the client and export the collection inside."
         )
     if isinstance(module, MCHManagedCollisionModule):
-        if module._input_hash_func is not None:
+        if internals.mch_hashes_input(module):
             raise ExportError(
                 f"{what} after its input_hash_func, which a server cannot run. Apply that function in the client, "
                 "and build the module without it for export."
             )
-        ids, slots = state("_mch_sorted_raw_ids"), state("_mch_remapped_ids_mapping")
+        ids, slots = map(state, internals.mch_buffer_names(module))
         return None if ids is None or slots is None else _mch(key, ids, slots)
+    settings = internals.hash_zch_settings(module)
     poolings = {use.pooling for use in collection.uses if use.table == table}
-    if module._disable_fallback and (module._no_bag or poolings != {"sum"}):
+    if settings.disable_fallback and (settings.no_bag or poolings != {"sum"}):
         raise ExportError(
             f"{what} with disable_fallback, which drops unknown ids from their bags. That is served for SUM "
             "pooling only. Build the module with disable_fallback=False for export."
         )
-    identities = state("_hash_zch_identities")
-    return None if identities is None else _hash_zch(key, module, identities)
+    identities = state(settings.identities_buffer)
+    return None if identities is None else _hash_zch(key, module, settings, identities)
 
 
 def _kernel_remapping(collection: Collection, table: str) -> torch.Tensor | None:
     """The remapping that was set on a quantized collection's FBGEMM kernel."""
-    for kernel in collection.module._emb_modules if collection.quantized and not collection.sharded else ():
+    for kernel in internals.kernels(collection.module) if collection.quantized and not collection.sharded else ():
         names = [spec[0] for spec in kernel.embedding_specs]
         if table not in names:
             continue
@@ -101,7 +103,7 @@ def _mch(key: str, raw_ids: torch.Tensor, slots: torch.Tensor) -> IdMap:
 
     def reference(ids: np.ndarray) -> np.ndarray:
         bag = JaggedTensor(torch.tensor(ids, dtype=torch.int64), lengths=torch.tensor([len(ids)]))
-        return _mch_remap({key: bag}, raw_ids, slots, last_row)[key].values().numpy()
+        return internals.mch_remap({key: bag}, raw_ids, slots, last_row)[key].values().numpy()
 
     # Free slots hold the largest id. The first of them stays, as that id finds it.
     used = int(torch.searchsorted(raw_ids, _MAX_ID)) + 1
@@ -109,15 +111,15 @@ def _mch(key: str, raw_ids: torch.Tensor, slots: torch.Tensor) -> IdMap:
     return IdMap(RemapSpec(kind="sorted", key=key, default_row=last_row), parts, reference)
 
 
-def _hash_zch(key: str, module: Any, identities: torch.Tensor) -> IdMap:
+def _hash_zch(key: str, module: Any, settings: internals.HashZchSettings, identities: torch.Tensor) -> IdMap:
     """Probes for every stored id now, so that a server needs only a search and the hash for unknown ids."""
-    edges = torch.tensor(module._output_segments)
+    edges = torch.tensor(settings.output_segments)
     starts, sizes, buckets = edges[:-1], edges.diff(), len(edges) - 1
-    divides, reserved = module.input_mapper._inference_dispatch_div_train_world_size, -1
-    bucket_ids = -(-module._input_hash_size // buckets)
-    if module._opt_in_prob != -1:
+    divides, reserved = settings.divides_ids, -1
+    bucket_ids = -(-settings.input_hash_size // buckets)
+    if settings.opt_in_prob != -1:
         reserved = module.get_reserved_slots_per_bucket()
-    mapper = TrainInputMapper(module._input_hash_size, buckets, sizes, starts, divides)
+    mapper = TrainInputMapper(settings.input_hash_size, buckets, sizes, starts, divides)
 
     def reference(ids: np.ndarray) -> np.ndarray:
         valid = (ids >= 0) | (bucket_ids == 0)
@@ -125,13 +127,13 @@ def _hash_zch(key: str, module: Any, identities: torch.Tensor) -> IdMap:
         found, _ = torch.ops.fbgemm.zero_collision_hash(
             input=values,
             identities=identities[:, None],
-            max_probe=module._max_probe,
+            max_probe=settings.max_probe,
             circular_probe=True,
             readonly=True,
             local_sizes=bucket_sizes,
             offsets=bucket_starts,
-            disable_fallback=module._disable_fallback,
-            opt_in_prob=module._opt_in_prob,
+            disable_fallback=settings.disable_fallback,
+            opt_in_prob=settings.opt_in_prob,
             num_reserved_slots=reserved,
         )
         return np.where(valid, found.numpy(), -1)
@@ -143,7 +145,7 @@ def _hash_zch(key: str, module: Any, identities: torch.Tensor) -> IdMap:
         stored = np.where(stored < 0, -1, stored + bucket * bucket_ids) if bucket_ids else stored * buckets + bucket
     ids = np.unique(stored)
     parts = {"ids": ids, "rows": reference(ids)}
-    if module._disable_fallback:
+    if settings.disable_fallback:
         return IdMap(RemapSpec(kind="sorted", key=key), parts, reference)
     parts["starts"] = (starts if reserved < 0 else edges[1:] - reserved).numpy()
     parts["sizes"] = (sizes if reserved < 0 else torch.full_like(sizes, reserved)).numpy()

@@ -1,16 +1,15 @@
 """What the server looks up for a TorchRec model, and the same lookups done without the bundle."""
 
-import copy
 from typing import Any
 
 import numpy as np
 import torch
-from torchrec.quant.embedding_modules import MODULE_ATTR_CACHE_FEATURES_ORDER
 
 from ...bundle.manifest import EmbeddingSpec
 from ..assemble import embedding_names
 from ..capture.trace import GraphValues
 from ..verify.reference import embed
+from . import internals
 from .collection import Collection, FeatureUse
 from .id_maps import id_map
 from .options import TableOptions
@@ -65,9 +64,7 @@ class Lookups:
 
     def from_sources(self, collection: Collection, features: Any) -> Any:
         if collection in self._runnable:
-            twin = copy.copy(collection.module)  # The module itself would remember this batch's order of features.
-            setattr(twin, MODULE_ATTR_CACHE_FEATURES_ORDER, False)
-            return twin(features)
+            return internals.without_feature_order_cache(collection.module)(features)
 
         def rows(use: FeatureUse) -> torch.Tensor:
             spec, bags = self.embeddings[collection, use], bags_of(features[use.feature])

@@ -11,6 +11,7 @@ from ...errors import ExportError, quoted
 from ..sharding import SSD_TABLES_KEY, Rectangle, TablePlan, check_table_names, plan_table, ssd_table_names
 from ..sources.keyed import KeyedRows
 from ..sources.rows import RowSource
+from . import internals
 from .collection import Collection, table_names
 
 # A table is known by its collection and its name there.
@@ -28,7 +29,7 @@ class TableOptions:
             options["dtype"] = dict.fromkeys(self.names.values(), options["dtype"])
         if isinstance(options["sharding"], ShardingPlan):
             options["sharding"] = self._by_table(options["sharding"], found)
-        sharders = [getattr(c.module, "_fused_params", None) for c in found if c.sharded and c.quantized]
+        sharders = [internals.fused_params(c.module) for c in found if c.sharded and c.quantized]
         given = sharders if fused_params is None else [fused_params]
         options[SSD_TABLES_KEY] = {name: "ssd" for params in given for name in ssd_table_names(params)}
 

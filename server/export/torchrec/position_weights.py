@@ -6,6 +6,7 @@ from torchrec.modules.feature_processor_ import PositionWeightedModule, Position
 from torchrec.modules.fp_embedding_modules import FeatureProcessorDictWrapper
 
 from ...errors import ExportError, quoted
+from . import internals
 from .collection import Collection, runs_only_torchrec
 from .weights import Weights
 
@@ -14,7 +15,7 @@ def position_weights(collection: Collection, feature: str, weights: Weights) -> 
     """None for a feature that has no processor, whose ids all weigh 1."""
     processor = collection.processors
     if isinstance(processor, FeatureProcessorDictWrapper) and runs_only_torchrec(processor):
-        processor = processor._feature_processors
+        processor = internals.processors_by_feature(processor)
     if isinstance(processor, torch.nn.ModuleDict):
         processor = dict(processor.items()).get(feature)
     if processor is None:

@@ -7,12 +7,14 @@ import torch
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 from ..capture.trace import GraphValues
+from . import internals
 
 
 class TracedFeatures(KeyedJaggedTensor):
     def __init__(self, graph: GraphValues, like: KeyedJaggedTensor, keys: list[str] | None = None) -> None:
         self._graph, self._like = graph, like
-        self._keys = list(like.keys() if keys is None else keys)
+        self._names = list(like.keys() if keys is None else keys)
+        internals.set_keys(self, self._names)
 
     def __getitem__(self, key: str) -> JaggedTensor:
         weighted = self._like.weights_or_none() is not None
@@ -23,19 +25,19 @@ class TracedFeatures(KeyedJaggedTensor):
         )
 
     def to_dict(self, *_: Any, **__: Any) -> dict[str, JaggedTensor]:
-        return {key: self[key] for key in self._keys}
+        return {key: self[key] for key in self._names}
 
     def values(self) -> torch.Tensor:
-        return torch.cat([self[key].values() for key in self._keys])
+        return torch.cat([self[key].values() for key in self._names])
 
     def lengths(self) -> torch.Tensor:
-        return torch.cat([self[key].lengths() for key in self._keys])
+        return torch.cat([self[key].lengths() for key in self._names])
 
     def offsets(self) -> torch.Tensor:
         return torch.ops.fbgemm.asynchronous_complete_cumsum(self.lengths())
 
     def weights(self) -> torch.Tensor:
-        return torch.cat([self[key].weights() for key in self._keys])
+        return torch.cat([self[key].weights() for key in self._names])
 
     def weights_or_none(self) -> torch.Tensor | None:
         return None if self._like.weights_or_none() is None else self.weights()
@@ -44,13 +46,13 @@ class TracedFeatures(KeyedJaggedTensor):
     offsets_or_none = offsets
 
     def length_per_key(self) -> list[int]:
-        return [self._graph.get("values", key).shape[0] for key in self._keys]
+        return [self._graph.get("values", key).shape[0] for key in self._names]
 
     def offset_per_key(self) -> list[int]:
         return list(itertools.accumulate(self.length_per_key(), initial=0))
 
     def stride_per_key(self) -> list[int]:
-        return [self.stride()] * len(self._keys)
+        return [self.stride()] * len(self._names)
 
     def stride(self) -> int:
         return self._graph.get("pooled", "").shape[0]
@@ -62,7 +64,7 @@ class TracedFeatures(KeyedJaggedTensor):
         return torch.device("cpu")
 
     def permute(self, indices: list[int], *_: Any, **__: Any) -> "TracedFeatures":
-        return TracedFeatures(self._graph, self._like, [self._keys[index] for index in indices])
+        return TracedFeatures(self._graph, self._like, [self._names[index] for index in indices])
 
     def split(self, segments: list[int]) -> list["TracedFeatures"]:
         starts = [sum(segments[:index]) for index in range(len(segments))]

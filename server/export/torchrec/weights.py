@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
-from torchrec.quant.embedding_modules import MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT
 
 from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ...errors import ExportError, quoted
@@ -18,6 +17,7 @@ from ..sources.keyed import KeyedRows
 from ..sources.kv_zch import kv_zch_columns
 from ..sources.rows import FloatRows, QuantizedRows, RowSource
 from ..sources.sharded_tensor import ShardedHandle, TensorShard, read_all
+from . import internals
 from .collection import Collection
 
 
@@ -85,7 +85,7 @@ def _tables_attribute(collection: Collection) -> str:
 
 def _kept_rows(collection: Collection, table: str) -> int | None:
     """A pruned table keeps its first rows, as in TorchRec's quantizer."""
-    marked = getattr(collection.module, MODULE_ATTR_EMB_CONFIG_NAME_TO_NUM_ROWS_POST_PRUNING_DICT, {})
+    marked = internals.rows_after_pruning(collection.module)
     return marked.get(table, collection.configs[table].num_embeddings_post_pruning) if collection.pooled else None
 
 
@@ -142,7 +142,7 @@ def _quantized_table(collection: Collection, table: str) -> RowSource:
     dtype, header = _row_type(config), header_bytes(_row_type(config))
     shards: list[TensorShard] = []
     scales: dict[int, torch.Tensor] = {}
-    for kernel in module.tbes_configs() if collection.sharded else module._emb_modules:
+    for kernel in module.tbes_configs() if collection.sharded else internals.kernels(module):
         for index, (codes, scale_bias) in enumerate(kernel.split_embedding_weights()):
             shard = module.tbes_configs()[kernel].embedding_tables[index] if collection.sharded else None
             if (shard.name if shard else kernel.embedding_specs[index][0]) != table or not len(codes):
