@@ -1,4 +1,4 @@
-"""`coldrow.export_tables`: a bundle from arrays, without TorchRec."""
+"""`coldrow.export_tables` makes a bundle from arrays, without TorchRec."""
 
 import copy
 import os
@@ -159,7 +159,7 @@ def _planned(table: Table, choice: TableChoice | None) -> TablePlan:
 
 def _source(table: Table) -> RowSource:
     extras = (table.timestamps, table.scores, table.eviction)
-    # A snapshot's virtual table brings its own.
+    # The handle of a snapshot's virtual table carries its ids.
     ids = getattr(table.weights, "ids", None) if table.ids is None and hasattr(table.weights, "narrow") else table.ids
     if ids is not None:
         return KeyedRows(table.name, table.weights, ids, *extras)

@@ -1,4 +1,4 @@
-"""The steps that every export ends with: write, check, publish."""
+"""Every export ends with the same steps: it writes the bundle, checks it and publishes it."""
 
 import logging
 import os
@@ -33,7 +33,7 @@ class BundleContents:
     plans: list[TablePlan]
     embeddings: list[EmbeddingSpec]
     example: Samples
-    # Gives what `predict` must, or `lookup` when there is no dense part.
+    # `reference` computes what `predict` must return, or what `lookup` must when there is no dense part.
     reference: Reference
     dense: TracedDense | None
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
@@ -52,7 +52,7 @@ def assemble(
     lineage: Lineage,
     group: ProcessGroup | None = None,
 ) -> Path:
-    """Every rank writes the shards that it holds. The leader does the rest."""
+    """Every rank writes the shards that it holds. The leader (rank 0) writes the rest, checks and publishes."""
     group = group or ProcessGroup()
     group.require_same("the tables' types, shards or storage", [(p.name, p.dtype, p.shards) for p in contents.plans])
     sharded_sources = [plan.source for plan in contents.plans if isinstance(plan.source, ShardedRows)]
@@ -111,7 +111,7 @@ def _checked(
 def _unpooled(
     contents: BundleContents, kinds: Sequence[InputKind] = ("rows", "values", "lengths", "weights")
 ) -> set[str]:
-    """The features of which the dense part reads any of those."""
+    """Returns the features that reach the dense part as a graph input of one of the given kinds."""
     feature_of = {embedding.name: embedding.feature for embedding in contents.embeddings}
     inputs = [item for item in contents.dense.graph.inputs if item.kind in kinds] if contents.dense else []
     return {feature_of[item.source] if item.kind == "rows" else item.source for item in inputs}

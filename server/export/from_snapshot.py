@@ -1,4 +1,4 @@
-"""A snapshot as a new version, or as the state of another server."""
+"""Turns a snapshot into a new version of a model, or into the state of another server."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from .write.staging import staged
 
 
 def publish(snapshot: Snapshot, path: Path) -> Path:
-    """A version that contains the snapshot's updates, and says so."""
+    """Publishes a version that contains the snapshot's updates and records the last one's sequence number."""
     snapshot._require_whole()
     with staged(path, (), ProcessGroup()) as staging:
         folding = Folding(staging.path, lambda _: None)
@@ -28,7 +28,7 @@ def publish(snapshot: Snapshot, path: Path) -> Path:
 
 
 def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
-    """The snapshot's base becomes a version, and its log, with the publishers' sequences, that model's log."""
+    """Publishes the snapshot's base as a version, and gives the model its log and its publishers' sequences."""
     snapshot._require_whole()
     model = ModelFolder.at(path)
     folder = folder_of(state_dir, model.name)
@@ -40,7 +40,7 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
                 raise ExportError(
                     f"{state_dir} has an update log of model {quoted(model.name)}. Give a new state folder."
                 )
-            # Among the bases, where a server removes whatever it does not know.
+            # The draft goes among the bases, because a server removes what it does not know there after a crash.
             draft = folder / "bases" / secrets.token_hex(8)
             stack.callback(shutil.rmtree, draft, ignore_errors=True)
             draft.mkdir(parents=True)
@@ -50,7 +50,8 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
                     sync_file(copy)
             with contextlib.closing(UpdateLog(draft)) as log:
                 log.record(bases=[])
-                # Or a rollback to such a version would pass over new updates that had been given the same numbers.
+                # The log skips the numbers that versions contain. Otherwise a rollback to such a version would pass
+                # over new updates that had been given the same numbers.
                 if not log.state.joined and (used := _last_sequence_in(model)) > log.state.sequence:
                     log.skip_to(used)
             sync_folder(draft)

@@ -1,4 +1,4 @@
-"""`coldrow.export`: a bundle from a TorchRec model."""
+"""`coldrow.export` makes a bundle from a TorchRec model."""
 
 import functools
 import os

@@ -37,7 +37,7 @@ class TablePlan:
     name: str
     source: RowSource
     dtype: RowType
-    shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets for rows.
+    shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets instead of rows.
     fixed: bool = False
 
 
@@ -93,7 +93,7 @@ def check_table_names(option: str, names: Collection[Any], known: Collection[str
 
 
 def ssd_table_names(fused_params: Mapping[str, Any] | None) -> list[str]:
-    """Other fused params tune TorchRec's own kernels and mean nothing here, but a slip in ours would."""
+    """Returns the tables listed for SSD. Other fused params are ignored, but a misspelling of that key is refused."""
     if not isinstance(fused_params, Mapping | None):
         raise ExportError(f"fused_params must be a dict, as in {{{SSD_TABLES_KEY!r}: [table, ...]}}.")
     for key in fused_params or {}:
@@ -143,7 +143,7 @@ def _cut_buckets(what: str, dim: int, sharding: Any) -> list[Rectangle]:
 
 
 def _checked(what: str, source: RowSource, column_step: int, areas: list[Rectangle]) -> list[Rectangle]:
-    """The shards of a TorchRec plan. They must form bands of columns, each of them cut into rows."""
+    """Checks that the shards of a TorchRec plan form bands of columns, each of them cut into rows."""
     column, sound = 0, len(areas) <= MAX_SHARDS
     for span in sorted({area[2:] for area in areas}):
         band = sorted(area[:2] for area in areas if area[2:] == span)
@@ -162,7 +162,7 @@ def _checked(what: str, source: RowSource, column_step: int, areas: list[Rectang
 def _spans(what: str, unit: str, total: int, step: int, cut: Any) -> list[tuple[int, int]]:
     cut = cut.tolist() if hasattr(cut, "tolist") else cut
     if isinstance(cut, numbers.Integral) and 0 < (count := int(cut)) <= MAX_SHARDS:
-        if unit == "rows":  # As TorchRec: 10 rows over 4 shards are 3, 3, 3 and 1, and some may be empty.
+        if unit == "rows":  # As in TorchRec, 10 rows over 4 shards are 3, 3, 3 and 1, and a shard may be empty.
             edges = [min(total, -(-total // count) * index) for index in range(count + 1)]
         else:
             edges = [total // step * index // count * step for index in range(count + 1)]

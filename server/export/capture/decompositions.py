@@ -1,4 +1,4 @@
-"""FBGEMM's most common jagged operators in plain ATen, so that serving them needs no FBGEMM."""
+"""Rewrites FBGEMM's most common jagged operators in plain ATen, so that serving them needs no FBGEMM."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""From torch.export's program to the bundle's graph format."""
+"""Converts torch.export's program to the bundle's graph format."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ _CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)
 def lower(
     program: torch.export.ExportedProgram, inputs: list[GraphInput]
 ) -> tuple[Graph, dict[str, torch.Tensor], list[torch.Tensor]]:
-    """The graph without what no output needs, its weights, and a fake tensor for each output."""
+    """Returns the graph without the nodes that no output needs, its weights, and a fake tensor for each output."""
     signature = program.graph_signature
     nodes = list(program.graph.nodes)
     for node in nodes:
@@ -63,7 +63,7 @@ def _asks_for_two(check: Node) -> bool:
 
 
 def _rejoined(node: Node) -> Node | None:
-    """The tensor that a `cat` only puts together again. DLRM does this to all its embeddings."""
+    """If `node` is a `cat` that only undoes a split, returns the tensor that was split. DLRM has such a `cat`."""
     if node.target != aten.cat.default:
         return None
     parts: Any = node.args[0]

@@ -40,9 +40,9 @@ def _children(item: Any) -> list[tuple[str | int, Any]]:
         return list(enumerate(item))
     if dataclasses.is_dataclass(item):
         return [(field.name, getattr(item, field.name)) for field in dataclasses.fields(item)]
-    if hasattr(item, "to_dict"):  # TorchRec's KeyedTensor.
+    if hasattr(item, "to_dict"):  # The item is TorchRec's KeyedTensor.
         return list(item.to_dict().items())
-    if hasattr(item, "to_padded_dense"):  # Its JaggedTensor.
+    if hasattr(item, "to_padded_dense"):  # The item is TorchRec's JaggedTensor.
         return [("values", item.values()), ("lengths", item.lengths())]
     raise ExportError(
         f"The model's forward returns a {type(item).__name__}, which cannot be served. "

@@ -1,4 +1,4 @@
-"""Batches that export makes up from the user's example, to trace the model with and to check it on."""
+"""Export makes up batches from the user's example, to trace the model with and to check the bundle on."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -22,7 +22,7 @@ class Jagged(NamedTuple):
 
 class Sizes(NamedTuple):
     samples: int
-    ids: dict[str, int]  # By feature. Any other has one id for each sample.
+    ids: dict[str, int]  # This counts ids by feature. A feature that is left out has one id for each sample.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Samples:
         return self.tiled(sizes.samples).with_lengths(lengths)
 
     def with_lengths(self, lengths: dict[str, np.ndarray]) -> Self:
-        """The same ids and weights, repeated or cut to fill other bags."""
+        """Returns samples with the same ids and weights, repeated or cut to fill bags of the given lengths."""
         sparse = dict(self.sparse)
         for name, bag_lengths in lengths.items():
             values, _, weights = self.sparse[name]

@@ -31,7 +31,7 @@ _MOST_PROBES = 8
 
 @dataclass(frozen=True)
 class GraphValues:
-    """The graph's inputs, while it is being traced."""
+    """Holds the graph's inputs while the graph is being traced."""
 
     tensors: dict[tuple[InputKind, str], torch.Tensor]
     pooled_columns: dict[str, slice]
@@ -40,7 +40,7 @@ class GraphValues:
         return self.tensors[kind, source]
 
     def pooled(self, first: str, last: str) -> torch.Tensor:
-        """The pooled embeddings from `first` to `last`, side by side."""
+        """Returns the pooled embeddings from `first` to `last`, side by side."""
         matrix = self.tensors["pooled", ""]
         start, stop = self.pooled_columns[first].start, self.pooled_columns[last].stop
         return matrix if stop - start == matrix.shape[1] else matrix[:, start:stop].contiguous()
@@ -73,7 +73,7 @@ def trace_dense(
     embeddings: list[EmbeddingSpec],
     dims: dict[str, int],
 ) -> TracedDense:
-    """`call` runs `model`, which owns the weights, on the graph's inputs. `dims` is by table."""
+    """`call` runs `model`, which holds the weights, on the graph's inputs. `dims` maps each table to its dimension."""
     columns, width = {}, 0
     for embedding in embeddings:
         if embedding.pooling != "none":
@@ -173,11 +173,11 @@ def _check_is_free(
 def _untraced_sizes(
     program: torch.export.ExportedProgram, inputs: list[tuple[InputKind, str]], embeddings: list[EmbeddingSpec]
 ) -> list[Sizes]:
-    """Sizes that break what the trace assumed of them. Most assumptions are harmless, so the check tries these."""
+    """Returns input sizes that break the trace's assumptions. Most are harmless, so the bundle check tries them."""
     by_name = {node.name: node for node in program.graph.nodes}
     fakes = [by_name[cast(str, name)].meta["val"] for name in program.graph_signature.user_inputs]
     feature_of = {embedding.name: embedding.feature for embedding in embeddings}
-    counted: dict[Any, str | None] = {}  # For each symbol, the feature whose ids it counts, or None for samples.
+    counted: dict[Any, str | None] = {}  # A symbol counts one feature's ids, or the samples (None).
     for (kind, source), fake in zip(inputs, fakes, strict=True):
         if isinstance(size := fake.shape[0], torch.SymInt):
             counted[size.node._expr] = None if kind in _BY_SAMPLE else feature_of[source] if kind == "rows" else source
@@ -203,7 +203,7 @@ def _untraced_sizes(
 def _holds(assumed: Any, sizes: dict[Any, int]) -> bool:
     try:
         return bool(assumed.subs(sizes))
-    except ZeroDivisionError:  # Such as too few ids for one bag of a fixed length.
+    except ZeroDivisionError:  # There may be too few ids for one bag of a fixed length.
         return False
 
 
@@ -219,12 +219,12 @@ def _explain(error: Exception, model: torch.nn.Module) -> str:
     paths = {id(module): path for path, module in model.named_modules()}
     place = "the model"
     for frame, line in traceback.walk_tb(error.__traceback__):
-        module = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))  # `self`, by any name.
+        module = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))  # The first argument is `self`.
         if id(module) in paths and frame.f_code.co_name == "forward":
             name = f"module {quoted(paths[id(module)])}" if paths[id(module)] else "the model's forward"
             place = f"{name} ({type(module).__name__}, {frame.f_code.co_filename}:{line})"
     lines = str(error).strip().splitlines() or [""]
-    if "TorchScript interpreter" in lines[0]:  # Its own traceback comes first, and then the cause.
+    if "TorchScript interpreter" in lines[0]:  # TorchScript's traceback comes first, and then the cause.
         place += ", in TorchScript code"
         lines = [line.removeprefix("RuntimeError: ") for line in lines if re.match(r"\w+Error: ", line)] or lines
     reason = lines[0][:300]

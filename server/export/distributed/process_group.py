@@ -1,4 +1,4 @@
-"""The processes that export one model together. They fail together too, and none waits for one that has."""
+"""The ranks of a process group export one model together. If one fails, all of them raise and none hangs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ _TIMEOUT = timedelta(hours=24)
 
 
 class ProcessGroup:
-    """Without a group it is this process alone. Every rank must make the same calls, inside `guard`."""
+    """Wraps a torch.distributed group, or stands for this process alone when there is none.
+
+    Every rank must make the same calls in the same order, inside `reporting_failures`.
+    """
 
     def __init__(self, torch_group: Any = None) -> None:
         self._torch_group = torch_group
@@ -25,7 +28,7 @@ class ProcessGroup:
         self._failed = False
 
     def all_gather(self, value: _T) -> list[_T]:
-        """Every rank's value, by rank. Raises if one of them has failed instead."""
+        """Returns every rank's value, in the order of the ranks. Raises if a rank has reported a failure instead."""
         answers = self._exchange(value, None)
         for rank, (_, failure) in enumerate(answers):
             if failure is not None:
@@ -38,7 +41,7 @@ class ProcessGroup:
             raise ExportError(f"The ranks differ in {what}. Call export with the same arguments on all of them.")
 
     def gather(self, value: _T) -> list[_T]:
-        """Every rank's value on the leader, and nothing on the others."""
+        """Returns every rank's value on the leader, and an empty list on the other ranks."""
         if self._torch_group is None:
             return [value]
         self.all_gather(None)
@@ -49,7 +52,7 @@ class ProcessGroup:
 
     @contextlib.contextmanager
     def reporting_failures(self) -> Iterator[None]:
-        """Tells the others of a failure here. They hear of it in their next `share`."""
+        """Reports an exception on this rank to the other ranks, which raise in their next `all_gather`."""
         try:
             yield
         except Exception as error:
@@ -77,7 +80,11 @@ class ProcessGroup:
 
 @contextlib.contextmanager
 def export_group(training_group: Any) -> Iterator[ProcessGroup]:
-    """The whole job gets a group of its own, as the training group's timeout is too short for writing tables."""
+    """Yields the ranks that export together.
+
+    If they are the whole job, they get a new group, because the training group's timeout is too short for writing
+    tables.
+    """
     with contextlib.ExitStack() as stack:
         group = training_group if training_group is not None and training_group.size() > 1 else None
         if group is not None and group.size() == dist.get_world_size():

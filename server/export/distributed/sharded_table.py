@@ -1,4 +1,4 @@
-"""A float table whose shards lie in several processes. Each writes its own, and none is sent whole."""
+"""Reads a float table that is sharded over several ranks. Each rank writes its shards, and no shard is sent."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,11 @@ from .process_group import ProcessGroup
 
 
 class _RemoteShard:
-    """Another rank's shard. It answers with the rows' extremes while writing, and with fetched rows after."""
+    """Stands in for a shard on another rank.
+
+    While tables are written, it returns each row's least and greatest value. Afterwards it notes which rows are asked
+    for, and returns them once `fetch_asked_rows` has run.
+    """
 
     def __init__(self, area: Rectangle) -> None:
         self.shape = (area.rows, area.columns)
@@ -38,7 +42,7 @@ class ShardedRows(FloatRows):
         self._rank_of: dict[Rectangle, int] = {}
         for rank, areas in enumerate(group.all_gather([area for area in held if area.rows])):
             for area in areas:
-                self._rank_of.setdefault(area, rank)  # Of replicas, the first is written.
+                self._rank_of.setdefault(area, rank)  # The lowest rank that has a replica writes it.
         self._local = {area: held[area] for area, rank in self._rank_of.items() if rank == group.rank}
         self._remote = {area: _RemoteShard(area) for area in self._rank_of if area not in self._local}
         shards = [TensorShard((a.first_row, a.first_column), data) for a, data in (self._local | self._remote).items()]
@@ -54,9 +58,9 @@ class ShardedRows(FloatRows):
         return min(ranks, default=0)
 
     def share_extremes(self, scratch: Path) -> None:
-        """A row's scale and bias come from its least and greatest value, in whichever column shard they are.
+        """Passes each row's least and greatest value between the ranks that hold its column shards.
 
-        So ranks pass each other those two numbers, and the bytes are those of the unsharded table.
+        A row's scale and bias come from those two numbers, so the written bytes equal those of the unsharded table.
         """
         for index, area in enumerate(self._rank_of):
             path = scratch.with_name(f"{scratch.name}-{index}")

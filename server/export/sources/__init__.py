@@ -1,1 +1,1 @@
-"""Where a table's rows come from: arrays, Parquet files and checkpoints."""
+"""Reads a table's rows from arrays, Parquet files and checkpoints."""

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, under the keys that the model has for them."""
+"""Finds a checkpoint's tensors by the keys that the model has for them."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ from .checkpoint_files import open_checkpoint
 from .sharded_tensor import read_all
 from .stored_tensor import UnusableTensor
 
-# What wrappers put into keys, at any depth. A prefix, such as "module." or "model.", is worked out instead.
+# Wrapper modules put these parts into saved keys, at any depth. `_align` works out prefixes such as "module.".
 _WRAPPERS = {"_dmp_wrapped_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 # A quantized collection is one module, where its float original is a wrapper around another.
 _WRAPPERS |= {"_embedding_module", "_embedding_bag_collection"}
@@ -40,7 +40,7 @@ class Checkpoint:
         self._dropped, self._added = self._align([_parts(key) for key in model_keys])
 
     def find(self, key: str) -> Any:
-        """A handle, or None. Of weights that the model ties, the checkpoint needs just one name."""
+        """Returns the key's handle, or None. The checkpoint needs only one of the names of weights that are tied."""
         names = [_parts(key), *self._ties.get(_parts(key), ())]
         found = [self._tensors.get(self._added + name[self._dropped :]) for name in names]
         found = sorted(
@@ -81,7 +81,7 @@ class Checkpoint:
         )
 
     def _align(self, wanted: list[Key]) -> tuple[int, Key]:
-        """How many parts to drop from the front of the model's keys, and which to add, to find most of them."""
+        """Returns how many leading parts to drop from the model's keys, and which to add, so that most keys match."""
         by_last: dict[str, list[Key]] = defaultdict(list)
         for key in self._tensors:
             by_last[key[-1]].append(key)
@@ -91,12 +91,12 @@ class Checkpoint:
             for key in wanted:
                 ending = key[dropped:]
                 for stored in by_last[key[-1]]:
-                    # A table's "weight" alone says nothing of whose it is.
+                    # A match needs three parts, because "weight" alone does not say which table it belongs to.
                     if stored[-len(ending) :] == ending and len(ending) >= min(3, len(key)):
                         found[dropped, stored[: -len(ending)]].add(stored)
         if not found:
             return 0, ()
-        # The most keys, then the longest match, then an exact one.
+        # The alignment that finds the most keys wins. Ties go to the longest match, and then to an exact one.
         rank = {way: (-len(keys), way[0], bool(way[1])) for way, keys in found.items()}
         best = [way for way in found if rank[way] == min(rank.values())]
         if len(best) > 1:
@@ -113,7 +113,7 @@ def _parts(key: str) -> Key:
 
 
 def _ties(model: torch.nn.Module) -> dict[Key, list[Key]]:
-    """For each parameter and buffer, all the names of the same values. That includes tables, and the meta device."""
+    """Maps each parameter and buffer to all the names of the same values, even for tables and on the meta device."""
     names: dict[object, list[Key]] = defaultdict(list)
     for path, module in torch.nn.Module.named_modules(model, remove_duplicate=False):
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:

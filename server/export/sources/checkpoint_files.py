@@ -40,7 +40,10 @@ _METADATA_MODULES = ("torch", "torch.distributed.checkpoint.metadata", "torch.di
 
 
 def open_checkpoint(path: Path) -> dict[str, Any]:
-    """A handle with `shape`, `dtype` and `narrow` for each key, or an `UnusableTensor`. A scalar's shape is (1,)."""
+    """Maps each key to a handle with `shape`, `dtype` and `narrow`, or to an `UnusableTensor`.
+
+    A scalar gets the shape (1,).
+    """
     if not path.exists():
         raise ExportError(f"The checkpoint {path} does not exist. Give {_KINDS}.")
     try:
@@ -116,7 +119,7 @@ def _distributed(folder: Path, indexes: list[Path]) -> dict[str, Any]:
 
 
 class _Chunk:
-    """One shard of a distributed checkpoint: a torch.save archive in a rank's file. It is opened on first use."""
+    """A shard of a distributed checkpoint is a torch.save archive in a rank's file. It is opened on first use."""
 
     def __init__(self, folder: Path, place: Any, shape: tuple[int, ...]) -> None:
         self._path, self._place, self.shape = folder / place.relative_path, place, shape

@@ -1,4 +1,4 @@
-"""The source of a virtual table: rows, and an id for each."""
+"""Reads the source of a virtual table, which has an id for each row."""
 
 import time
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _POLICIES = {
     "FeatureScoreBased": "feature_score",
     "No": "none",
 }
-# For each of our fields, TorchRec's names for it. The first one that is set counts.
+# This maps each field of EvictionSpec to TorchRec's names for it. The first name that is set counts.
 _PARAMETERS = {
     "threshold": ("inference_eviction_feature_score_threshold", "inference_eviction_threshold", "eviction_threshold"),
     "decay_rate": ("decay_rate",),
@@ -71,7 +71,10 @@ class KeyedRows:
         return self._weights.take(rows, dtype)
 
     def records(self, first: int, count: int, dtype: RowType) -> np.ndarray:
-        """A row without a time was written now, and one without a score once."""
+        """Returns the rows as stored records.
+
+        A missing timestamp becomes the time of the export, and a missing score 1.
+        """
         times = self._now if self._times is None else _part(self._times, first, count)
         scores = 1.0 if self._scores is None else _part(self._scores, first, count)
         if np.asarray(times).dtype.kind == "M":
@@ -85,7 +88,10 @@ class KeyedRows:
         return records_of(self.read(first, count, dtype), ids, np.where(times, times, self._now), scores)
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """For distinct ids in order, their rows, or -1. It reads all of the table's ids."""
+        """Returns the row of each of the sorted, distinct `ids`, or -1 if it has none.
+
+        This reads all the table's ids.
+        """
         rows, times_found = np.full(len(ids), -1), np.zeros(len(ids), np.int64)
         for first, count in row_ranges(0, self.rows if len(ids) else 0, 1):
             stored = self._as_ids(_part(self._ids, first, count))
@@ -123,7 +129,7 @@ def _part(column: Any, first: int, count: int) -> np.ndarray:
 
 
 def eviction_spec(table: str, policy: Any) -> EvictionSpec | None:
-    """From one of TorchRec's policy objects, or a dict with its `kind` and the same parameters."""
+    """Converts one of TorchRec's policy objects, or a dict with a `kind` and the same parameters."""
     if policy is None:
         return None
     what = f"The eviction policy of table {quoted(table)}"

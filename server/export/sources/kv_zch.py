@@ -16,7 +16,7 @@ _SAMPLED_ROWS = 64
 
 
 class _Derived:
-    """A handle of what `change` makes of another's rows."""
+    """This handle applies `change` to the rows that it reads from another handle."""
 
     def __init__(self, source: Any, shape: tuple[int, ...], change: Callable[[torch.Tensor], Any]) -> None:
         self._source, self._change = source, change
@@ -27,7 +27,10 @@ class _Derived:
 
 
 def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, policy: Any) -> dict[str, Any]:
-    """`weights`, `ids`, `timestamps` and `scores`. `find` gives `weight`, `weight_id`, `bucket`, `metadata` or None."""
+    """Returns handles for `weights` and `ids`, and for `timestamps` and `scores` if the state has them.
+
+    `find` takes "weight", "weight_id", "bucket" or "metadata", and returns that tensor or None.
+    """
     weight, ids, buckets, metadata = (_handle(find(key)) for key in ("weight", "weight_id", "bucket", "metadata"))
     what = f"The state of table {quoted(table)}"
     if weight is None or ids is None or len(weight.shape) != 2 or ids.shape[0] != weight.shape[0]:
@@ -64,7 +67,7 @@ def kv_zch_columns(table: str, find: Callable[[str], Any], dim: int | None, poli
     score_type = np.float32 if spec and spec.kind == "feature_score" else np.uint32
 
     def words(part: torch.Tensor) -> np.ndarray:
-        """The header's last two: a timestamp, and a count or a score below the bit that marks a row as used."""
+        """Returns each header's last two words: a timestamp, and a count or score whose top bit marks a used row."""
         last_words = part[:, first // 2 : first] if first else part.reshape(-1, 1)
         return last_words.contiguous().view(torch.uint8).numpy().view(np.uint32)
 
@@ -85,9 +88,10 @@ def _handle(value: Any) -> Any:
 
 
 def _header_columns(weight: Any, ids: Any) -> int:
-    """A header begins with the row's key in its backend: the id, plus an offset for each table and rank.
+    """Returns how many leading columns of `weight` are a row header, or 0 if the rows have none.
 
-    No trained weights follow the ids like that by chance, unless all are zero.
+    A header begins with the row's key in its backend: the id, plus an offset for each table and rank. No trained
+    weights follow the ids like that by chance, unless all are zero.
     """
     count = min(_SAMPLED_ROWS, weight.shape[0])
     if not count:

@@ -1,4 +1,4 @@
-"""Columns of Parquet files as handles, read a batch at a time."""
+"""Reads a column of Parquet files through a handle, a batch at a time."""
 
 import bisect
 import itertools
@@ -17,10 +17,10 @@ _BATCH_ROWS = 8192
 
 
 class ParquetColumn:
-    """Of files, or of folders of them. Reading in order is cheap, and going back costs a row group."""
+    """Reads a column of files or folders. Reading in order is cheap, and going back rereads a row group."""
 
-    _held: np.ndarray  # The last batch read,
-    _at: int  # and its first row.
+    _held: np.ndarray  # This is the last batch that was read.
+    _at: int  # This is the number of that batch's first row.
 
     def __init__(self, path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], name: str) -> None:
         roots = [Path(given).expanduser() for given in ([path] if isinstance(path, str | os.PathLike) else path)]
@@ -68,7 +68,7 @@ class ParquetColumn:
                 raise ExportError(f"{path} is damaged: {error}. Write or copy it again.") from None
 
     def _as_numpy(self, array: Any) -> np.ndarray:
-        if isinstance(array, pa.ExtensionArray):  # Tensor columns, as Ray and Hugging Face write them.
+        if isinstance(array, pa.ExtensionArray):  # Ray and Hugging Face write tensor columns as extension arrays.
             array = array.storage
         values, shape = array, (len(array),)
         if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) and not array.null_count:
@@ -89,7 +89,11 @@ class ParquetColumn:
 
 
 def _files_in(root: Path) -> list[Path]:
-    """Spark and its kin hide markers, checksums and the parts of failed tasks. `_key=value` is a partition."""
+    """Lists the data files under `root`.
+
+    Spark starts the names of markers, checksums and failed tasks' parts with "." or "_", so those are skipped. A name
+    such as `_key=value` is a partition, and is kept.
+    """
     if not root.is_dir():
         return [root]
     if (root / "_delta_log").is_dir():

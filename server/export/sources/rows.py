@@ -1,4 +1,4 @@
-"""Where a table's rows come from. They are read a range at a time, so no table has to fit in memory."""
+"""A row source reads a table a range of rows at a time, so no table has to fit in memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -21,13 +21,13 @@ def row_ranges(first: int, count: int, dim: int) -> Iterator[tuple[int, int]]:
 class RowSource(Protocol):
     rows: int
     dim: int
-    fixed_dtype: RowType | None  # Set when the rows are quantized already.
+    fixed_dtype: RowType | None  # This is set when the rows are quantized already.
 
     def read(self, first: int, count: int, dtype: RowType) -> np.ndarray:
-        """Encoded rows: uint8 `[count, row_bytes]`."""
+        """Returns a range of encoded rows, as uint8 of the shape `[count, row_bytes]`."""
 
     def take(self, rows: np.ndarray, dtype: RowType) -> np.ndarray:
-        """The same for distinct rows in order."""
+        """Returns the encoded rows with the given numbers, which must be sorted and distinct."""
 
 
 def _in_runs(source: RowSource, rows: np.ndarray, dtype: RowType) -> np.ndarray:
@@ -36,7 +36,7 @@ def _in_runs(source: RowSource, rows: np.ndarray, dtype: RowType) -> np.ndarray:
 
 
 class FloatRows:
-    """An array, a tensor, or any handle with `shape`, `dtype` and `narrow(0, first, count)`."""
+    """Reads floats from an array, a tensor, or any handle with `shape`, `dtype` and `narrow(0, first, count)`."""
 
     fixed_dtype: RowType | None = None
 
@@ -82,7 +82,7 @@ class FloatRows:
 
 
 class QuantizedRows:
-    """Tensors or handles whose bytes, side by side, are encoded rows. Padding may follow them."""
+    """Reads encoded rows from tensors or handles whose bytes lie side by side. Padding after a row is dropped."""
 
     def __init__(self, parts: Sequence[Any], dtype: RowType, dim: int) -> None:
         self._parts = parts

@@ -1,4 +1,4 @@
-"""A tensor that exists only as pieces: the shards of a live table, or the chunks of a checkpoint."""
+"""Reads a tensor that exists only in pieces: the shards of a live table, or the chunks of a checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from ...errors import ExportError
 
 class TensorShard(NamedTuple):
     offsets: tuple[int, ...]
-    data: Any  # A tensor, or a handle with `shape`, `dtype` and `narrow`.
+    data: Any  # This is a tensor, or a handle with `shape`, `dtype` and `narrow`.
 
 
 class ShardedHandle:
-    """A handle like its tiles. `narrow` reads only the rows that are asked for."""
+    """Joins shards into one handle. `narrow` reads only the rows that are asked for."""
 
     def __init__(self, what: str, shape: Sequence[int], dtype: torch.dtype, shards: Sequence[TensorShard]) -> None:
         self.shape, self.dtype = tuple(shape), dtype
@@ -44,5 +44,5 @@ class ShardedHandle:
 
 
 def read_all(handle: Any) -> torch.Tensor:
-    """All of a handle's values, on the CPU."""
+    """Returns all of a handle's values as a tensor on the CPU."""
     return torch.as_tensor(handle.narrow(0, 0, handle.shape[0])).detach().cpu()

@@ -1,4 +1,4 @@
-"""Handles on the tensors in a checkpoint's files."""
+"""Reads tensors from a checkpoint's files through handles, a range of rows at a time."""
 
 import math
 from pathlib import Path
@@ -10,13 +10,13 @@ from ...errors import ExportError
 
 
 class UnusableTensor(NamedTuple):
-    """One that export cannot read, such as an optimizer's sparse state. It is an error only if the model needs it."""
+    """Marks a tensor that export cannot read, such as sparse optimizer state. Only using it is an error."""
 
     fault: str
 
 
 class StoredTensor:
-    """A handle on a tensor in a file. It is read, not mapped, so the file may be larger than memory."""
+    """Reads a tensor from a file without mapping it, so the file may be larger than memory."""
 
     def __init__(self, path: Path, offset: int, like: torch.Tensor) -> None:
         self._path, self._offset = path, offset + int(like.storage_offset()) * like.element_size()

@@ -1,4 +1,4 @@
-"""The tensors of a file from `torch.save`, through PyTorch's safe loader. They stay on disk where that is possible."""
+"""Opens a `torch.save` file with PyTorch's safe loader. Its tensors stay on disk where that is possible."""
 
 import contextlib
 import io
@@ -29,12 +29,12 @@ _SAFE_PROTOCOLS = (2, 3)
 
 
 def is_torch_save(start: bytes) -> bool:
-    """By a file's first 16 bytes."""
+    """Tells from a file's first 16 bytes whether `torch.save` wrote it."""
     return start.startswith(_ZIP) or bool(_OLD_FORMAT.match(start))
 
 
 def read_torch_save(path: Path, start: int, size_bytes: int) -> dict[str, Any]:
-    """A handle for each tensor of the archive that lies at `start` in the file."""
+    """Returns a handle for each tensor of the archive that lies at `start` in the file."""
     with path.open("rb") as file, torch.serialization.safe_globals([UInt2Tensor, UInt4Tensor]):
         window: Any = _Window(file.fileno(), start, size_bytes)
         if _OLD_FORMAT.match(head := window.read(16)):
@@ -45,8 +45,9 @@ def read_torch_save(path: Path, start: int, size_bytes: int) -> dict[str, Any]:
         if not is_plain:
             return _read_whole(path, window, protocol, "is compressed, or has another byte order")
 
-        # Loading to "meta" works offsets out as torch.save lays them, which a file that was packed again belies.
-        with contextlib.suppress(NotImplementedError):  # Quantized and nested tensors cannot be there.
+        # Loading to "meta" computes the offsets that torch.save would use. They are wrong for a file that was zipped
+        # again, so they are compared with the archive's.
+        with contextlib.suppress(NotImplementedError):  # Quantized and nested tensors cannot load to "meta".
             tensors = _load(path, window, protocol, map_location="meta")
             if all(
                 _offset(tensor) in offsets and not tensor.is_neg()
@@ -62,7 +63,7 @@ def read_torch_save(path: Path, start: int, size_bytes: int) -> dict[str, Any]:
 
 
 def _survey(window: Any) -> tuple[int, set[int], bool]:
-    """The pickle's protocol, where the storages start, and whether their bytes can be used as they lie."""
+    """Returns the pickle's protocol, the storages' offsets, and whether their bytes can be read as they are."""
     with zipfile.ZipFile(window) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         with archive.open(entries["data.pkl"]) as pickled:
@@ -114,7 +115,7 @@ def _unusable(path: Path, key: str, tensor: torch.Tensor, on_disk: bool) -> Unus
 
 
 def _fault(tensor: torch.Tensor, on_disk: bool) -> str | None:
-    """Why export could not take its values. That is no matter unless the model needs them."""
+    """Returns why export cannot read the tensor's values, or None if it can."""
     if tensor.is_quantized:
         return "is quantized by PyTorch. Save the float model"
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -140,7 +141,7 @@ def _flatten(item: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, torch.Tens
 
 
 class _Window(io.RawIOBase):
-    """Part of a file, as a file."""
+    """Presents a range of a file's bytes as a file."""
 
     def __init__(self, fd: int, start: int, size_bytes: int) -> None:
         self._fd, self._start, self._size, self._place = fd, start, size_bytes, 0

@@ -1,1 +1,1 @@
-"""Reads TorchRec's modules. Nothing else imports TorchRec."""
+"""Reads TorchRec's modules. Their private fields are reached only through `internals`."""

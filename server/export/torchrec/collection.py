@@ -1,4 +1,4 @@
-"""TorchRec's embedding collections: finding them in a model, and what they hold and return."""
+"""Finds TorchRec's embedding collections in a model, and describes what they hold and return."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -65,9 +65,9 @@ _REFUSED: dict[Any, str] = {
 
 @dataclass(frozen=True)
 class FeatureUse:
-    """One feature looked up in one table of a collection."""
+    """Describes the lookup of one feature in one table of a collection."""
 
-    key: str  # Its name in the collection's output.
+    key: str  # This is the lookup's name in the collection's output.
     feature: str
     table: str
     pooling: Pooling
@@ -87,12 +87,12 @@ class Collection:
         self.pooled = internals.is_pooled(self.inner)
         self.quantized = isinstance(self.inner, _QUANTIZED)
         self.sharded = isinstance(self.inner, ShardedModule)
-        # By the request's weights, which feature processors replace.
+        # `weighted` means that the request's weights apply. Feature processors replace those weights.
         self.weighted = self.pooled and internals.is_weighted(self.inner) and self.processors is None
         self._refuse_changed_behaviour()
 
         configs = internals.table_configs(self.inner)
-        if self.quantized:  # It regroups its tables, and its outputs with them.
+        if self.quantized:  # A quantized collection regroups its tables, and its outputs with them.
             groups = [config.pooling if self.pooled else config.data_type for config in configs]
             configs = [configs[i] for i in sorted(range(len(configs)), key=lambda i: groups.index(groups[i]))]
         self.configs = {config.name: config for config in configs}
@@ -153,7 +153,7 @@ class Collection:
 
 
 class _RemappedIds:
-    """The second result of a managed-collision collection. Most models drop it, and the others are refused."""
+    """Stands in for a managed-collision collection's second result, and refuses a model that uses it."""
 
     def __init__(self, title: str) -> None:
         self._title = title
@@ -168,23 +168,23 @@ class _RemappedIds:
 
 
 def runs_only_torchrec(module: Any) -> bool:
-    """Whether calling the module runs TorchRec's code and no other."""
+    """Tells whether calling the module runs TorchRec's code and no other."""
     customized = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return not customized and type(module).forward.__module__.startswith("torchrec.")
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside DistributedModelParallel, DistributedDataParallel and torch.compile."""
+    """Returns the module inside DistributedModelParallel, DistributedDataParallel and torch.compile."""
     if isinstance(module, DistributedModelParallel):
         return unwrapped(internals.wrapped_model(module))
     if isinstance(module, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    compiled = dict(module._modules.items()).get("_orig_mod")  # A TorchScript module's is no dict.
+    compiled = dict(module._modules.items()).get("_orig_mod")  # In TorchScript, `_modules` is not a dict.
     return module if compiled is None else unwrapped(compiled)
 
 
 def walk(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """The modules down to the collections, parents first. A wrapper has the path of what it wraps."""
+    """Yields the modules down to the collections, parents first. A wrapper has the path of what it wraps."""
     yield path, module
     if (inner := unwrapped(module)) is not module:
         yield from walk(inner, path)
@@ -194,7 +194,7 @@ def walk(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.n
 
 
 def training_group(model: torch.nn.Module) -> Any:
-    """The process group that the model's tables are sharded over, if they are."""
+    """Returns the process group that the model's tables are sharded over, or None if they are not sharded."""
     for _, module in walk(model):
         if isinstance(module, ShardedModule) and not isinstance(module, _QUANTIZED):
             return internals.process_group(module)

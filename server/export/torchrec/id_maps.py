@@ -1,4 +1,4 @@
-"""Managed-collision modules and pruning, as arrays that a server can remap ids with."""
+"""Turns managed-collision modules and pruning into arrays that a server can remap ids with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _MAX_ID = 2**63 - 1
 class IdMap:
     spec: RemapSpec
     parts: dict[str, np.ndarray]
-    # The same mapping by TorchRec's own code, where it has any, to check the bundle with.
+    # `reference` does the same mapping with TorchRec's code, where there is any, so that the bundle can be checked.
     reference: Callable[[np.ndarray], np.ndarray]
 
 
@@ -69,7 +69,7 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
 
 
 def _kernel_remapping(collection: Collection, table: str) -> torch.Tensor | None:
-    """The remapping that was set on a quantized collection's FBGEMM kernel."""
+    """Returns the remapping that was set on a quantized collection's FBGEMM kernel, if any."""
     for kernel in internals.kernels(collection.module) if collection.quantized and not collection.sharded else ():
         names = [spec[0] for spec in kernel.embedding_specs]
         if table not in names:
@@ -105,7 +105,7 @@ def _mch(key: str, raw_ids: torch.Tensor, slots: torch.Tensor) -> IdMap:
         bag = JaggedTensor(torch.tensor(ids, dtype=torch.int64), lengths=torch.tensor([len(ids)]))
         return internals.mch_remap({key: bag}, raw_ids, slots, last_row)[key].values().numpy()
 
-    # Free slots hold the largest id. The first of them stays, as that id finds it.
+    # Free slots hold the largest id. The first free slot is kept, because a lookup of that id finds it.
     used = int(torch.searchsorted(raw_ids, _MAX_ID)) + 1
     parts = {"ids": raw_ids[:used].numpy(), "rows": slots[:used].numpy()}
     return IdMap(RemapSpec(kind="sorted", key=key, default_row=last_row), parts, reference)
@@ -138,7 +138,7 @@ def _hash_zch(key: str, module: Any, settings: internals.HashZchSettings, identi
         )
         return np.where(valid, found.numpy(), -1)
 
-    # An empty slot holds -1, and that id does find it.
+    # An empty slot holds -1, and a lookup of the id -1 finds such a slot, so -1 counts as a stored id.
     stored = identities.numpy()
     if divides:
         bucket = np.repeat(np.arange(buckets), sizes.numpy())

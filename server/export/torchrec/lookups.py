@@ -1,4 +1,4 @@
-"""What the server looks up for a TorchRec model, and the same lookups done without the bundle."""
+"""Describes what the server looks up for a TorchRec model, and does the same lookups without the bundle."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ class Lookups:
                 position_weights=key,
                 remap=remap.spec if remap else None,
             )
-        # These collections can answer for themselves, which checks how their rows were read as well.
+        # A runnable collection is called itself as the reference, which also checks how export has read its rows.
         changed = {key[0] for key, remap in self._id_maps.items() if remap} | {c for c in collections if c.processors}
         self._runnable = {
             c

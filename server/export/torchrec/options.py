@@ -1,4 +1,4 @@
-"""Each table's options: those given to `export`, and else those that its sharded module was built with."""
+"""Settles each table's options. Arguments of `export` go before what a sharded module was built with."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -63,7 +63,7 @@ class TableOptions:
         return dataclasses.replace(plan, fixed=bool(named))
 
     def _by_table(self, plan: ShardingPlan, found: list[Collection]) -> dict[str, Any]:
-        """The plan may be for a wrapper of the model, or for a part of it, so its paths only break ties."""
+        """Keys a plan by table. It may be for a wrapper or a part of the model, so its module paths only break ties."""
         by_table = {}
         for path, tables in plan.plan.items():
             for table, sharding in tables.items():
@@ -77,7 +77,7 @@ class TableOptions:
                         "several of that name elsewhere. Make the plan for the model that is exported."
                     )
                 if not owners:
-                    by_table[table] = sharding  # To be refused with the other unknown names.
+                    by_table[table] = sharding  # `check_table_names` refuses it with the other unknown names.
                 elif name := self.names.get((owners[0], table)):
                     by_table[name] = sharding
         return by_table
@@ -93,8 +93,11 @@ def _module_sharding(collection: Collection, table: str) -> Any:
 
 
 def _shards(sharding: Any, source: RowSource, unpruned_rows: int) -> tuple[Any, Any]:
-    """A TorchRec ParameterSharding as rectangles, and their storages. Where training kept a table says little."""
-    if sharding.sharding_spec is None:  # Data-parallel.
+    """Converts a TorchRec ParameterSharding to rectangles and their storages.
+
+    Where training kept a table says little about serving, so most shards go to "cpu".
+    """
+    if sharding.sharding_spec is None:  # The table is data-parallel, so it has no shards.
         return None, "cpu"
     areas, storages = [], []
     by_rows_only = not any(shard.shard_offsets[1] for shard in sharding.sharding_spec.shards)

@@ -1,4 +1,4 @@
-"""Feature processors. Those that weigh each id by its place in the bag become an array for each feature."""
+"""Turns feature processors that weigh each id by its position in the bag into an array for each feature."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from .weights import Weights
 
 
 def position_weights(collection: Collection, feature: str, weights: Weights) -> np.ndarray | None:
-    """None for a feature that has no processor, whose ids all weigh 1."""
+    """Returns the weight of each position, or None if the feature has no processor and so all its ids weigh 1."""
     processor = collection.processors
     if isinstance(processor, FeatureProcessorDictWrapper) and runs_only_torchrec(processor):
         processor = internals.processors_by_feature(processor)

@@ -1,4 +1,4 @@
-"""How a TorchRec model is called: where in its arguments the dense tensors and the features are."""
+"""Finds the dense tensors and the features in a TorchRec model's arguments, and calls the model with others."""
 
 import copy
 import inspect
@@ -61,7 +61,7 @@ class Signature:
 
 
 def bags_of(feature: Any) -> Jagged:
-    """A JaggedTensor of ids, as arrays."""
+    """Converts a JaggedTensor of ids to arrays."""
     weights = feature.weights_or_none()
     return Jagged(
         as_array(feature.values(), ""),
@@ -87,7 +87,7 @@ def _bind(forward: inspect.Signature, example: Any) -> Any:
 
 
 def _map_leaves(item: Any, path: Path, replace: Callable[[Path, Any], Any]) -> Any:
-    """A copy of nested containers and batch objects, with other leaves. Anything else is a constant."""
+    """Copies nested containers and batch objects, and replaces their leaves. Anything else is kept as a constant."""
     if isinstance(item, torch.Tensor | KeyedJaggedTensor):
         if (item if isinstance(item, torch.Tensor) else item.values()).is_meta:
             raise ExportError(

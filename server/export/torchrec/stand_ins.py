@@ -1,4 +1,4 @@
-"""Copies of a model in which functions stand in for the collections. The user's model is never touched."""
+"""Copies a model, with functions standing in for its collections. The user's model is never changed."""
 
 import copy
 from collections.abc import Callable
@@ -41,7 +41,7 @@ class _StandIn(torch.nn.Module):
 
 
 class DenseCopy:
-    """The model without its tables, in eval mode, on the CPU. `lookup` answers for the collections."""
+    """Holds a copy of the model without its tables, in eval mode on the CPU. `lookup` answers for the collections."""
 
     def __init__(self, model: torch.nn.Module, collections: list[Collection]) -> None:
         self.lookup: Lookup

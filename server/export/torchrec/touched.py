@@ -15,15 +15,16 @@ from .weights import local_shards, weights_of
 class Touched(NamedTuple):
     table: str
     ids: torch.Tensor
-    rows: torch.Tensor  # On the model's device.
+    rows: torch.Tensor  # The rows are on the model's device.
     lookups: torch.Tensor
 
 
 class TouchedRows:
-    """A row counts as changed once a forward pass with gradients has looked it up. Each rank sees its own shards.
+    """A row counts as changed once a forward pass with gradients has looked it up. Each rank sees only its shards.
 
-    A sharded collection reports through the hook that TorchRec's ModelDeltaTracker uses. That tracker
-    itself follows only one table of a feature, and no unsharded model. One that is there keeps working.
+    A sharded collection reports through the hook that TorchRec's ModelDeltaTracker uses. That tracker is not used here,
+    because it follows only one table of a feature, and no unsharded model. A tracker that is already attached keeps
+    working.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -35,13 +36,13 @@ class TouchedRows:
         self._undo: list[Any] = []
         for collection in self._collections:
             _check(collection)
-        # They are views of the weights, which training changes in place.
+        # The shards are views of the weights, which training changes in place.
         self._shards = {key: [t for t in local_shards(weights_of(*key)) if len(t.data)] for key in self.names}
         for collection in self._collections:
             self._watch(collection)
 
     def rows(self) -> Iterator[Touched]:
-        """Those looked up since `forget`, as they are now. With ranks, all of them must call it."""
+        """Yields the current values of the rows looked up since `forget`. Every rank must make this call."""
         for (collection, table), name in self.names.items():
             shards = self._shards[collection, table]
             looked_up = self._seen[collection, table]
@@ -76,7 +77,7 @@ class TouchedRows:
                         self._seen[collection, use.table].append(given[use.feature].values().detach().clone())
 
         if not collection.sharded:
-            # On the tables, since export refuses a collection that has hooks.
+            # The hooks go on the tables, because export refuses a collection that has hooks.
             for table, bag in (module.embedding_bags if collection.pooled else module.embeddings).items():
                 self._undo.append(
                     bag.register_forward_pre_hook(self._noter(collection, table), with_kwargs=True).remove

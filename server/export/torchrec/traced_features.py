@@ -1,4 +1,4 @@
-"""A KeyedJaggedTensor for tracing. Each feature is its own graph input, so no size depends on data."""
+"""Stands in for a KeyedJaggedTensor in a trace. Each feature is a graph input, so no size depends on data."""
 
 import itertools
 from typing import Any

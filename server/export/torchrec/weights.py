@@ -1,4 +1,4 @@
-"""Where a collection's values are: in the module itself, spread over ranks, or in a checkpoint."""
+"""Reads a collection's values from the module itself, from its shards on several ranks, or from a checkpoint."""
 
 from functools import cache
 from typing import Any
@@ -42,7 +42,7 @@ class Weights:
         return ShardedRows(table, shape, shards, rows or shape[0], self._group)
 
     def tensor(self, collection: Collection, module: Any, name: str) -> torch.Tensor | None:
-        """A parameter or buffer of a module inside a collection. Of a sharded one, only the leader gets it."""
+        """Returns a parameter or buffer of a module inside a collection. Only the leader gets a sharded one."""
         path = next(path for path, inner in torch.nn.Module.named_modules(collection.module) if inner is module)
         key, value = _joined(collection.path, path, name), getattr(module, name)
         if self._checkpoint:
@@ -65,7 +65,7 @@ class Weights:
 
 
 def weights_of(collection: Collection, table: str) -> Any:
-    """Of a float collection, sharded or not."""
+    """Returns a table's weights from a float collection, which may be sharded."""
     if collection.sharded:
         return collection.inner.state_dict()[f"{_tables_attribute(collection)}.{table}.weight"]
     return getattr(collection.inner, _tables_attribute(collection))[table].weight

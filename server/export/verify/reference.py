@@ -1,4 +1,4 @@
-"""Embeddings computed the slow and obvious way, straight from a table's source."""
+"""Computes embeddings the slow and obvious way, straight from a table's source."""
 
 import numpy as np
 import torch

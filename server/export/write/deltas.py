@@ -1,4 +1,4 @@
-"""Delta versions: links to the files of an earlier version, and the rows that have changed since."""
+"""Writes a delta version, which links to the files of an earlier version and adds the rows that have changed."""
 
 import contextlib
 import numbers
@@ -24,7 +24,7 @@ from .staging import Staging
 
 
 class Lineage(NamedTuple):
-    """What a version follows from."""
+    """Names the version that a new one builds on, the ids that have changed, and the last update that it contains."""
 
     base: Bundle | None = None
     changed: Mapping[str, Any] = {}
@@ -54,7 +54,7 @@ def lineage_of(path: str | os.PathLike[str], base: Any, changed: Any, update_seq
 
 
 def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed: Mapping[str, Any]) -> list[TableSpec]:
-    """The tables keep the base's shards and storage."""
+    """Writes the changed rows of each table. The tables keep the base's shards and storage."""
     check_table_names("changed", changed, [plan.name for plan in plans])
     tables = []
     for plan in plans:
@@ -71,7 +71,7 @@ def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed
 def _distinct_ids(table: str, given: Any) -> np.ndarray:
     if isinstance(given, Set):
         given = list(given)
-    elif tuple(getattr(given, "shape", ()))[1:] == (1,):  # As `weight_id` is.
+    elif tuple(getattr(given, "shape", ()))[1:] == (1,):  # TorchRec's `weight_id` has the shape [rows, 1].
         given = as_array(given, "The changed ids")[:, 0]
     try:
         return np.unique(as_integers(given, f"The changed ids of table {quoted(table)}")).astype(np.int64)
@@ -97,14 +97,14 @@ def _base_of(plan: TablePlan, base: Bundle) -> TableSpec:
 
 
 def _write_delta(staging: Staging, plan: TablePlan, table: TableSpec, ids: np.ndarray) -> DeltaSpec:
-    """An id that a virtual table no longer has is deleted."""
+    """Writes the rows of `ids`. An id that a virtual table's source no longer has is recorded as deleted."""
     rows = plan.source.rows_of(ids) if isinstance(plan.source, KeyedRows) else ids
     if not table.virtual and not 0 <= ids[0] <= ids[-1] < table.rows:
         bad = ids[0] if ids[0] < 0 else ids[-1]
         raise ExportError(
             f"changed= has the id {bad}, but table {quoted(table.name)} has the rows 0 to {table.rows - 1}."
         )
-    order = np.argsort(rows.view(np.uint64))  # In the source's order, and the deleted ones last.
+    order = np.argsort(rows.view(np.uint64))  # Rows are read in the source's order, and deleted ids (-1) sort last.
     ids, rows = ids[order], rows[order][: np.count_nonzero(rows >= 0)]
 
     stem = f"{table.shards[0].file.partition('.')[0]}.delta-{secrets.token_hex(6)}"

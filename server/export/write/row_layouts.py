@@ -1,4 +1,4 @@
-"""Writes shards' layouts, and hands those of a version on to the next."""
+"""Writes layouts, the row orders that `lay_out` makes, and carries them from one version to the next."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from .staging import Staging
 
 
 def add_layout(staging: Staging, table: TableSpec, orders: Mapping[str, np.ndarray]) -> TableSpec:
-    """To the shards whose file ids are in `orders`. Their files are in the staging folder already."""
+    """Adds a layout to each shard whose file id is in `orders`. The shards' files must be in the staging folder."""
 
     def laid_out(shard: ShardSpec) -> ShardSpec:
         if (order := orders.get(shard.file_id)) is None:
@@ -31,11 +31,11 @@ def add_layout(staging: Staging, table: TableSpec, orders: Mapping[str, np.ndarr
 
 
 def inherit_layouts(staging: Staging, tables: list[TableSpec]) -> tuple[list[TableSpec], FileSpec | None]:
-    """The tables with the layouts that the same shards have in the version before, and its seeded hot set."""
+    """Gives shards the layouts that they had in the previous version. Returns the tables and its seeded hot set."""
     previous, hot_set = staging.previous(), None
     if previous is None:
         return tables, None
-    with contextlib.suppress(BundleError):  # These only save reads, so damaged ones are left behind.
+    with contextlib.suppress(BundleError):  # A hot set only saves reads, so a damaged one is left behind.
         hot_set = staging.add(spec.file, previous.read(spec)) if (spec := previous.manifest.hot_set) else None
     return [add_layout(staging, table, _orders(previous, table)) for table in tables], hot_set
 

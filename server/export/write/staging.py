@@ -27,13 +27,13 @@ class Staging:
         self.disks = disks
 
     def previous(self) -> Bundle | None:
-        """The model's newest version, if it opens."""
+        """Returns the model's newest version, or None if it does not open."""
         with contextlib.suppress(ColdrowError):
             return ModelFolder.at(self.path.parent).open()
         return None
 
     def place(self, file: str, disk: Path | None) -> Path:
-        """Where to write a file. One on another disk is reached through a link, which is made first."""
+        """Returns the path to write a file to. A file on another disk first gets a symlink in the staging folder."""
         if disk is None:
             return self.path / file
         target = disk / f"{self.path.name.removeprefix(_PREFIX)}-{file}"
@@ -46,7 +46,7 @@ class Staging:
         return FileSpec(file=file, size_bytes=len(data), crc32c=crc32c(data))
 
     def draft(self, **fields: Any) -> Bundle:
-        """The bundle as it stands, to try out before it is published."""
+        """Returns the bundle as it stands, so that it can be checked before it is published."""
         return Bundle(
             self.path.parent.name,
             self.path,

@@ -31,7 +31,7 @@ _SCRATCH = ".extremes"
 
 
 def write_tables(staging: Staging, plans: list[TablePlan], group: ProcessGroup) -> list[TableSpec]:
-    """Each rank writes its own shards. All return when all are written."""
+    """Each rank writes the shards that it holds. No rank returns until all shards are written."""
     stems = {plan.name: f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:64]}.{n}" for n, plan in enumerate(plans)}
     virtual = [plan for plan in plans if isinstance(plan.source, KeyedRows) and group.is_leader]
     plans = [plan for plan in plans if not isinstance(plan.source, KeyedRows)]
@@ -98,7 +98,7 @@ class _Writer:
         self.disks: Iterator[Path | None] = itertools.cycle(staging.disks or [None])
 
     def write(self, plan: TablePlan, table: TableSpec, advance: Advance) -> dict[str, ShardSpec]:
-        """This rank's shards of the table, by file."""
+        """Writes this rank's shards of the table, and returns them by file name."""
         shards = {}
         # Column shards of the same rows are written together, so each row is read and quantized once.
         unwritten: dict[tuple[int, int], list[tuple[ShardSpec, Path]]] = {}

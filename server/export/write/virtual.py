@@ -18,7 +18,7 @@ from ..sources.keyed import KeyedRows, repeated_id
 from ..sources.rows import row_ranges
 from .staging import Staging
 
-SORTED_BYTES = 64 << 20  # At once. Sorting takes three times that.
+SORTED_BYTES = 64 << 20  # This many bytes are sorted at once, which takes three times as much memory.
 
 
 def write_virtual(
