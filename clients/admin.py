@@ -21,7 +21,7 @@ class Metrics:
 
     def since(self, earlier: "Metrics") -> "Metrics":
         """What the counters have gained. Those of a process that has restarted count from zero."""
-        then, now = (own.by("worker", "process_start_time_seconds") for own in (earlier, self))
+        then, now = (reading.by("worker", "process_start_time_seconds") for reading in (earlier, self))
         restarted = {worker for worker, start in now.items() if abs(start - then.get(worker, start)) > 1}
         base = {key: n for key, n in earlier._samples.items() if dict(key[1]).get("worker", "") not in restarted}
         gained = Metrics()
@@ -33,11 +33,11 @@ class Metrics:
         return sum(self.by("", name, **labels).values())
 
     def by(self, label: str, name: str, **labels: str) -> dict[str, float]:
-        """The same sums for each value of one more label."""
+        """Returns `total` separately for each value of `label`."""
         sums: dict[str, float] = {}
-        for (own_name, own_labels), value in self._samples.items():
-            if own_name == name and own_labels.issuperset(labels.items()):
-                key = dict(own_labels).get(label, "")
+        for (sample_name, sample_labels), value in self._samples.items():
+            if sample_name == name and sample_labels.issuperset(labels.items()):
+                key = dict(sample_labels).get(label, "")
                 sums[key] = sums.get(key, 0) + value
         return sums
 
@@ -45,7 +45,7 @@ class Metrics:
         return self.total(f"{histogram}_sum", **labels) / (self.total(f"{histogram}_count", **labels) or 1)
 
     def quantile(self, histogram: str, share: float, **labels: str) -> float:
-        """Interpolated between the bounds of its bucket, as Prometheus does."""
+        """Interpolates the quantile between the bounds of its bucket, as Prometheus does."""
         buckets = sorted((float(le), count) for le, count in self.by("le", f"{histogram}_bucket", **labels).items())
         if not buckets or not buckets[-1][1]:
             return 0.0
@@ -96,5 +96,5 @@ class AdminClient(Client):
         )
 
     def _change(self, method: Any, request: Any) -> Any:
-        # Never retried: a rollback whose answer was lost would go back twice.
+        # A change is never retried, because a rollback whose answer was lost would go back twice.
         return self._call(method, request, None, safe=False)

@@ -63,7 +63,7 @@ class Connection:
         return request
 
     def _attempts(self, timeout: float | None, request_id: str | None = None) -> Iterator[dict[str, Any]]:
-        """The keywords of each attempt. One deadline covers them all."""
+        """Yields the keywords of each attempt. One deadline covers all attempts."""
         timeout = self._timeout if timeout is None else timeout
         deadline = None if timeout is None or timeout > _LONGEST_TIMEOUT_SECONDS else time.monotonic() + timeout
         if request_id and not (isinstance(request_id, str) and request_id.isascii() and request_id.isprintable()):
@@ -75,7 +75,7 @@ class Connection:
         raise error_type(grpc.StatusCode.DEADLINE_EXCEEDED)("The call's deadline passed before it could be sent.")
 
     def _pause_or_raise(self, error: Any, attempt: int, keywords: dict[str, Any], safe: bool) -> float:
-        """How long to wait before trying again. Overload is not retried, as that would add to it."""
+        """Returns how long to wait before trying again. Overload is not retried, as a retry would add to it."""
         pause = min(2.0, _FIRST_PAUSE_SECONDS * 2 ** min(attempt, 5)) * random.uniform(0.8, 1.2)
         in_time = keywords["timeout"] is None or pause < keywords["timeout"]
         if safe and error.code() in _RETRIED and attempt < self._retries and in_time:

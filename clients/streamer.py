@@ -29,24 +29,25 @@ _CHUNK_VALUES = 1 << 19
 _BATCH_BYTES = 16 << 20
 _BATCH_ROWS = 1 << 16
 _LONGEST_PAUSE_SECONDS = 2
-_PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "DATA_LOSS")  # The last: a log that cannot open.
+# These statuses may pass if the streamer waits. DATA_LOSS comes from an update log that cannot be opened.
+_PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "DATA_LOSS")
 
 
 class _Batch(NamedTuple):
     upserts: dict[str, tuple[np.ndarray, ...]]
     deletes: dict[str, np.ndarray]
-    tables: Mapping[str, Any]  # As they were served when the rows were encoded.
+    tables: Mapping[str, Any]  # These are the tables as they were served when the rows were encoded.
 
     @property
     def size(self) -> int:
         return sum(len(arrays[0]) for arrays in self.upserts.values()) + sum(map(len, self.deletes.values()))
 
     def part(self, first: int, end: int) -> "_Batch":
-        """Counted through the tables' upserts, and then their deletes."""
+        """Returns the changes from `first` to `end`, counting through every table's upserts and then the deletes."""
         part, at = _Batch({}, {}, self.tables), 0
         for name, arrays in self.upserts.items():
-            if len((own := tuple(array[max(0, first - at) : max(0, end - at)] for array in arrays))[0]):
-                part.upserts[name] = own
+            if len((sliced := tuple(array[max(0, first - at) : max(0, end - at)] for array in arrays))[0]):
+                part.upserts[name] = sliced
             at += len(arrays[0])
         for name, ids in self.deletes.items():
             if len(deleted := ids[max(0, first - at) : max(0, end - at)]):
@@ -55,7 +56,7 @@ class _Batch(NamedTuple):
         return part
 
     def upserts_for(self, tables: Mapping[str, Any]) -> dict[str, tuple[np.ndarray, ...]]:
-        """As floats, where the table now has another row type."""
+        """Returns the upserts, decoded to floats for any table whose row type has changed since they were encoded."""
         upserts = dict(self.upserts)
         for name, (ids, rows, *scores) in self.upserts.items():
             if name in tables and tables[name].dtype != self.tables[name].dtype:
@@ -64,7 +65,7 @@ class _Batch(NamedTuple):
 
 
 class Streamer:
-    """Other keywords are those of `Client`. Use it from one thread.
+    """Sends a trainer's changed rows in the background. Use it from one thread. Other keywords are those of `Client`.
 
     `publisher` names this stream of batches, and no two live streamers may share one. `send` and `step`
     wait while `max_pending` batches are unacknowledged. After `patience` seconds of a server that is absent
@@ -95,7 +96,8 @@ class Streamer:
             raise
         self._model, self._tables = metadata.name, {table.name: table for table in metadata.tables}
         self._update_sequence = metadata.update_sequence
-        self._sequence: int | None = None  # The last one sent, once the server has told where this publisher stands.
+        # This is the last sequence number sent, or None until the server has told where this publisher stands.
+        self._sequence: int | None = None
         self._followed: Any = None
         self._error: BaseException | None = None
         self._copiers = ThreadPoolExecutor(copy_threads, "coldrow-copy")
@@ -106,7 +108,10 @@ class Streamer:
         self._sender.start()
 
     def follow(self, module: Any) -> Self:
-        """From now on, `step` sends the rows that this TorchRec model has trained. Each rank follows its own."""
+        """From now on, `step` sends the rows that this TorchRec model has trained.
+
+        Each rank follows its local shards.
+        """
         from ..export.torchrec.touched import TouchedRows
 
         if self._followed or self._sequence is not None:
@@ -125,11 +130,11 @@ class Streamer:
         """Call it after the optimizer's step, every time or less often, on every rank."""
         if self._followed is None:
             raise InvalidArgumentError("`step` needs a model. Call `follow(model)` first, or hand rows to `send`.")
-        self.send({own.table: (own.ids, own.rows, own.lookups) for own in self._followed.rows()})
+        self.send({part.table: (part.ids, part.rows, part.lookups) for part in self._followed.rows()})
         self._followed.forget()
 
     def send(self, rows: Mapping[str, Any] | None = None, *, deletes: Mapping[str, Any] | None = None) -> None:
-        """As `Client.update`, from any device. The arrays are free again on return.
+        """Works as `Client.update` does, with rows on any device. The caller may reuse the arrays on return.
 
         More than 65,536 rows, or 16 MiB of them, or more than the server takes at once, go as several batches.
         """
@@ -153,7 +158,7 @@ class Streamer:
         return self._update_sequence
 
     def close(self) -> None:
-        """Flushes first."""
+        """Flushes, and then stops the streamer."""
         try:
             if not self._closing.is_set():
                 self.flush()
@@ -187,12 +192,12 @@ class Streamer:
         return tables[name]
 
     def _batches(self, rows: Mapping[str, Any], deletes: Mapping[str, Any]) -> Iterator[_Batch]:
-        """Everything is copied and checked before the first is given."""
+        """Yields batches. All rows are copied and checked before the first batch, so a bad call sends nothing."""
         tables, given_rows = self._tables, {name: unpacked(name, given) for name, given in rows.items()}
         pieces = [
             (name, True, piece)
-            for name, own in given_rows.items()
-            for piece in self._copy(self._table(name, tables), *own)
+            for name, given in given_rows.items()
+            for piece in self._copy(self._table(name, tables), *given)
         ]
         for name, given in deletes.items():
             ids = as_integers(given, f"The deleted ids of table {quoted(self._table(name, tables).name)}").copy()
@@ -206,16 +211,16 @@ class Streamer:
         def batch_numbers() -> Iterator[int]:
             number = count = size_bytes = 0
             for _, _, arrays in pieces:
-                own_bytes = sum(array.nbytes for array in arrays)
-                if count and (count + len(arrays[0]) > _BATCH_ROWS or size_bytes + own_bytes > _BATCH_BYTES):
+                piece_bytes = sum(array.nbytes for array in arrays)
+                if count and (count + len(arrays[0]) > _BATCH_ROWS or size_bytes + piece_bytes > _BATCH_BYTES):
                     number, count, size_bytes = number + 1, 0, 0
-                count, size_bytes = count + len(arrays[0]), size_bytes + own_bytes
+                count, size_bytes = count + len(arrays[0]), size_bytes + piece_bytes
                 yield number
 
         for _, members in itertools.groupby(zip(batch_numbers(), pieces, strict=True), lambda pair: pair[0]):
             sides: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
-            for (name, upserts), own in itertools.groupby((piece for _, piece in members), lambda piece: piece[:2]):
-                arrays = tuple(map(np.concatenate, zip(*(piece[2] for piece in own), strict=True)))
+            for (name, upserts), group in itertools.groupby((piece for _, piece in members), lambda piece: piece[:2]):
+                arrays = tuple(map(np.concatenate, zip(*(piece[2] for piece in group), strict=True)))
                 sides[not upserts][name] = arrays if upserts else arrays[0]
             yield _Batch(*sides, tables)
 
@@ -232,7 +237,8 @@ class Streamer:
                 f"not {rows.dtype} of the shape {list(rows.shape)}."
             )
         if getattr(rows, "is_cuda", False):
-            as_array(rows[:1], "The rows")  # Waits for this thread's stream, of which the copy threads know nothing.
+            # This waits for the caller's CUDA stream, of which the copy threads know nothing.
+            as_array(rows[:1], "The rows")
 
         def copy(part: slice) -> tuple[np.ndarray, ...]:
             values, row_type = as_array(rows[part], "The rows"), table.dtype
@@ -263,7 +269,7 @@ class Streamer:
             self._room.release()
 
     def _deliver(self, batch: _Batch) -> None:
-        """In smaller parts, if the server refuses it for its size."""
+        """Sends a batch, and splits it if the server refuses it for its size."""
         done, most_rows = 0, batch.size
         while done < batch.size:
             part = batch.part(done, done + most_rows)
@@ -285,20 +291,23 @@ class Streamer:
         return any(table.dtype != known.get(name, table).dtype for name, table in self._tables.items())
 
     def _publish(self, request: pb.UpdateRequest, can_split: bool) -> bool:
-        """False if it should go in parts. A busy server refuses a batch with the same status as one that is too large,
-        so a batch counts as too large when it is refused again right after the server had room for an empty one.
+        """Sends a request, and returns False if it must be split.
+
+        A busy server refuses a batch with the same status as one that is too large, so a batch counts as too large
+        when it is refused again right after the server had room for an empty one.
         """
         deadline = time.monotonic() + self._patience
         if self._sequence is None:  # A trainer that restarts under its old name goes on from there.
-            self._sequence = self._place(deadline).publisher_sequence
+            self._sequence = self._ask_sequence(deadline).publisher_sequence
         self._sequence += 1
         request.publisher, request.sequence = self._publisher, self._sequence
         for refusals in itertools.count():
             try:
-                response, was_repeated = self._insist(request, deadline, _PASSING_STATUSES)
+                response, was_repeated = self._call_with_retries(request, deadline, _PASSING_STATUSES)
             except ResourceExhaustedError:
-                response, was_repeated = self._place(deadline), True
-                if response.publisher_sequence < self._sequence:  # Or an attempt whose answer was lost has landed.
+                response, was_repeated = self._ask_sequence(deadline), True
+                # Otherwise an attempt whose answer was lost has been applied.
+                if response.publisher_sequence < self._sequence:
                     if refusals and can_split:
                         return False
                     if not self._pause(refusals, deadline):
@@ -312,12 +321,12 @@ class Streamer:
         self._update_sequence = response.update_sequence
         return True
 
-    def _place(self, deadline: float) -> pb.UpdateResponse:
-        """An empty batch, which queues as any other, tells where this publisher stands."""
+    def _ask_sequence(self, deadline: float) -> pb.UpdateResponse:
+        """Learns this publisher's last sequence number from an empty batch, which queues as any other batch does."""
         request = pb.UpdateRequest(model=self._model, publisher=self._publisher)
-        return self._insist(request, deadline, (*_PASSING_STATUSES, "RESOURCE_EXHAUSTED"))[0]
+        return self._call_with_retries(request, deadline, (*_PASSING_STATUSES, "RESOURCE_EXHAUSTED"))[0]
 
-    def _insist(
+    def _call_with_retries(
         self, request: pb.UpdateRequest, deadline: float, passing: tuple[str, ...]
     ) -> tuple[pb.UpdateResponse, bool]:
         for attempt in itertools.count():

@@ -12,12 +12,16 @@ from ..wire.messages import write_tensor
 
 
 class Acknowledgement(NamedTuple):
-    update_sequence: int  # The model's, after this batch. Answers from now on have this one or a later one.
-    duplicate: bool  # The publisher had got this far already, so nothing was changed.
+    # This is the model's sequence number after the batch. Later answers carry this number or a higher one.
+    update_sequence: int
+    duplicate: bool  # If True, the server had this batch of the publisher's already, so nothing was changed.
 
 
 def unpacked(table: str, given: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
-    """The ids and the scores on the host, and the rows as they came."""
+    """Returns the ids, the rows and the scores.
+
+    Ids and scores are moved to the host, and the rows stay where they are.
+    """
     if not (isinstance(table, str) and isinstance(given, tuple | list) and len(given) in (2, 3)):
         raise InvalidArgumentError(
             f"Table {quoted(table)} must be named by text and given as (ids, rows) or (ids, rows, scores)."
@@ -30,7 +34,7 @@ def unpacked(table: str, given: Any) -> tuple[np.ndarray, Any, np.ndarray | None
 
 
 def by_table(rows: Any, deletes: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    rows, deletes = ({} if own is None else own for own in (rows, deletes))
+    rows, deletes = ({} if given is None else given for given in (rows, deletes))
     if not (isinstance(rows, Mapping) and isinstance(deletes, Mapping)):
         raise InvalidArgumentError("An update is {table: (ids, rows)}, and its `deletes` are {table: ids}.")
     return rows, deletes

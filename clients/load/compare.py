@@ -21,15 +21,15 @@ _QUANTILES = {"p1": 0.01, "p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 
 class Movement(BaseModel):
-    """Of one output. Pairs in which either value is NaN or infinite count in `not_finite` alone."""
+    """How one output moved. Pairs in which either value is NaN or infinite count in `not_finite` alone."""
 
     values: int
-    not_finite: tuple[int, int]  # In the old version, and in the new.
+    not_finite: tuple[int, int]  # These are the counts in the old version and in the new one.
     old_mean: float | None = None
     new_mean: float | None = None
     mean_abs_diff: float | None = None
     max_abs_diff: float | None = None
-    # The rest but `same_top` are of the first 250,000 values.
+    # The fields below, except `same_top`, are computed from the first 250,000 values.
     old_quantiles: dict[str, float] = {}
     new_quantiles: dict[str, float] = {}
     abs_diff_quantiles: dict[str, float] = {}
@@ -99,7 +99,7 @@ class CompareClient(Client):
     def compare(
         self, old: int, new: int, traffic: Traffic, requests: int, on_request: Callable[[], None] = lambda: None
     ) -> Comparison:
-        """Stops early if a trace ends. The server loads either version on demand."""
+        """Compares two versions, which the server loads on demand. The comparison stops early if a trace ends."""
         model = _common_model(*(self.metadata(version=version, timeout=_LOAD_SECONDS) for version in (old, new)))
         source = Requests(model, traffic)
         outputs: dict[str, Pairs] = {}
@@ -142,7 +142,7 @@ class CompareClient(Client):
 
 
 def _common_model(old: pb.ModelMetadata, new: pb.ModelMetadata) -> pb.ModelMetadata:
-    """`old`, narrowed to the requests that `new` takes too."""
+    """Returns `old`, narrowed to the requests that `new` takes too."""
 
     def inputs(model: pb.ModelMetadata) -> set[str]:
         dense = {f"{t.name} {t.shape[1:]}" for t in model.dense_inputs}

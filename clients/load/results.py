@@ -17,9 +17,9 @@ _HARMLESS_LAG_MS = 5
 
 
 class ServerCost(BaseModel):
-    """From the server's metrics, so other clients' traffic counts too."""
+    """What the load cost the server. The figures come from its metrics, so other clients' traffic counts too."""
 
-    hit_rate: float | None = None  # None without lookups in SSD tables.
+    hit_rate: float | None = None  # This is None if no SSD table was looked up.
     reads_per_request: float | None = None
     cpu_ms_per_request: float | None = None
     unknown_ids: dict[str, float] = {}  # For each virtual table that lacked some, their share of its lookups.
@@ -47,9 +47,9 @@ class Step(BaseModel):
     concurrency: int | None  # Requests under way, in a closed loop.
     seconds: float
     succeeded: int
-    unsent: int  # Due, but the client was too far behind to send them in time.
+    unsent: int  # These requests were due, but the client was too far behind to send them.
     throughput: float  # Successes a second.
-    latency_ms: dict[str, float | None]  # Of successes, from the time at which each was due.
+    latency_ms: dict[str, float | None]  # Latency counts successes only, each from the time at which it was due.
     errors: dict[str, int]
     error_examples: dict[str, str]
     server: ServerCost
@@ -112,8 +112,8 @@ class Report(BaseModel):
     trace: TraceSummary | None = None
     processes: int
     connections: int
-    p99_bound_ms: float | None = None  # Of a search,
-    best_rate: float | None = None  # and what it found.
+    p99_bound_ms: float | None = None  # A search keeps p99 within this bound.
+    best_rate: float | None = None  # This is the highest rate that the search found.
     steps: list[Step] = []
     timeline: list[Reading] = []
     notes: list[str] = []

@@ -97,7 +97,10 @@ class LoadRunner:
     def measure(
         self, *, rate: float | None = None, concurrency: int | None = None, seconds: float = 10, warm_up: float = 0
     ) -> Step:
-        """An open loop at `rate` requests a second, or a closed one of `concurrency`. No pause follows the warm-up."""
+        """Runs an open loop at `rate` requests a second, or a closed loop with `concurrency` requests under way.
+
+        Measuring follows the warm-up without a pause.
+        """
         if (rate is None) == (concurrency is None) or not 0 < (rate or concurrency or 0) <= 1e7:
             raise InvalidArgumentError("Give either a rate or a concurrency, above 0 and up to ten million.")
         if not (0 < seconds <= 1e6 and 0 <= warm_up <= 1e6):
@@ -165,14 +168,14 @@ class LoadRunner:
                     timeline.append(Reading(seconds=now - self._began, hit_rate=hit_rate, warm_up=warming))
                 if warming and now >= schedule.measure_from:
                     first, warming = latest, False
-            succeeded, failed = (sum(own[index] for own in counts.values()) for index in (0, 1))
+            succeeded, failed = (sum(count[index] for count in counts.values()) for index in (0, 1))
             elapsed, total = now - schedule.start, schedule.end - schedule.start
             hit_rate = timeline[-1].hit_rate if timeline else None
             self._on_progress(Progress(load, warming, elapsed, total, succeeded, failed, hit_rate))
         return list(tallies.values()), ServerCost.between(first, latest, self.report.model)
 
     def _metrics(self) -> Metrics | None:
-        """None when the server is too busy, or gone, which the requests' own errors will show."""
+        """Returns None when the server is too busy or gone, which the errors of the load's requests will show."""
         try:
             return self._admin.metrics()
         except ColdrowError:

@@ -15,7 +15,7 @@ _SETTLE_SECONDS = 1
 def search(
     runner: LoadRunner, p99_ms: float, *, seconds: float, warm_up: float, start: float | None = None
 ) -> Step | None:
-    """The best step, if any kept to the bound. Without a rate to `start` from, a closed loop suggests one."""
+    """Returns the best step that kept to the bound, if any. Without a `start` rate, a closed loop suggests one."""
     if not 0 < p99_ms < math.inf:
         raise InvalidArgumentError(f"The bound on p99 is {p99_ms}. Give milliseconds above 0.")
     report = runner.report

@@ -35,7 +35,7 @@ class Histogram:
         self.counts[round(math.log(max(seconds, 1e-6)) * _BUCKETS_PER_E)] += 1
 
     def quantile_ms(self, share: float) -> float | None:
-        """The least duration that this share of them do not exceed."""
+        """Returns the least duration that this share of the durations does not exceed."""
         if not self.counts:
             return None
         buckets, counts = zip(*sorted(self.counts.items()), strict=True)
@@ -47,8 +47,8 @@ class Histogram:
 class Schedule:
     """Times are of `time.monotonic`, which processes share. Measuring runs from `measure_from` to `end`."""
 
-    rate: float  # Of Poisson arrivals, or 0 for a closed loop
-    concurrency: int  # with this many requests under way.
+    rate: float  # This is the rate of Poisson arrivals, or 0 for a closed loop.
+    concurrency: int  # A closed loop keeps this many requests under way.
     start: float
     measure_from: float
     end: float
@@ -56,14 +56,14 @@ class Schedule:
 
 @dataclass
 class Tally:
-    """Of the requests that were due while measuring."""
+    """The results of the requests that were due while measuring."""
 
-    latency: Histogram = field(default_factory=Histogram)  # Of those that succeeded.
-    lag: Histogram = field(default_factory=Histogram)  # From due to sent.
+    latency: Histogram = field(default_factory=Histogram)  # Only requests that succeeded count here.
+    lag: Histogram = field(default_factory=Histogram)  # The lag runs from when a request was due until it was sent.
     statuses: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)  # A message for each failing status.
     completed: int = 0  # Successes that arrived while measuring, whenever they were due.
-    behind: int = 0  # Due, but the time ran out before the sender got to them.
+    behind: int = 0  # These requests were due, but the time ran out before the sender got to them.
     seconds: float = 0
     cpu_seconds: float = 0
     trace_ended: bool = False
@@ -76,14 +76,15 @@ class Sender(Client):
     def __init__(self, requests: Requests, rng: np.random.Generator, **keywords: Any) -> None:
         super().__init__(**keywords)
         self._requests, self._payloads, self._rng = requests, iter(requests), rng
-        self._payload = next(self._payloads, None)  # Made ahead of its time. None when a trace has ended.
+        # The next payload is made ahead of time. It is None when a trace has ended.
+        self._payload = next(self._payloads, None)
         self._path = f"/coldrow.v1.Inference/{requests.method}"
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
         self._callers = [
             cheapest_caller(channel)(channel, self._path, self._metadata, self._timeout or 60, self._answers.put)
             for channel in self._channels
         ]
-        self._turns = itertools.cycle(self._callers)
+        self._round_robin = itertools.cycle(self._callers)
 
     def connect(self) -> None:
         """Tries each connection, so that a request which can never work fails with the server's reason."""
@@ -116,7 +117,7 @@ class Sender(Client):
                 if rate:
                     self._due.append(due + self._gap())
             wait = min(self._due[0] if self._due else end, end, report_at) - time.monotonic()
-            if rate and wait > 0:  # Answers carry their own times, so an open loop need not wake for them.
+            if rate and wait > 0:  # Answers carry their arrival times, so an open loop need not wake for them.
                 time.sleep(wait)
             self._collect(0 if rate else wait)
 
@@ -124,7 +125,7 @@ class Sender(Client):
         if rate and not tally.trace_ended:
             tally.behind = max(0, math.ceil((end - max(self._due[0], schedule.measure_from)) * rate))
         tally.cpu_seconds = 0 if cpu_before is None else time.process_time() - cpu_before
-        while self._pending:  # Each has a deadline.
+        while self._pending:  # The loop ends, because each request has a deadline.
             self._collect(_PROGRESS_SECONDS)
         tally.seconds = max(0, min(time.monotonic(), end) - schedule.measure_from)
         tally.trace_counts = (self._requests.trace_ids, self._requests.folded_ids, self._requests.cut_bags)
@@ -143,7 +144,7 @@ class Sender(Client):
         if self._schedule.rate and (self._pending >= _MAX_PENDING or self._pending * len(payload) > _MAX_PENDING_BYTES):
             self._count_error(due, NOT_SENT, "Too many requests were unanswered for the client to send more.")
             return
-        next(self._turns).start(payload, due)
+        next(self._round_robin).start(payload, due)
         self._pending += 1
         self._payload = next(self._payloads, None)
 

@@ -13,7 +13,7 @@ _KEPT_UP = 0.95
 
 
 def figure(value: float | None, form: str = "") -> str:
-    """About three digits, unless `form` is given."""
+    """Formats a value to about three digits, unless `form` is given."""
     if value is None:
         return "-"
     return format(value, form or (",.0f" if value >= 100 else ".1f" if value >= 10 else ".2f"))
@@ -76,7 +76,10 @@ def _throughput_verdict(best: Step, heaviest: Step) -> str:
 
 
 def unknown_ids(report: Report) -> list[str]:
-    """To be said before any figure, as it makes them all too good."""
+    """Returns warnings of unknown ids.
+
+    They are shown before any figure, as unknown ids make all figures look too good.
+    """
     shares: dict[str, float] = defaultdict(float)
     answered = sum(step.succeeded for step in report.steps)
     for step in report.steps if answered else ():

@@ -1,4 +1,4 @@
-"""A bundle's small files: versioned, checksummed JSON documents, and files that one vouches for."""
+"""A bundle's small files: versioned, checksummed JSON documents, and the files whose checksums they list."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from ..errors import BundleError, StorageError
 MAX_DOCUMENT_BYTES = 64 << 20
 RESTORE = "Copy the bundle again, or export it anew."
 
-# A plain name, so that no path in a manifest leaves the bundle's folder.
+# A file name has no folder in it, so that no path in a manifest leaves the bundle's folder.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 
 
@@ -65,7 +65,7 @@ def check_format_version(found: int, known: int, path: Path) -> None:
 
 
 def file_name_for(text: str) -> str:
-    """Safe in a path, whatever the user's text is."""
+    """Returns a name that is safe in a path, whatever the user's text is."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
 
 
@@ -120,7 +120,10 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """With its parents, and so that it outlasts a power cut, even if a process that was killed has made them."""
+    """Makes the folder and its parents durably.
+
+    Every parent is synced, even one that exists, because a killed process may have made it without syncing it.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     device = folder.stat().st_dev
     for parent in folder.resolve().parents:

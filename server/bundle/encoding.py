@@ -73,7 +73,7 @@ def _refuse_any(bad_rows: np.ndarray | np.bool) -> None:
 
 
 def select_columns(encoded: np.ndarray, dtype: RowType, start: int, count: int) -> np.ndarray:
-    """Some columns of encoded rows. They keep the whole row's scale and bias, and so their values."""
+    """Returns some columns of encoded rows. They keep the whole row's scale and bias, and so their values."""
     header = header_bytes(dtype)
     if start == 0:
         return encoded[:, : row_bytes(dtype, count)]
@@ -82,7 +82,7 @@ def select_columns(encoded: np.ndarray, dtype: RowType, start: int, count: int) 
 
 
 def decode(encoded: np.ndarray, dtype: RowType) -> np.ndarray:
-    """Encoded rows as float32. The kernels have their own, faster way."""
+    """Returns encoded rows as float32. Lookups do not call this, because the kernels decode faster."""
     encoded = np.ascontiguousarray(encoded)
     if not header_bytes(dtype):
         return encoded.view("<f4" if dtype == "fp32" else "<f2").astype(np.float32)

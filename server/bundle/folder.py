@@ -39,8 +39,11 @@ def numbered(names: Iterable[str], place: object) -> dict[int, str]:
 
 @functools.lru_cache(1024)
 def _warn_once(place: str, chosen: str, other: str) -> None:
-    """Folders are polled. The names are in the message, as a command without a log format shows no fields."""
-    advice = "Remove one, or give it a number of its own."
+    """Warns once, because folders are polled.
+
+    The names are in the message, because a command without a log format shows no log fields.
+    """
+    advice = "Remove one, or give it another number."
     log.warning("%r has two folders of one version: %s is used, and %s is not. %s", place, chosen, other, advice)
 
 
@@ -59,7 +62,7 @@ def versions_in(folder: Path) -> list[int]:
 
 
 def version_folder(folder: Path, version: int) -> Path:
-    """Where that version is, or else would be made."""
+    """Returns the folder in which that version is, or would be made."""
     return version_folders(folder).get(version, folder / str(version))
 
 
@@ -70,7 +73,8 @@ class ModelFolder:
     name: str
     path: Path
     lone_version: int | None = None
-    part: tuple[int | None, int] | None = None  # The shard and the count, with which `part_of` views each version.
+    # When this holds a shard's number and the shard count, each version is opened through `part_of`.
+    part: tuple[int | None, int] | None = None
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
@@ -89,7 +93,7 @@ class ModelFolder:
         return self.path if self.lone_version else version_folder(self.path, version)
 
     def open(self, version: int | None = None) -> "Bundle":
-        """That version, or the newest."""
+        """Opens that version, or else the newest."""
         versions = self.versions()
         if not versions:
             raise NotFoundError(self._why_empty())
@@ -117,7 +121,10 @@ class ModelFolder:
 
 
 def holds_one_model(root: ModelFolder) -> bool:
-    """A numbered folder that has versions of its own is a model named by a number."""
+    """Tells a model's folder from a folder of models.
+
+    A numbered folder that contains versions is not a version itself, but a model whose name is a number.
+    """
     folders = [root.path] if root.lone_version else version_folders(root.path).values()
     return not all(map(versions_in, folders))
 
@@ -135,7 +142,7 @@ def models_in(root: ModelFolder) -> list[ModelFolder]:
 
 
 def model_folders(path: Path) -> list[ModelFolder]:
-    """Of a model's folder, or of a folder of models."""
+    """Lists the models at `path`, which is one model's folder or a folder of models."""
     root = ModelFolder.at(path)
     return [root] if holds_one_model(root) else models_in(root)
 
@@ -168,8 +175,11 @@ class Bundle:
         if not sound or _native.crc32c(buffer, 0) != spec.crc32c:
             raise StorageError(f"{path} is truncated or fails its checksum. {RESTORE}")
 
-    def link(self, file: str, target: Path, may_point: bool = False) -> None:
-        """Gives a file a second name. On another disk that takes a copy, or with `may_point` a symbolic link."""
+    def link_or_copy(self, file: str, target: Path, may_point: bool = False) -> None:
+        """Hard-links a file to `target`.
+
+        Where that fails, as on another disk, it copies the file, or makes a symbolic link if `may_point` is set.
+        """
         source = (self.path / file).resolve(strict=True)
         try:
             os.link(source, target)
@@ -187,7 +197,8 @@ class Bundle:
         spec = self.manifest.tensors
         try:
             return safetensors.numpy.load(self.read(spec)) if spec else {}
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:  # The last two are types and shapes.
+        # An unknown type raises KeyError, and a wrong shape raises ValueError.
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise BundleError(f"The tensors file of {self.path} is not valid: {error}. {RESTORE}") from None
 
     def verify(self, advance: Callable[[int], object] = lambda _: None) -> list[str]:

@@ -11,7 +11,7 @@ from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
 
 MANIFEST_NAME = "manifest.json"
-BUCKETS = 1 << 16  # A virtual table's ids fall into these by their hashes, and each shard has a range of them.
+BUCKETS = 1 << 16  # A virtual table's ids are hashed into this many buckets, and each shard has a range of them.
 
 Storage = Literal["ssd", "cpu", "cuda"]
 Pooling = Literal["sum", "mean", "none"]
@@ -26,21 +26,22 @@ Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
 
 
 FileId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Storages = Mapping[str, Storage | Sequence[Storage]]  # By table: one for it, or one for each of its shards.
+# Each table's name maps to one storage, or to one for each of its shards.
+Storages = Mapping[str, Storage | Sequence[Storage]]
 
 
 class _Viewed(Record):
-    """The fields that only a process's view of a version has (parts.py) are stored only there."""
+    """Leaves `held_by` and `part` out of stored manifests. Only a process's view of a version (parts.py) sets them."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, dump: Any) -> dict[str, Any]:
-        return {key: own for key, own in dump(self).items() if own is not None or key not in ("held_by", "part")}
+        return {key: value for key, value in dump(self).items() if value is not None or key not in ("held_by", "part")}
 
 
 class Part(Record):
-    shard: Count | None  # None on a front.
+    shard: Count | None  # A front has None here.
     count: Count
-    whole: str  # A digest of the manifest that this is a view of.
+    whole: str  # This is the digest of the whole manifest, of which the part is a view.
     bands: list[Count] = []  # On a shard server, each embedding is one band of its table.
 
 
@@ -70,10 +71,10 @@ class LayoutSpec(Record):
 
 
 class ShardSpec(_Viewed):
-    """A rectangle of a table, in a file of its own."""
+    """A range of a table's rows and columns, stored in one file."""
 
     file: FileName
-    # Names the contents, across versions and hosts. The file's header repeats it.
+    # The id names the contents, across versions and hosts. The file's header repeats it.
     file_id: FileId
     first_row: Count
     rows: Count
@@ -81,20 +82,20 @@ class ShardSpec(_Viewed):
     columns: Width
     storage: Storage
     layout: LayoutSpec | None = None
-    # In a virtual table only.
+    # Only a virtual table's shards use the next two fields.
     first_bucket: Annotated[int, Field(ge=0, lt=BUCKETS)] = 0
     index: IndexSpec | None = None
-    held_by: Count | None = None  # The shard server that has it, unless this process does.
+    held_by: Count | None = None  # This names the shard server that holds the shard, unless this process does.
 
     @property
     def is_held(self) -> bool:
         return self.held_by is None
 
     def files(self) -> list[str]:
-        return [own.file for own in self.row_files()] + [spec.file for spec in self.small_files()]
+        return [shard.file for shard in self.row_files()] + [spec.file for spec in self.small_files()]
 
     def row_files(self) -> list["ShardSpec"]:
-        """Itself, and its layout's file as if that were a shard."""
+        """Returns the shard, and its layout's file described as if that were a shard."""
         if self.layout is None:
             return [self]
         return [self, self.model_copy(update=self.layout.model_dump(exclude={"index"}) | {"layout": None})]
@@ -114,9 +115,9 @@ class ShardSpec(_Viewed):
 class DeltaSpec(Record):
     """Rows that replace those of the shards, and of earlier deltas."""
 
-    ids: FileSpec  # int64: one for each row, and then those that are deleted.
+    ids: FileSpec  # The file has an int64 id for each row, followed by the deleted ids.
     time: Count
-    shards: list[ShardSpec]  # One for each band of columns.
+    shards: list[ShardSpec]  # There is one shard for each band of columns.
 
     @property
     def rows(self) -> int:
@@ -140,13 +141,13 @@ class TableSpec(Record):
     dim: Width
     dtype: RowType
     shards: list[ShardSpec]
-    deltas: list[DeltaSpec] = []  # Oldest first.
+    deltas: list[DeltaSpec] = []  # The oldest delta comes first.
     eviction: EvictionSpec | None = None
     fixed: bool = False  # The export named its storage, so the planner leaves it.
 
     @property
     def virtual(self) -> bool:
-        """Then `rows` are those that the shards store, and any int64 is an id."""
+        """In a virtual table any int64 is an id, and `rows` counts only the rows that the shards store."""
         return self.shards[0].index is not None
 
     @property
@@ -167,11 +168,11 @@ class TableSpec(Record):
         return storages[0] if len(set(storages)) == 1 else storages
 
     def with_storage(self, storage: Storage | Sequence[Storage]) -> Self:
-        """Unchanged, if that does not suit the table."""
+        """Returns a copy with that storage, or this very table if the storage does not suit it."""
         storages = [storage] * len(self.shards) if isinstance(storage, str) else list(storage)
         if len(storages) != len(self.shards) or (self.virtual and "cuda" in storages):
             return self
-        shards = [own.model_copy(update={"storage": new}) for own, new in zip(self.shards, storages, strict=True)]
+        shards = [shard.model_copy(update={"storage": new}) for shard, new in zip(self.shards, storages, strict=True)]
         changes = {"storage": "ssd" if "ssd" in storages else "cpu"}
         deltas = [
             d.model_copy(update={"shards": [s.model_copy(update=changes) for s in d.shards]}) for d in self.deltas
@@ -179,11 +180,11 @@ class TableSpec(Record):
         return self.model_copy(update={"shards": shards, "deltas": deltas})
 
     def held_shards(self) -> list[ShardSpec]:
-        """Its own and its deltas', except those that another server holds."""
+        """Returns the shards of the table and of its deltas, except those that another server holds."""
         return [shard for shard in self._all_shards() if shard.is_held]
 
     def row_files(self) -> list[ShardSpec]:
-        return [own for shard in self.held_shards() for own in shard.row_files()]
+        return [file for shard in self.held_shards() for file in shard.row_files()]
 
     def _all_shards(self) -> list[ShardSpec]:
         return [*self.shards, *(shard for delta in self.deltas for shard in delta.shards)]
@@ -244,11 +245,11 @@ class TableSpec(Record):
 
 class FeatureSpec(Record):
     name: Name
-    # False for a feature that the example batch had but the model never reads. It may be sent.
+    # This is False for a feature that the example batch had but the model never reads. Requests may still send it.
     required: bool = True
     # Whether requests must give a weight for each id.
     weighted: bool = False
-    # The example batch's mean bag length, from which made-up traffic takes its own.
+    # This is the example batch's mean bag length, which generated traffic imitates.
     example_length: float = 1.0
 
 
@@ -276,8 +277,8 @@ class EmbeddingSpec(Record):
     feature: Name
     table: Name
     pooling: Pooling
-    weighted: bool = False  # By the request's weights.
-    position_weights: Name | None = None  # A key in the tensors file.
+    weighted: bool = False  # The weights are those of the request.
+    position_weights: Name | None = None  # This is a key in the tensors file.
     remap: RemapSpec | None = None
 
 
@@ -294,7 +295,7 @@ class MergeRule(Record):
     feature: Name
     shortest: int = 0
     longest: int | None = None
-    as_long_as: Name | None = None  # Another feature, bag by bag.
+    as_long_as: Name | None = None  # Each bag must be as long as the same sample's bag of this other feature.
 
 
 class DenseSpec(Record):
@@ -306,36 +307,39 @@ class DenseSpec(Record):
     ignored_inputs: list[Name] = []
     # Whether every output has a row for each sample, which depends on that sample alone.
     batchable: bool
-    # A request that breaks one runs alone, or it could shift the rows of the others in its batch.
+    # A request that breaks a rule runs alone, or it could shift the rows of the others in its batch.
     merge_rules: list[MergeRule] = []
 
 
 class Manifest(Document, _Viewed):
-    created: Annotated[str, Field(max_length=100)]  # With a constraint, it must be valid Unicode too.
+    created: Annotated[str, Field(max_length=100)]  # The length limit also makes pydantic insist on valid Unicode.
     tables: list[TableSpec]
-    features: list[FeatureSpec]  # In the order of the example batch.
-    embeddings: list[EmbeddingSpec]  # The pooled ones lie side by side, in this order.
-    tensors: FileSpec | None = None  # Remappings and position weights, as safetensors.
+    features: list[FeatureSpec]  # The features are in the order of the example batch.
+    embeddings: list[EmbeddingSpec]  # The pooled embeddings lie side by side in the output, in this order.
+    tensors: FileSpec | None = None  # This safetensors file holds remappings and position weights.
     dense: DenseSpec | None = None
-    hot_set: FileSpec | None = None  # The rows to read in at a first start.
-    update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # The last live update that the rows contain.
+    hot_set: FileSpec | None = None  # This file lists the rows to cache at a first start.
+    update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # This is the last live update that the rows contain.
     part: Part | None = None
 
     def digest(self) -> str:
         """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
 
-    def own_files(self) -> list[FileSpec]:
-        """Those that belong to no table."""
+    def non_table_files(self) -> list[FileSpec]:
+        """Returns the files of the dense part, the tensors file and the hot set."""
         dense = [self.dense.graph, self.dense.weights] if self.dense else []
         return dense + [spec for spec in (self.tensors, self.hot_set) if spec]
 
     def small_files(self) -> list[FileSpec]:
-        return self.own_files() + [spec for table in self.tables for spec in table.small_files()]
+        return self.non_table_files() + [spec for table in self.tables for spec in table.small_files()]
 
     def files(self) -> list[str]:
-        """All but the manifest."""
-        return [*(spec.file for spec in self.own_files()), *(file for table in self.tables for file in table.files())]
+        """Returns the name of every file of the bundle except the manifest."""
+        return [
+            *(spec.file for spec in self.non_table_files()),
+            *(file for table in self.tables for file in table.files()),
+        ]
 
     def stored_bytes(self, storage: Storage) -> int:
         return sum(t.shard_bytes(s) for t in self.tables for s in t.held_shards() if s.storage == storage)
@@ -347,7 +351,7 @@ class Manifest(Document, _Viewed):
         return self.model_copy(update={"tables": tables}) if storages else self
 
     def check_storage(self, storages: Storages) -> None:
-        """Refuses what `with_storage` would pass over."""
+        """Raises for the entries that `with_storage` would silently ignore."""
         tables = {table.name: table for table in self.tables}
         for name, storage in storages.items():
             if name not in tables:

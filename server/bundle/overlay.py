@@ -1,8 +1,8 @@
-"""An overlay: the live updates that a base does not contain yet, laid out for lookups.
+"""An overlay: the live updates that a base does not contain yet, arranged for lookups.
 
-Its folder has a table file that grows for each table and band of columns. Its index of the changed ids has no
-checksums, so that stays off the disk, in memory that every worker maps. It is made from the update log, and no
-restart keeps it.
+An overlay's folder has one growing table file for each table and band of columns. The index of the changed ids has no
+checksums, so it stays off the disk, in memory that every worker maps. The writer builds the overlay from the update
+log, and builds it anew after a restart.
 """
 
 import contextlib
@@ -21,11 +21,14 @@ from .manifest import TableSpec
 from .table_file import Geometry, TableFile
 
 MOST_ROWS = 1 << 36
-_LOOK_SECONDS = 0.01  # Far less than a writer takes to start.
+_WRITER_CHECK_SECONDS = 0.01  # This is far less than a new writer takes to start.
 
 
 def rows_file(folder: Path, number: int, table: TableSpec, band: int) -> tuple[Path, Geometry]:
-    """Of the table with that number in the manifest. An overlay's name is random, so its files' ids are too."""
+    """Returns the path and geometry of one band of the table that has this number in the manifest.
+
+    An overlay's name is random, so its files' ids are too.
+    """
     name = f"{number}.{band}.rows"
     file_id = hashlib.sha256(f"{folder.name}/{name}".encode()).digest()[:16]
     return folder / name, Geometry(file_id, table.dtype, MOST_ROWS, table.band_spans()[band][1])
@@ -36,17 +39,17 @@ def map_index(fd: int, access: int) -> _native.ChangeIndex:
 
 
 class Overlay:
-    """A reader's hold on one. The writer goes on feeding an overlay until every hold has been closed.
+    """A reader's handle on an overlay. The writer goes on feeding an overlay until every handle has been closed.
 
-    It owns the three descriptors that the writer hands over: the folder with a shared `lock` on it, the `index`, and
-    the `lifeline`, a pipe that ends when the writer does.
+    The handle closes the three descriptors that the writer hands over: the folder with a shared `lock` on it, the
+    `index`, and the `lifeline`, a pipe that ends when the writer does.
     """
 
     def __init__(self, base: Bundle, folder: Path, lock: int, index: int, lifeline: int) -> None:
         self.base, self.folder = base, folder
         self._lock, self._lifeline, self._closing = lock, lifeline, threading.Lock()
         self._is_closed = self._is_orphan = False
-        self._look_at = 0.0
+        self._check_writer_at = 0.0
         try:
             self.changes = map_index(index, mmap.ACCESS_READ)
         except BaseException:
@@ -57,15 +60,19 @@ class Overlay:
 
     @property
     def is_superseded(self) -> bool:
-        """Whether to move on to another, because it has been replaced or its writer has died."""
-        if (now := time.monotonic()) >= self._look_at:  # A system call would let go of the GIL, so they are few.
-            self._look_at = now + _LOOK_SECONDS
+        """Whether the reader needs a new overlay, because this one has been replaced or its writer has died."""
+        # The pipe is read only now and then, because a system call releases the GIL.
+        if (now := time.monotonic()) >= self._check_writer_at:
+            self._check_writer_at = now + _WRITER_CHECK_SECONDS
             with self._closing, contextlib.suppress(BlockingIOError):
                 self._is_orphan = self._is_closed or not os.read(self._lifeline, 1)
         return self._is_orphan or self.changes.superseded
 
     def close(self) -> None:
-        """Call it once no request reads it any more: later updates may pass it by. A second call does nothing."""
+        """Call this once no request reads the overlay, as the writer may then stop feeding it.
+
+        A second call does nothing.
+        """
         with self._closing:
             if not self._is_closed:
                 self._is_closed = self._is_orphan = True

@@ -1,4 +1,4 @@
-"""A model spread over shard servers: which has each shard, and what each process sees of a version."""
+"""A model divided among shard servers: which server holds each shard, and what each process sees of a version."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _SIGNIFICANT_BITS = 3
 
 
 class Piece(NamedTuple):
-    """What a shard server pools as one: an embedding's band of columns."""
+    """One band of an embedding's columns, which a shard server pools as a unit."""
 
     embedding: EmbeddingSpec
     table: TableSpec
@@ -20,22 +20,23 @@ class Piece(NamedTuple):
 
 
 def part_of(manifest: Manifest, shard: int | None, count: int) -> Manifest:
-    """The view of that shard server of `count`, or with None of a front. It lists only that process's files.
+    """Returns the manifest as shard server number `shard` of `count` sees it, or as a front does if `shard` is None.
 
-    Tables keep their shapes. A shard server has a feature and an embedding for each of its pieces, and only sums.
+    The view lists only that process's files, but tables keep their shapes. A shard server has a feature and an
+    embedding for each of its pieces, and it pools only by summing.
     """
     holders, tables = iter(_holders(manifest, count)), []
     for table in manifest.tables:
         pairs = zip(table.shards, holders, strict=False)
-        shards = [own if holder == shard else own.model_copy(update={"held_by": holder}) for own, holder in pairs]
-        deltas = table.deltas if any(own.is_held for own in shards) else []
+        shards = [spec if holder == shard else spec.model_copy(update={"held_by": holder}) for spec, holder in pairs]
+        deltas = table.deltas if any(spec.is_held for spec in shards) else []
         tables.append(table.model_copy(update={"shards": shards, "deltas": deltas}))
     part = Part(shard=shard, count=count, whole=manifest.digest())
     view = manifest.model_copy(update={"tables": tables, "part": part})
     if shard is None:
         return view.model_copy(update={"hot_set": None})
 
-    pieces = [piece for piece in pieces_of(view) if any(own.is_held for own in piece.shards)]
+    pieces = [piece for piece in pieces_of(view) if any(spec.is_held for spec in piece.shards)]
     lengths = {feature.name: feature.example_length for feature in manifest.features}
     features, embeddings = [], []
     for embedding, table, band, _ in pieces:
@@ -44,12 +45,12 @@ def part_of(manifest: Manifest, shard: int | None, count: int) -> Manifest:
         pooling: Pooling = "none" if embedding.pooling == "none" else "sum"
         embeddings.append(EmbeddingSpec(name=name, feature=name, table=table.name, pooling=pooling, weighted=weighted))
     part = part.model_copy(update={"bands": [piece.band for piece in pieces]})
-    own = {"features": features, "embeddings": embeddings, "part": part, "dense": None, "tensors": None}
-    return view.model_copy(update=own)
+    changes = {"features": features, "embeddings": embeddings, "part": part, "dense": None, "tensors": None}
+    return view.model_copy(update=changes)
 
 
 def pieces_of(manifest: Manifest) -> list[Piece]:
-    """In the order of the outputs' columns."""
+    """Lists the pieces in the order of the outputs' columns."""
     tables = {table.name: table for table in manifest.tables}
     pieces = []
     for index, embedding in enumerate(manifest.embeddings):
@@ -69,7 +70,7 @@ def are_held(ids: np.ndarray, table: TableSpec) -> np.ndarray:
 
 
 def held_share(table: TableSpec) -> float:
-    """Of a virtual table's ids."""
+    """Returns the share of a virtual table's ids that this process holds."""
     return sum(end - first for first, end in _held_spans(table)) / BUCKETS
 
 

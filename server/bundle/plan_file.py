@@ -21,8 +21,8 @@ _Storage = Annotated[Storage, Folded]
 class TableChoice(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    storage: _Storage | list[_Storage] | None = None  # One for the table, or one for each shard.
-    # For export only. Without them, it goes by its own arguments.
+    storage: _Storage | list[_Storage] | None = None  # This is one storage for the table, or one for each shard.
+    # Only export reads these two fields. Where they are missing, export goes by its arguments.
     shards: Annotated[int, Field(gt=0)] | None = None
     dtype: Annotated[RowType, Folded] | None = None
 
@@ -36,7 +36,7 @@ def _spelled_out(value: Any) -> Any:
 
 
 class Choices(BaseModel):
-    """People edit these, so the file has no checksum."""
+    """The content of a plan file. People edit that file, so it has no checksum."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -52,7 +52,7 @@ class Choices(BaseModel):
 
 
 def choices_of(plan: Any) -> Choices:
-    """From a plan, the path of a saved one, or None."""
+    """Returns the choices of a plan or of a saved plan's path. None gives empty choices."""
     if plan is None or isinstance(plan, Choices):
         return plan or Choices()
     if not isinstance(plan, str | os.PathLike):

@@ -14,7 +14,10 @@ _BYTES_AT_ONCE = 1 << 20
 
 
 def index_of(order: np.ndarray, shard_rows: int) -> bytes:
-    """`order` lists the shard's rows that are copied. docs/format.md has the arrays."""
+    """Returns a layout's index.
+
+    `order` lists the shard's rows that are copied, and docs/format.md describes the arrays.
+    """
     places = np.argsort(order)
     rows, words = order[places], np.zeros(-(-shard_rows // 64), "<u8")
     np.bitwise_or.at(words, rows >> 6, np.uint64(1) << (rows & 63).astype(np.uint64))
@@ -36,7 +39,7 @@ def order_of(index: bytes, shard_rows: int) -> np.ndarray:
 def write_packed(
     source: TableFile, order: np.ndarray, path: Path, pace: Callable[[int], object] = lambda _: None
 ) -> str:
-    """Reads the shard once, in order. Returns the new file's id."""
+    """Writes a layout's file and returns its id. The shard is read once, from start to end."""
     geometry = Geometry(secrets.token_bytes(16), source.geometry.dtype, len(order), source.geometry.dim)
     places, first = np.argsort(order), 0
     wanted, step = order[places], max(1, _BYTES_AT_ONCE // geometry.row_bytes)

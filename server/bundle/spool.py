@@ -8,11 +8,11 @@ import numpy as np
 from .. import _native
 from ..errors import StorageError
 
-_BYTES_AT_ONCE = 1 << 20  # The checksum holds the GIL, and updates go on meanwhile.
+_BYTES_AT_ONCE = 1 << 20  # The checksum holds the GIL, so small steps let updates go on meanwhile.
 
 
 class Spool:
-    """The file has no name, and goes with this object and its mapping."""
+    """The scratch file has no name, so it disappears once it is closed and no longer mapped."""
 
     def __init__(self, folder: Path | None, row_bytes: int) -> None:
         self.count, self._row_bytes, self._checksum = 0, row_bytes, 0
@@ -26,13 +26,16 @@ class Spool:
         self.count, self._checksum = self.count + len(rows), _native.crc32c(data, self._checksum)
 
     def finish(self) -> None:
-        """Maps `rows`."""
+        """Maps what has been written as `rows`."""
         self._file.flush()
         if self.count:
             self.rows = np.memmap(self._file, np.uint8, "r", shape=(self.count, self._row_bytes))
 
     def check(self) -> None:
-        """Call it once the rows have been used, and before their copies count: those have new checksums."""
+        """Checks that the rows read back as they were written.
+
+        Call this after copying the rows and before publishing the copy, whose new checksums would hide any damage.
+        """
         data, checksum = self.rows.reshape(-1), 0
         for first in range(0, len(data), _BYTES_AT_ONCE):
             checksum = _native.crc32c(data[first : first + _BYTES_AT_ONCE], checksum)

@@ -37,7 +37,7 @@ class Geometry:
     dtype: RowType
     rows: int
     dim: int
-    tail_bytes: int = 0  # After each row, and counted in `row_bytes`.
+    tail_bytes: int = 0  # These bytes follow each row, and `row_bytes` includes them.
 
     @cached_property
     def row_bytes(self) -> int:
@@ -97,7 +97,7 @@ class TableWriter:
         self._file = path.open("x+b", buffering=0)
         if direct:
             bypass_page_cache(self._file.fileno())
-        self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # Rows short of a whole block.
+        self._spare = np.empty((0, geometry.row_bytes), np.uint8)  # These rows do not fill a block yet.
         self._rows = self._blocks = self._unsynced_bytes = 0
 
     def __enter__(self) -> Self:
@@ -160,7 +160,7 @@ class TableFile:
     def scan(self, every: int = 1) -> Iterator[np.ndarray]:
         """All rows in order, in checked chunks. Each chunk is valid until the next is asked for.
 
-        With `every` above 1 it is a spot check: only each such chunk, counted back from the last.
+        With `every` above 1 the scan is a spot check, which yields one chunk in `every`, counted back from the last.
         """
         return (self._rows_in(blocks, first) for first, blocks in self._blocks(every))
 
@@ -248,7 +248,7 @@ def write_at(fd: int, offset: int, blocks: np.ndarray) -> None:
 
 
 def _aligned(rows: int, columns: int) -> np.ndarray:
-    """For direct I/O."""
+    """Returns a byte array that starts on a page boundary, as direct I/O requires."""
     memory = np.empty(rows * columns + PAGE_BYTES, np.uint8)
     start = -memory.ctypes.data % PAGE_BYTES
     return memory[start : start + rows * columns].reshape(rows, columns)

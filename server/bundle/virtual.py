@@ -15,7 +15,7 @@ from .encoding import RowType
 from .manifest import BUCKETS, FileSpec, IndexSpec, ShardSpec, Storage
 from .table_file import Geometry, TableWriter
 
-# What follows each row: its id, the second of its last write, and how much it has been written.
+# Each row is followed by its id, the second of its last write, and a score of how much it has been written.
 TAIL = np.dtype([("id", "<i8"), ("time", "<u4"), ("score", "<f4")])
 MAX_SHARD_ROWS = 2**32 - 1
 _BUCKET_SHIFT = 64 - (BUCKETS.bit_length() - 1)
@@ -41,7 +41,7 @@ def first_hash(bucket: int) -> int:
 
 
 def tails_of(records: np.ndarray) -> np.ndarray:
-    """A view, through which the records can be changed."""
+    """Returns the tails as a view, so that writing to them changes the records."""
     return records[:, -TAIL.itemsize :].view(TAIL)[:, 0]
 
 
@@ -94,7 +94,10 @@ class VirtualWriter:
         self._table.write(records)
 
     def finish(self, listed_as: Path, first_bucket: int, first_row: int, storage: Storage) -> ShardSpec:
-        """The index goes beside `listed_as`: the rows' file in the bundle's folder, or the link to it there."""
+        """Completes the shard and writes its index beside `listed_as`.
+
+        That path is the rows' file in the bundle's folder, or a symbolic link there to the file.
+        """
         self._table.finish()
         shift, groups = index_shape(self._last - self._first, self._rows)
         index_path, checksum, size_bytes = listed_as.with_suffix(".index"), 0, 0
@@ -125,7 +128,8 @@ class VirtualWriter:
 
     def _index_parts(self, shift: int, groups: int) -> Iterator[np.ndarray]:
         for first, hashes in self._stretches():
-            # With a neighbour on each side, since twins may straddle stretches.
+            # Each stretch is read with a neighbour on each side, since twins (hashes that share a prefix) may straddle
+            # stretches.
             before, after = self._read(max(0, first - 1), min(1, first)), self._read(first + len(hashes), 1)
             prefixes = (np.concatenate([before, hashes, after]) - self._first) >> shift
             same = np.pad(prefixes[1:] == prefixes[:-1], (1 - len(before), 1 - len(after)))
@@ -133,9 +137,9 @@ class VirtualWriter:
             yield np.column_stack([hashes[twins], (twins + first).astype(np.uint64)])
         done = 0
         for first, hashes in self._stretches():
-            own = ((hashes - self._first) >> shift >> 16).astype(np.int64)
-            yield (first + np.searchsorted(own, np.arange(done, own[-1] + 1))).astype("<u4")
-            done = int(own[-1]) + 1
+            row_groups = ((hashes - self._first) >> shift >> 16).astype(np.int64)
+            yield (first + np.searchsorted(row_groups, np.arange(done, row_groups[-1] + 1))).astype("<u4")
+            done = int(row_groups[-1]) + 1
         yield np.full(groups + 1 - done, self._rows, "<u4")
         for _, hashes in self._stretches():
             yield ((hashes - self._first) >> shift).astype("<u2")

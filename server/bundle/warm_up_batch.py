@@ -1,7 +1,7 @@
 """The made-up batch that export has run a bundle on, and that a server warms it up with.
 
-It lies in the metadata of the dense weights' file, so it goes wherever they go, and a reader that does not know it
-passes over it. It holds no id and no dense value of the example.
+The batch is stored in the metadata of the dense weights' file, so it is copied with them, and an older reader ignores
+it. It holds no id and no dense value of the user's example.
 """
 
 import json
@@ -22,7 +22,7 @@ _KEY = "warm_up"
 
 
 class Bag(Record):
-    """One id, `length` times."""
+    """A bag that holds one id `length` times."""
 
     id: Literal[-1, 0, 1]
     length: Count
@@ -32,18 +32,18 @@ _EMPTY = Bag(id=-1, length=0)
 
 
 class WarmUpBatch(Document):
-    """One sample, repeated."""
+    """A batch that repeats one sample."""
 
     sizes: Annotated[list[Annotated[int, Field(ge=1, le=MOST_SAMPLES)]], Field(min_length=1, max_length=MOST_SAMPLES)]
     dense_value: Literal[0, 1]
-    bags: dict[str, Bag]  # By feature. Any other has empty ones.
+    bags: dict[str, Bag]  # The keys are features. A feature that is not listed has empty bags.
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self | None:
         if bundle.manifest.dense is None:
             return None
         path = bundle.path / bundle.manifest.dense.weights.file
-        # safetensors' own reader maps the file, which turns a disk's error into a signal.
+        # The safetensors library maps the file, which would make a disk error a signal, so the header is read here.
         try:
             with open(open_regular_file(path), "rb") as file:
                 header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_DOCUMENT_BYTES)))

@@ -53,9 +53,9 @@ def compare(
     show_table(
         ["Output", ">Version", ">Mean", *(f">{name}" for name in quantiles)],
         [
-            (name, str(version), *figures(mean, *map(own.get, quantiles)))
+            (name, str(version), *figures(mean, *map(values.get, quantiles)))
             for name, m in result.outputs.items()
-            for version, mean, own in ((old, m.old_mean, m.old_quantiles), (new, m.new_mean, m.new_quantiles))
+            for version, mean, values in ((old, m.old_mean, m.old_quantiles), (new, m.new_mean, m.new_quantiles))
         ],
     )
     show_table(

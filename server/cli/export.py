@@ -38,7 +38,7 @@ def export(
         list[str] | None, typer.Option(help="TABLE=ssd, cpu or cuda, or one for each shard: TABLE=cpu,ssd.")
     ] = None,
     shard_dir: Annotated[
-        list[Path] | None, typer.Option(help="A folder on another disk, to spread SSD shards over.")
+        list[Path] | None, typer.Option(help="A folder on another disk, to hold some of the SSD shards.")
     ] = None,
     plan: Annotated[Path | None, typer.Option(help="Take storage, shards and row types from this plan.")] = None,
     update_sequence: Annotated[int | None, typer.Option(help="The last live update that the rows contain.")] = None,
@@ -135,7 +135,7 @@ def _needing_torchrec() -> Iterator[None]:
 
 @_needing_torchrec()
 def build_model(builder: str) -> tuple[Any, Any]:
-    """Errors in the user's own code keep their traceback."""
+    """Calls the user's builder. Errors in the user's code keep their traceback."""
     name, _, function = builder.rpartition(":")
     if not (name and function):
         raise ExportError(f"Name the model's builder as FILE.py:FUNCTION or MODULE:FUNCTION, not {quoted(builder)}.")
@@ -149,7 +149,10 @@ def build_model(builder: str) -> tuple[Any, Any]:
 
 
 def _run_file(file: Path) -> ModuleType:
-    """That very file, even if another module has its name. It may import from its folder and the current one."""
+    """Runs that very file, even if another module has its name.
+
+    The file may import from its folder and the current one.
+    """
     if not file.is_file():
         raise ExportError(f"There is no file {file}.")
     sys.path[:0] = [str(file.parent), os.getcwd()]

@@ -50,7 +50,7 @@ def loadtest(
     version: Annotated[int | None, typer.Option(min=1, max=2**62, help="Instead of the one being served.")] = None,
     json_path: JsonPath = None,
     html: Annotated[Path | None, typer.Option(help="Write a report with plots to this file.")] = None,
-    rate: Annotated[str, _load("Open loop: Poisson arrivals a second. Several, with commas, run in turn.")] = "",
+    rate: Annotated[str, _load("Open loop: Poisson arrivals a second. Several, with commas, run in order.")] = "",
     concurrency: Annotated[str, _load("Closed loop: requests in flight.", show_default=_DEFAULT_CONCURRENCY)] = "",
     p99_ms: Annotated[float | None, _load("Search for the highest rate that keeps p99 within this.")] = None,
     duration: Annotated[float, _load("Seconds measured at each load.")] = 10,
@@ -136,7 +136,7 @@ def bag_lengths(text: str) -> dict[str, float]:
 
 
 def check_writable(*paths: Path | None) -> None:
-    """So that a long run does not end in a slip of the pen."""
+    """Checks the output paths first, so that a typing mistake does not waste a long run."""
     for path in filter(None, paths):
         if path.is_dir() or not (
             os.access(path, os.W_OK) or (path.parent.is_dir() and os.access(path.parent, os.W_OK))
@@ -168,7 +168,7 @@ def _number(flag: str, text: str, zero: bool = False) -> float:
 
 
 def _loads(rate: str, concurrency: str, searching: bool) -> list[dict[str, Any]]:
-    """The keywords of `measure` for each step."""
+    """Returns the keywords of `measure` for each step."""
     if concurrency and (rate or searching):
         raise InvalidArgumentError(
             "--concurrency is a closed loop, and --rate and --p99-ms an open one. Give one kind."
@@ -186,7 +186,7 @@ def _loads(rate: str, concurrency: str, searching: bool) -> list[dict[str, Any]]
 
 @contextlib.contextmanager
 def _live_progress() -> Iterator[Callable[["Progress"], None]]:
-    """A bar on a terminal, and elsewhere a line for each phase."""
+    """Shows a progress bar on a terminal, and elsewhere a line for each phase."""
     from rich import progress
     from rich.console import Console
 

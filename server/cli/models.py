@@ -99,7 +99,7 @@ def show_models(models: list[pb.ModelStatus]) -> None:
     for model in models:
         follows = f"pinned to {model.pinned_version}" if model.pinned_version else "follows the newest"
         follows += ", kept" if model.pin_is_kept else ""
-        versions = (", ".join(map(str, own)) or "-" for own in (model.loaded_versions, model.versions_on_disk))
+        versions = (", ".join(map(str, found)) or "-" for found in (model.loaded_versions, model.versions_on_disk))
         rows.append(
             (
                 model.name,

@@ -59,7 +59,9 @@ def plan(
     """Choose what goes on SSD and the cache's size, and estimate memory, disk, hit rate and speed."""
     check_writable(out, html)
     flags = {"memory": memory, "workers": workers, "cache_size": cache_size}
-    settings = (read_config(config) if config else {}) | {name: own for name, own in flags.items() if own is not None}
+    settings = (read_config(config) if config else {}) | {
+        name: flag for name, flag in flags.items() if flag is not None
+    }
     is_folder = ":" not in source or os.path.exists(os.path.expanduser(source))
     from ..export.sharding import SSD_TABLES_KEY
     from ..planner.plan import plan as make_plan

@@ -32,7 +32,7 @@ class Remote:
     tls_key: Annotated[Path | None, _option("Its private key.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        """For `Client` and its kin."""
+        """Returns the connection keywords of `Client` and its subclasses."""
         if not self.target.strip():
             raise InvalidArgumentError("--target is empty. Give the server's HOST:PORT.")
         token = read_tokens(self.token_file)[0] if self.token_file else os.environ.get("COLDROW_TOKEN")
@@ -46,13 +46,13 @@ class Remote:
 
 def remote_command(function: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, a `Remote`, by that class's flags."""
-    own = list(inspect.signature(function).parameters.values())[1:]
+    declared = list(inspect.signature(function).parameters.values())[1:]
     added = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(Remote).parameters.values()]
 
     @functools.wraps(function)
     def command(**values: Any) -> None:
         function(Remote(**{parameter.name: values.pop(parameter.name) for parameter in added}), **values)
 
-    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    command.__signature__ = inspect.Signature([*declared, *added])  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*declared, *added)}
     return command

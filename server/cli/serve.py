@@ -65,7 +65,7 @@ def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
 
 
 def _check_state_dir(folder: Path) -> None:
-    """Before anything is loaded."""
+    """Checks the state folder before any model is loaded."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -23,7 +23,7 @@ def sync(
     model: Annotated[list[str] | None, typer.Option(help="Only this model of the folder. May be repeated.")] = None,
     pin: Annotated[list[str] | None, typer.Option(help="Also have this version: MODEL=VERSION, as for serve.")] = None,
     keep: Annotated[int, typer.Option(min=1, help="How many of the newest versions to have.")] = 2,
-    shards: Annotated[int, typer.Option(min=0, help="How many shards the model is spread over.")] = 0,
+    shards: Annotated[int, typer.Option(min=0, help="How many shards the model is divided into.")] = 0,
     shard: Annotated[int | None, typer.Option(min=0, help="Only the files of this shard, from 0.")] = None,
     front: Annotated[bool, typer.Option("--front", help="Only the files of a front.")] = False,
     startup: Annotated[
@@ -50,7 +50,7 @@ def sync(
 
     def stop(number: int, _: object) -> None:
         log.info("stopped")
-        # The next run takes up any copy, and a read that hangs must not hold up the pod.
+        # The process exits at once: the next run resumes any copy, and a read that hangs must not hold up the pod.
         os._exit(0 if watch else 128 + number)
 
     for number in (signal.SIGTERM, signal.SIGINT):

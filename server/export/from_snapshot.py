@@ -57,7 +57,7 @@ def restore(snapshot: Snapshot, path: Path, state_dir: Path) -> Path:
             sync_folder(draft)
             with staged(path, (), ProcessGroup()) as staging:
                 for name in snapshot._base.manifest.files():
-                    snapshot._base.link(name, staging.path / name)
+                    snapshot._base.link_or_copy(name, staging.path / name)
                 version = staging.publish(snapshot._base.manifest)
             Witness(folder).path.unlink(missing_ok=True)
             draft.rename(folder / "log")

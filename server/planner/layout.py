@@ -201,7 +201,7 @@ def _hot_set_of(manifest: Manifest, name: str, sample: Sample) -> HotSet:
 def _write(bundle: Bundle, orders: Orders, hot: HotSet) -> Path:
     with staged(bundle.path.parent, (), ProcessGroup()) as staging:
         for file in bundle.manifest.files():
-            bundle.link(file, staging.path / file, may_point=(bundle.path / file).is_symlink())
+            bundle.link_or_copy(file, staging.path / file, may_point=(bundle.path / file).is_symlink())
         tables = [add_layout(staging, table, orders) for table in bundle.manifest.tables]
         fields = dict(bundle.manifest) | {"tables": tables, "hot_set": staging.add("hot.safetensors", hot.to_bytes())}
         del fields["created"]

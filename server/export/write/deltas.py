@@ -60,7 +60,7 @@ def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed
     for plan in plans:
         table = _base_of(plan, base)
         for file in table.files():
-            base.link(file, staging.path / file, may_point=(base.path / file).is_symlink())
+            base.link_or_copy(file, staging.path / file, may_point=(base.path / file).is_symlink())
         ids = _distinct_ids(plan.name, changed.get(plan.name, []))
         deltas = [_write_delta(staging, plan, table, ids)] if len(ids) else []
         eviction = plan.source.eviction if isinstance(plan.source, KeyedRows) else None

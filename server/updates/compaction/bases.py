@@ -114,5 +114,5 @@ def require_files(base: Bundle, origin: Bundle) -> None:
         if base is not origin:
             draft = base.path / f".{secrets.token_hex(8)}"
             with contextlib.suppress(FileNotFoundError):  # Whoever reads the file will name it.
-                origin.link(file, draft, may_point=True)
+                origin.link_or_copy(file, draft, may_point=True)
                 draft.replace(path)

@@ -26,7 +26,7 @@ class Folded(NamedTuple):
 def share_file(base: Bundle, file: str, folder: Path, bases: Path | None) -> None:
     """Where no hard link can be made, a file is copied. Given the folder of `bases`, one outside it is pointed to."""
     is_lasting = bases is not None and not (base.path / file).resolve().is_relative_to(bases.resolve())
-    base.link(file, folder / file, may_point=is_lasting)
+    base.link_or_copy(file, folder / file, may_point=is_lasting)
 
 
 class Folding:
@@ -45,8 +45,8 @@ class Folding:
             evicted |= {table.name: eviction.evicted} if eviction else {}
         for spool in {change.spool for change in changes.values()}:
             spool.check()
-        for spec in base.manifest.own_files():
-            base.link(spec.file, self._target / spec.file)
+        for spec in base.manifest.non_table_files():
+            base.link_or_copy(spec.file, self._target / spec.file)
         return Folded(base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence}), evicted)
 
     def _table(self, merged: MergedTable, eviction: EvictionPass | None) -> TableSpec:
@@ -79,7 +79,7 @@ class Folding:
         """A layout keeps its order, and gets the new rows."""
         if (layout := shard.layout) is None:
             return shard
-        base.link(layout.index.file, self._target / layout.index.file)
+        base.link_or_copy(layout.index.file, self._target / layout.index.file)
         order = order_of(base.read(layout.index), shard.rows)
         with TableFile(self._target / shard.file, geometry_of(table, shard)) as source:
             file_id = write_packed(source, order, self._target / layout.file, self._pace)

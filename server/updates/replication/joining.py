@@ -105,7 +105,7 @@ class Joining:
             local_contents = _contents(origin.manifest)
             for file, contents in _contents(manifest).items():
                 if local_contents.get(file) == contents:
-                    origin.link(file, folder / file, may_point=True)
+                    origin.link_or_copy(file, folder / file, may_point=True)
                 else:
                     _download(source, links_pb2.ReadSnapshotRequest(to=to, name=name, file=file), folder / file)
             write_file(folder / MANIFEST_NAME, data)
