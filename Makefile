@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint soak deploy-test image-test bench protos clean
+.PHONY: setup demo test lint zoo soak deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -12,7 +12,7 @@ $(VENV)/.installed: requirements-dev.txt
 	@echo "Installing PyTorch and the rest into $(VENV). This takes a few minutes, once."
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) -r requirements-dev.txt
-	$(PIP) --no-deps torchrec==1.8.0
+	$(PIP) --no-deps torchrec==1.8.0 deepctr-torch==0.3.0 torch-rechub==0.9.0
 	touch $@
 
 $(VENV)/.built: $(VENV)/.installed pyproject.toml setup.py $(NATIVE)
@@ -33,6 +33,11 @@ lint: setup
 	cp -Rp server build/tree/coldrow && cp -Rp clients protos build/tree/coldrow/
 	MYPYPATH=build/tree $(BIN)/mypy -p coldrow
 	PYTHONPATH=build/tree $(BIN)/lint-imports
+
+# One of the models is built on transformers, which `make test` does without.
+zoo: setup
+	$(PIP) transformers==4.57.6
+	$(BIN)/python -m tests.zoo $(ZOO)
 
 soak: setup
 	$(BIN)/python -m tests.faults $(SOAK)
