@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_serializer, model_validator
 
@@ -144,6 +144,7 @@ class TableSpec(Record):
     deltas: list[DeltaSpec] = []  # The oldest delta comes first.
     eviction: EvictionSpec | None = None
     fixed: bool = False  # The export named its storage, so the planner leaves it.
+    has_dense_copy: bool = False  # The dense part holds its rows too, where no update could reach them.
 
     @property
     def virtual(self) -> bool:
@@ -251,6 +252,8 @@ class FeatureSpec(Record):
     weighted: bool = False
     # This is the example batch's mean bag length, which generated traffic imitates.
     example_length: float = 1.0
+    # The graph computes its ids, so a prediction does not send it. A lookup may.
+    computed: bool = False
 
 
 class RemapSpec(Record):
@@ -285,8 +288,18 @@ class EmbeddingSpec(Record):
 class TensorSpec(Record):
     name: Name
     dtype: TensorType
-    # -1 stands for a size that varies. In an input, that is the first one, the batch size.
-    shape: list[Annotated[int, Field(ge=-1)]]
+    # In an input, -1 is the batch size and comes first, if at all. -2 and below are free sizes, such as a padded
+    # length: in one request, each of those numbers stands for one size. In an output, -1 is any size that varies.
+    shape: list[Annotated[int, Field(ge=-(2**16))]]
+
+
+class Argument(Record):
+    """A tensor or a scalar in the call that the model was exported with."""
+
+    path: Name  # Its parameter's name, and then the keys, fields and indices that lead to it, joined by dots.
+    position: Count | None  # Of its parameter, unless that is keyword-only.
+    input: Name | None = None  # The dense input that it is. None for a scalar, which the trace has fixed to `value`.
+    value: bool | int | float | str | None = None
 
 
 class MergeRule(Record):
@@ -309,9 +322,14 @@ class DenseSpec(Record):
     batchable: bool
     # A request that breaks a rule runs alone, or it could shift the rows of the others in its batch.
     merge_rules: list[MergeRule] = []
+    # True or False settles whether requests merge. With None, the graph is analysed each time that it loads.
+    merge: bool | None = None
+    arguments: list[Argument] = []
 
 
 class Manifest(Document, _Viewed):
+    FORMAT_VERSION: ClassVar[int] = 2
+
     created: Annotated[str, Field(max_length=100)]  # The length limit also makes pydantic insist on valid Unicode.
     tables: list[TableSpec]
     features: list[FeatureSpec]  # The features are in the order of the example batch.

@@ -12,8 +12,8 @@ import torch
 
 from ..graph.operators import PYTHON_OPERATORS
 from ..graph.program import Program, Ref, Step
+from ..system.torch_internals import is_operator, jit, named_arguments, schema_of
 
-_jit: Any = torch._C
 _PYTHON_NAMES = {function: name for name, function in PYTHON_OPERATORS.items()}
 # The interpreter's names for arithmetic on sizes.
 _SIZE_ARITHMETIC = {
@@ -61,11 +61,11 @@ def scripted(
 
     def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         # Its optimizer would profile and recompile for each batch size.
-        was_on = _jit._get_graph_executor_optimize(False)
+        was_on = jit._get_graph_executor_optimize(False)
         try:
             return function(*inputs, *packed)
         finally:
-            _jit._set_graph_executor_optimize(was_on)
+            jit._set_graph_executor_optimize(was_on)
 
     return run
 
@@ -77,17 +77,16 @@ def _name_of(step: Step) -> str:
 class _Builder:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._graph = _jit.Graph()
+        self._graph = jit.Graph()
         self.packed: list[torch.Tensor] = []  # oneDNN's tensors cannot be constants, so they are more inputs.
         self._values: dict[str, Any] = {name: self._graph.addInput() for name in program.inputs}
 
     def add(self, step: Step) -> None:
-        is_aten = isinstance(step.operator, torch._ops.OpOverload)
-        self._values[step.name] = self._call(step) if is_aten else self._arithmetic(step)
+        self._values[step.name] = self._call(step) if is_operator(step.operator) else self._arithmetic(step)
 
     def function(self) -> Any:
-        self._graph.registerOutput(self._value(self._program.outputs, _jit.ListType.ofTensors()))
-        return _jit._create_function_from_graph("dense", self._graph)
+        self._graph.registerOutput(self._value(self._program.outputs, jit.ListType.ofTensors()))
+        return jit._create_function_from_graph("dense", self._graph)
 
     def _arithmetic(self, step: Step) -> Any:
         name = _PYTHON_NAMES[step.operator]
@@ -103,7 +102,7 @@ class _Builder:
         if name == "truediv":  # Python raises, where the interpreter would give an infinity.
             self._require(self._graph.insert("aten::ne", [operands[1], self._value(0)]))
         result = self._graph.insert(_SIZE_ARITHMETIC[name], operands)
-        if name == "pow" and isinstance(operands[0].type(), _jit.IntType):  # The interpreter's is always a float.
+        if name == "pow" and isinstance(operands[0].type(), jit.IntType):  # The interpreter's is always a float.
             if type(step.args[1]) is Ref:
                 raise TypeError("the result's type depends on the exponent's sign")
             return self._graph.insert("aten::Int", [result]) if step.args[1] >= 0 else result
@@ -111,21 +110,19 @@ class _Builder:
 
     def _require(self, condition: Any) -> None:
         """The plain run that follows a failure gives the message."""
-        number = self._graph.insert("aten::Int", [condition]) if condition.type() == _jit.BoolType.get() else condition
+        number = self._graph.insert("aten::Int", [condition]) if condition.type() == jit.BoolType.get() else condition
         self._node("aten::_assert_scalar", [number, self._value("A check of a size has failed.")], [])
 
     def _call(self, step: Step) -> Any:
         """The step's value, or a list of them if it has several."""
         if step.operator is torch.ops.aten._assert_scalar.default:
             return self._require(self._value(step.args[0]))
-        assert isinstance(step.operator, torch._ops.OpOverload)
-        schema = step.operator._schema
-        given = dict(zip((argument.name for argument in schema.arguments), step.args, strict=False)) | step.kwargs
-        inputs = [self._value(given.get(own.name, own.default_value), own.type) for own in schema.arguments]
+        schema, given = schema_of(step.operator), named_arguments(step.operator, step.args, step.kwargs)
+        inputs = [self._value(given[argument.name], argument.type) for argument in schema.arguments]
         node = self._node(schema.name, inputs, [result.type for result in schema.returns])
         if node.schema() == "(no schema)":
             raise TypeError(f"it has no form for the types {', '.join(str(value.type()) for value in inputs)}")
-        chosen = _jit.parse_schema(node.schema())  # The interpreter picks an overload by the inputs' types.
+        chosen = jit.parse_schema(node.schema())  # The interpreter picks an overload by the inputs' types.
         takes_number = schema.name in _NUMBER_FOR_TENSOR and chosen.overload_name.startswith("Scalar")
         if chosen.overload_name != schema.overload_name and not takes_number:
             raise TypeError(f"it would call {chosen} instead")
@@ -134,7 +131,7 @@ class _Builder:
     def _value(self, argument: Any, wanted: Any = None) -> Any:
         if type(argument) is Ref:
             return self._values[argument.name]
-        if argument is not None and isinstance(wanted, _jit.OptionalType):
+        if argument is not None and isinstance(wanted, jit.OptionalType):
             wanted = wanted.getElementType()
         if isinstance(argument, list):
             items = [self._value(item, wanted.getElementType()) for item in argument]
@@ -144,10 +141,10 @@ class _Builder:
             return self._graph.addInput()
         if isinstance(argument, torch.memory_format):
             return self._graph.insertConstant(_MEMORY_FORMATS.index(argument))
-        if isinstance(argument, bool) and isinstance(wanted, _jit.NumberType | _jit.TensorType):
+        if isinstance(argument, bool) and isinstance(wanted, jit.NumberType | jit.TensorType):
             flag = self._graph.insertConstant(argument)  # To the interpreter, a bool is no number.
-            return self._node("prim::unchecked_cast", [flag], [_jit.NumberType.get()]).output()
-        as_float = isinstance(wanted, _jit.FloatType) and argument is not None
+            return self._node("prim::unchecked_cast", [flag], [jit.NumberType.get()]).output()
+        as_float = isinstance(wanted, jit.FloatType) and argument is not None
         return self._graph.insertConstant(float(argument) if as_float else argument)
 
     def _node(self, kind: str, inputs: list[Any], results: list[Any]) -> Any:

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ..errors import BundleError, quoted
 from ..kernels.fbgemm_kernel import import_fbgemm
+from ..system.torch_internals import find_overload, schema_of
+from .lookups import LOOKUPS
 
 Operator = Callable[..., Any]
 
@@ -29,6 +29,7 @@ PYTHON_OPERATORS: dict[str, Operator] = {name: getattr(operator, name) for name 
     "ceil": math.ceil,
 }
 
+_LOOKUPS_BY_NAME = {str(lookup): lookup for lookup in LOOKUPS}
 # These reach outside their arguments.
 _REFUSED = {"from_file", "save", "_print", "manual_seed", "set_grad_enabled", "warn"}
 # The trace chose `view` for the strides that it saw. A functional graph means the same by `reshape`.
@@ -39,6 +40,8 @@ _SUBSTITUTES = {
 
 
 def find_operator(name: str) -> Operator:
+    if name in _LOOKUPS_BY_NAME:
+        return _LOOKUPS_BY_NAME[name]
     namespace, _, rest = _SUBSTITUTES.get(name, name).partition(".")
     if namespace == "python" and rest in PYTHON_OPERATORS:
         return PYTHON_OPERATORS[rest]
@@ -46,9 +49,7 @@ def find_operator(name: str) -> Operator:
     if namespace == "fbgemm":
         import_fbgemm(f"The dense part calls {quoted(name)}, so it")
     if namespace in ("aten", "fbgemm") and base not in _REFUSED:
-        packet = getattr(getattr(torch.ops, namespace), base, None)
-        if isinstance(packet, torch._ops.OpOverloadPacket) and overload in packet.overloads():
-            found = getattr(packet, overload)
-            if not found._schema.is_mutable:
-                return found
+        found = find_overload(namespace, base, overload)
+        if found and not schema_of(found).is_mutable:
+            return found
     raise BundleError(f"The dense part calls {quoted(name)}, which coldrow does not run.")

@@ -11,6 +11,7 @@ from .. import _native
 from ..bundle.encoding import header_bytes
 from ..errors import BundleError, ResourceExhaustedError
 from ..sizes import format_size
+from ..system.torch_internals import has_cuda_kernel
 from .slot import WIDEST_ON_GPU, Slot
 
 Part = tuple[int, torch.Tensor, torch.Tensor]
@@ -40,7 +41,7 @@ def check_fits_gpu(slot: Slot) -> None:
 
 def _check_cuda_build() -> None:
     import_fbgemm("Serving `cuda` tables")
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(_LOOKUP_OPERATOR, "CUDA"):
+    if not has_cuda_kernel(_LOOKUP_OPERATOR):
         raise BundleError(
             "The model has `cuda` tables, but this FBGEMM is built for the CPU only. "
             "Uninstall fbgemm-gpu-cpu and run `pip install '.[cuda]'` in coldrow's source folder, or use device 'cpu'."

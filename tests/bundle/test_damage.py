@@ -132,8 +132,8 @@ def test_a_table_file_of_a_newer_format(bundle):
     ("change", "fault"),
     [
         (lambda text: text.replace('"sum"', '"mean"'), "fails its checksum"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2.*Upgrade coldrow"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": "1"'), "is damaged"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "version 3.*Upgrade coldrow"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": "2"'), "is damaged"),
         (lambda text: text[:200], "is damaged"),
         (lambda text: "", "is damaged"),
         (lambda text: "[1]", "is damaged"),

@@ -12,6 +12,7 @@ from torch.fx import Node
 from ...errors import BundleError, ExportError, quoted
 from ...graph.operators import find_operator
 from ...graph.stored import Graph, GraphInput, GraphNode
+from ...system.torch_internals import is_operator, named_arguments
 
 aten = torch.ops.aten
 _CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)
@@ -89,7 +90,7 @@ def _weight(name: str, tensor: Any) -> torch.Tensor:
 
 def _node(node: Node) -> GraphNode:
     target = node.target
-    name = str(target) if isinstance(target, torch._ops.OpOverload) else f"python.{getattr(target, '__name__', '')}"
+    name = str(target) if is_operator(target) else f"python.{getattr(target, '__name__', '')}"
     try:
         find_operator(name)
     except BundleError:
@@ -108,8 +109,7 @@ def _node(node: Node) -> GraphNode:
 
 def _has_dropout_off(node: Any) -> bool:
     """Attention and recurrent layers are marked as random for their dropout, which is off in eval mode."""
-    defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
-    given = defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    given = named_arguments(node.target, node.args, node.kwargs)
     switches = [given[name] for name in ("dropout_p", "train", "training") if name in given]
     return bool(switches) and not (all(switches) and given.get("p", given.get("dropout", 1)))
 

@@ -1,0 +1,46 @@
+"""The private parts of PyTorch that coldrow uses. PyTorch does not promise to keep them."""
+
+import logging
+from typing import Any
+
+import torch
+
+log = logging.getLogger(__name__)
+
+TESTED_VERSION = "2.13"
+# TorchScript's graph builder and interpreter. A dense part that they refuse runs operator by operator.
+jit: Any = torch._C
+
+
+def check_version(version: str = torch.__version__) -> None:
+    if not version.startswith(f"{TESTED_VERSION}."):
+        log.warning("this PyTorch has not been tested", extra={"found": version, "tested": TESTED_VERSION})
+
+
+def is_operator(target: object) -> bool:
+    """Whether it is one overload of a registered operator, such as `torch.ops.aten.add.Tensor`."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def find_overload(namespace: str, name: str, overload: str) -> Any:
+    """None if PyTorch has no such operator."""
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    is_known = isinstance(packet, torch._ops.OpOverloadPacket) and overload in packet.overloads()
+    return getattr(packet, overload) if is_known else None
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call by its name, in the schema's order, with the defaults filled in."""
+    defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def has_cuda_kernel(operator_name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator_name, "CUDA")
+
+
+check_version()
