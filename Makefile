@@ -59,6 +59,7 @@ protos: $(VENV)/.installed
 	mkdir -p build/protos
 	$(BIN)/python -m grpc_tools.protoc -Icoldrow/protos=protos --python_out=build/protos --pyi_out=build/protos \
 		--grpc_python_out=build/protos $(wildcard protos/*.proto)
+	rm build/protos/coldrow/protos/processes_pb2_grpc.py  # Its services do not run over gRPC.
 	cp build/protos/coldrow/protos/* protos/
 
 clean:

@@ -37,12 +37,11 @@ _UPDATE_COUNTERS = {
     "compactions": "Compactions, those that evict included.",
 }
 _UPDATE_GAUGES = {
-    "sequence": ("sequence", "The last update."),
-    "log_bytes": ("size_bytes", "The batches that the update log keeps."),
-    "overlay_fullness": ("fullness", "From 0 to 1. Compaction starts at a half, and updates wait at 1."),
-    "queued": ("queued", "Updates that wait or are being written. Past 64, they are refused."),
+    "sequence": "The last update.",
+    "log_bytes": "The batches that the update log keeps.",
+    "overlay_fullness": "From 0 to 1. Compaction starts at a half, and updates wait at 1.",
+    "queued": "Updates that wait or are being written. Past 64, they are refused.",
 }
-_WRITER_PATIENCE_SECONDS = 2
 _CACHE_GAUGES = {
     "size_bytes": "The cache's budget, for rows and index.",
     "used_bytes": "How much of the budget is in use.",
@@ -166,19 +165,19 @@ class Metrics:
 
     def _of_updates(self) -> Iterator[Metric]:
         try:
-            models = self._writer.ask("figures", patience_seconds=_WRITER_PATIENCE_SECONDS) if self._writer else None
+            models = self._writer.stats() if self._writer else None
         except UnavailableError:
             return
         if models is None:
             return
-        for name, description in _UPDATE_COUNTERS.items():
-            yield _counter(
-                f"update_{name}", description, ("model",), {(m,): stats.get(name, 0) for m, stats in models.items()}
-            )
-        for name, (key, description) in _UPDATE_GAUGES.items():
-            yield _gauge(f"update_{name}", description, ("model",), {(m,): stats[key] for m, stats in models.items()})
+        for family, descriptions in ((_counter, _UPDATE_COUNTERS), (_gauge, _UPDATE_GAUGES)):
+            for name, description in descriptions.items():
+                values = {(model,): getattr(stats, name) for model, stats in models.items()}
+                yield family(f"update_{name}", description, ("model",), values)
         evicted = {
-            (model, table): rows for model, stats in models.items() for table, rows in stats["evicted_rows"].items()
+            (model, table): rows
+            for model, stats in models.items()
+            for table, rows in sorted(stats.evicted_rows.items())
         }
         yield _counter("update_evicted_rows", "Rows that eviction has removed.", ("model", "table"), evicted)
 

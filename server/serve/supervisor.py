@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -11,6 +12,8 @@ from multiprocessing.process import BaseProcess
 from ..config.settings import Settings
 from ..errors import ColdrowError, InvalidArgumentError, UnavailableError
 from ..models.footprint import Provision
+from ..protos import processes_pb2 as pb
+from ..system.error_messages import error_from_message, error_to_message
 from ..system.logs import configure_logging
 from ..system.restarts import RestartBackoff
 from ..system.scratch import scratch_folder
@@ -65,7 +68,7 @@ def supervise(settings: Settings, writer: WriterClient | None, provision: Provis
 
 
 def _stop_all(processes: list[BaseProcess], seconds: float) -> bool:
-    """One that has not ended by then, as when it is stopped, is killed. Returns whether all ended well."""
+    """Kills any worker that has not ended after `seconds`, such as a suspended one. Returns whether all ended well."""
     deadline = time.monotonic() + seconds
     for process in processes:
         process.terminate()
@@ -81,7 +84,7 @@ def _stop_all(processes: list[BaseProcess], seconds: float) -> bool:
 def _spawn(
     settings: Settings, writer: WriterClient | None, provision: Provision, sockets: WorkerSockets, index: int
 ) -> tuple[BaseProcess, Connection]:
-    # Never forked: gRPC's, PyTorch's and our own threads would not come along.
+    # Workers are never forked, because the threads of gRPC, PyTorch and coldrow would not come along.
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     process = context.Process(
@@ -93,17 +96,17 @@ def _spawn(
 
 
 def _next_report(report: Connection, stop: StopSignal) -> list[str] | None:
-    """A ready worker's models. One that waits for other servers reports None first."""
+    """Returns a ready worker's models. A worker that waits for other servers reports None first."""
     while not report.poll(0.1):
         if stop.is_set():
             return []
     try:
-        outcome = report.recv()
+        outcome = pb.StartReport.FromString(report.recv_bytes())
     except EOFError:
         raise UnavailableError("A worker ended while it started. The log above tells why.") from None
-    if isinstance(outcome, ColdrowError):
-        raise outcome
-    return outcome
+    if outcome.HasField("error"):
+        raise error_from_message(outcome.error)
+    return [os.fsdecode(model) for model in outcome.ready.models] if outcome.HasField("ready") else None
 
 
 def _start_is_over(index: int, report: Connection, restarts: RestartBackoff, stop: StopSignal) -> bool:
@@ -130,8 +133,15 @@ def _work(
     configure_logging(settings.log_format, settings.log_level, worker=index)
     from .worker import Worker
 
+    def report_models(models: list[str] | None) -> None:
+        if models is None:
+            outcome = pb.StartReport(waiting=pb.Empty())
+        else:
+            outcome = pb.StartReport(ready=pb.StartReport.Ready(models=map(os.fsencode, models)))
+        report.send_bytes(outcome.SerializeToString())
+
     try:
-        Worker(settings, writer, provision, sockets, index, report.send).run()
+        Worker(settings, writer, provision, sockets, index, report_models).run()
     except ColdrowError as error:
         log.error("worker cannot start", extra={"error": str(error)})
-        report.send(error)
+        report.send_bytes(pb.StartReport(error=error_to_message(error)).SerializeToString())

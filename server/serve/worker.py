@@ -9,6 +9,7 @@ import functools
 import json
 import logging
 import multiprocessing
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -21,13 +22,17 @@ from ..models.footprint import Provision
 from ..models.loaded_model import LoadedModel
 from ..models.loader import Loader
 from ..models.versions import VersionPolicy
+from ..protos import processes_pb2 as pb
 from ..rpc.calls import Call, Method
+from ..rpc.services import admin
 from ..rpc.services.updates import caller_of
+from ..system.error_messages import error_from_message, error_to_message
 from ..system.patience import PatientLock
+from ..system.sockets import Handlers, decode
 from ..updates.writer.client import WriterClient
 from .metrics_port import Registry
 from .server import Server
-from .worker_sockets import WorkerSockets
+from .worker_sockets import WorkerSockets, metrics_to_message
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +41,7 @@ _SYNC_SECONDS = 0.25
 
 
 class _LeaderState(NamedTuple):
-    """The leader's word on one model."""
+    """What the leader has written down about one model."""
 
     pinned: int | None = None
     unloaded: bool = False
@@ -100,12 +105,11 @@ class Worker(Server):
         return {} if self._state_file.exists() else super()._first_policies()
 
     def _open_side_ports(self) -> None:
-        local_methods = super()._admin_methods()
-        handlers: dict[str, Callable[..., Any]] = {
-            "metrics": lambda: list(self._metrics.collect()),
-            "is_ready": self._is_ready,
-            "sync": functools.partial(self._sync, on_command=True),
-            "admin": lambda name, request: self._administer(local_methods[name], request),
+        handlers: Handlers = {
+            "GetMetrics": lambda _: metrics_to_message(self._metrics.collect()),
+            "IsReady": lambda _: pb.Readiness(is_ready=self._is_ready()),
+            "Sync": self._sync_on_command,
+            "Administer": functools.partial(self._administer, super()._admin_methods()),
         }
         self._sockets.answer(self._index, handlers)
         self._sync()
@@ -143,31 +147,42 @@ class Worker(Server):
 
     def _admin_methods(self) -> dict[str, Method]:
         def forward(name: str, request: Any, call: Call) -> Any:
-            return self._sockets.ask(_LEADER, "admin", name, request, caller=caller_of(call))
+            passed_on = pb.AdminRequest(method=name, request=request.SerializeToString())
+            answer = self._sockets.ask(_LEADER, "Administer", passed_on, caller=caller_of(call))
+            return decode(admin.SERVICE.methods_by_name[name].output_type, answer.response)
 
         return {
             name: method if name == "GetMetrics" else Method(method.level, functools.partial(forward, name))
             for name, method in super()._admin_methods().items()
         }
 
-    def _administer(self, method: Method, request: Any) -> Any:
+    def _administer(self, methods: dict[str, Method], passed_on: pb.AdminRequest) -> pb.AdminResponse:
+        method = methods[passed_on.method]
+        request = decode(admin.SERVICE.methods_by_name[passed_on.method].input_type, passed_on.request)
         handle: Callable[..., Any] = method.handle  # Admin handlers need nothing of the call.
-        if method.level != "change":
-            return handle(request, None)
         try:
-            status = handle(request, None)
+            response = handle(request, None)
         finally:
-            faults = self._sync_everyone()
-        if getattr(status, "name", None) in faults:
-            raise BundleError(faults[status.name])
-        return status
+            faults = self._sync_everyone() if method.level == "change" else {}
+        if getattr(response, "name", None) in faults:
+            raise faults.pop(response.name)  # Left in `faults`, the error would be in a cycle with this frame.
+        return pb.AdminResponse(response=response.SerializeToString())
 
-    def _sync_everyone(self) -> dict[str, str]:
-        faults = self._sync()
+    def _sync_everyone(self) -> dict[str, ColdrowError]:
+        """Returns an error for each model in which some worker cannot follow the leader."""
+        self._sync()
+        faults = {}
         for follower in range(1, self._sockets.count):
-            with contextlib.suppress(UnavailableError):  # One that is restarting will read the file.
-                faults |= self._sockets.ask(follower, "sync")
+            with contextlib.suppress(UnavailableError):  # A follower that is restarting will read the file.
+                for fault in self._sockets.ask(follower, "Sync", pb.Empty()).faults:
+                    faults[os.fsdecode(fault.model)] = error_from_message(fault.error)
         return faults
+
+    def _sync_on_command(self, _: pb.Empty) -> pb.SyncFaults:
+        response = pb.SyncFaults()
+        for model, reason in self._sync(on_command=True).items():
+            response.faults.add(model=os.fsencode(model), error=error_to_message(BundleError(reason)))
+        return response
 
     def _sync(self, on_command: bool = False) -> dict[str, str]:
         """Returns, for each model in which this worker cannot follow the leader, the reason."""

@@ -1,14 +1,13 @@
-"""Messages and descriptors over a Unix socket, without a wait that cannot be given up."""
+"""Frames of bytes, with descriptors, over a Unix socket. Every wait for the socket can be given up."""
 
 import array
 import enum
 import errno
 import os
-import pickle
 import socket
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 POLL_SECONDS = 0.02
 _HEAD = struct.Struct("<BQ")
@@ -16,21 +15,21 @@ _MOST_FILES = 4
 
 
 class Kind(enum.IntEnum):
-    VALUE = 0
+    MESSAGE = 0
     BEAT = 1  # The answer is being worked on.
     STILL_THERE = 2  # The asker sends it back if it still wants the answer.
+    ERROR = 3  # The body is an `Error` message, in the place of the answer.
 
 
 class Frame(NamedTuple):
     kind: Kind
-    value: Any = None
+    body: bytes | bytearray = b""
     files: Sequence[int] = ()
 
 
 def send(connection: socket.socket, frame: Frame, on_wait: Callable[[], None]) -> None:
     """`on_wait` is called whenever the socket's timeout passes, and raises to give up."""
-    body = pickle.dumps(frame.value, pickle.HIGHEST_PROTOCOL) if frame.kind is Kind.VALUE else b""
-    parts = [memoryview(_HEAD.pack(frame.kind, len(body))), memoryview(body)]
+    parts = [memoryview(_HEAD.pack(frame.kind, len(frame.body))), memoryview(frame.body)]
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", frame.files))] if frame.files else []
     while any(parts):
         try:
@@ -66,7 +65,7 @@ def receive(connection: socket.socket, on_wait: Callable[[], None]) -> Frame:
 
     try:
         kind, size = _HEAD.unpack(read(_HEAD.size))
-        return Frame(Kind(kind), pickle.loads(read(size)) if size else None, files.tolist())
+        return Frame(Kind(kind), read(size), files.tolist())
     except BaseException:
         for fd in files:
             os.close(fd)

@@ -1,7 +1,8 @@
 """How the processes of one server talk: over Unix sockets in a folder that only their user can enter.
 
-Each question has a connection of its own, which the asker closes before it gives up. The other side sends beats
-while it works, so a question may take any time, and still fails when that process is stopped or stuck.
+A question calls one method of a service in protos/processes.proto. Each question has a separate connection, which
+the asker closes before it gives up. The answering process sends beats while it works, so a question may take any
+time, and still fails when that process is stopped or stuck.
 """
 
 import contextlib
@@ -18,35 +19,37 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
 from ..errors import ColdrowError, DeadlineExceededError, ResourceExhaustedError, UnavailableError
+from ..protos import processes_pb2 as pb
 from . import frames, patience
+from .error_messages import AbsentError, error_from_message, error_to_message
 from .frames import Frame, Kind
 from .patience import StuckError, ThreadClock
 
 log = logging.getLogger(__name__)
 
-MOST_OF_A_KIND = 128  # Questions of one name at once, so that those which are stuck keep no others out.
+MOST_OF_A_KIND = 128  # The limit is for each method, so that stuck questions keep no other kinds out.
 _MOST_ARRIVING = 256
 _BEAT_SECONDS = 0.5
 _CONFIRM_SECONDS = 2
 _PAUSE_AFTER_FAILURE_SECONDS = 0.5
 
-Handlers = Mapping[str, Callable[..., Any]]
-
-
-class AbsentError(UnavailableError):
-    """No process listens, or it has ended without an answer."""
+Handlers = Mapping[str, Callable[[Any], "Message | WithFiles"]]  # By the name of the method.
 
 
 class WithFiles(NamedTuple):
     """An answer that hands descriptors over. The asker owns them from then on."""
 
-    value: Any
+    message: Any
     files: Sequence[int]
 
 
 class Caller:
-    """Whom work is done for. Its times are on the monotonic clock, which all processes share."""
+    """The client for whom work is done. Its times are on the monotonic clock, which all processes share."""
 
     def __init__(
         self, is_there: Callable[[], bool] = lambda: True, deadline: float = math.inf, began: float | None = None
@@ -55,7 +58,7 @@ class Caller:
         self.began = time.monotonic() if began is None else began
 
     def check(self) -> None:
-        """Raises if it is known to want no answer any more."""
+        """Raises if the caller is known to want no answer any more."""
         if time.monotonic() >= self.deadline:
             raise DeadlineExceededError("The call's deadline passed while it waited in the server.")
         if not self._is_there():
@@ -70,19 +73,23 @@ _caller: contextvars.ContextVar[Caller] = contextvars.ContextVar("caller")
 
 
 def current_caller() -> Caller:
-    """Of the question that this thread answers. Any other thread has one that waits for ever."""
+    """Returns the caller of the question that this thread answers. In other threads, the caller waits for ever."""
     return _caller.get(None) or Caller()
 
 
 def ask(
     path: Path,
     whom: str,
-    question: str,
-    *arguments: Any,
+    method: MethodDescriptor,
+    request: Message,
+    *,
     patience_seconds: float | None = None,
     caller: Caller | None = None,
 ) -> Any:
-    """Waits until the `caller` leaves, `patience_seconds` have passed, or the other side is stuck."""
+    """Returns the method's response, or raises its error. `whom` names the other process in errors.
+
+    The wait is given up when the `caller` leaves, `patience_seconds` have passed, or the other process is stuck.
+    """
     caller = caller or current_caller()
     began = heard_at = time.monotonic()
 
@@ -101,8 +108,10 @@ def ask(
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(frames.POLL_SECONDS)
             _connect(connection, path, check)
-            frames.send(connection, Frame(Kind.VALUE, (question, arguments, caller.deadline, caller.began)), check)
-            while (frame := frames.receive(connection, check)).kind is not Kind.VALUE:
+            question = pb.Question(method=method.name, deadline=caller.deadline, began=caller.began)
+            for message in (question, request):  # In two frames, a large request need not be copied into an envelope.
+                frames.send(connection, Frame(Kind.MESSAGE, message.SerializeToString()), check)
+            while (frame := frames.receive(connection, check)).kind in (Kind.BEAT, Kind.STILL_THERE):
                 heard_at = time.monotonic()
                 check()
                 if frame.kind is Kind.STILL_THERE:
@@ -117,9 +126,15 @@ def ask(
                 f"{whom} cannot be asked, as the server has too many open files. Raise its limit (ulimit -n)."
             ) from None
         raise AbsentError(f"{whom} does not answer. It may be restarting: try again.") from None
-    if isinstance(frame.value, ColdrowError):
-        raise type(frame.value)(*frame.value.args)  # The value itself would be in a cycle with the callers' frames.
-    return WithFiles(frame.value, frame.files) if frame.files else frame.value
+    if frame.kind is Kind.ERROR:
+        raise error_from_message(decode(pb.Error.DESCRIPTOR, frame.body))
+    response = decode(method.output_type, frame.body)
+    return WithFiles(response, frame.files) if frame.files else response
+
+
+def decode(descriptor: Any, data: bytes | bytearray) -> Any:
+    message_class: Any = GetMessageClass(descriptor)
+    return message_class.FromString(data)
 
 
 def _connect(connection: socket.socket, path: Path, check: Callable[[], None]) -> None:
@@ -131,8 +146,8 @@ def _connect(connection: socket.socket, path: Path, check: Callable[[], None]) -
             time.sleep(frames.POLL_SECONDS)
 
 
-def answer(path: Path, handlers: Handlers, needs_progress: bool = False) -> None:
-    """Answers questions from now on, each in a thread of its own.
+def answer(path: Path, service: ServiceDescriptor, handlers: Handlers, needs_progress: bool = False) -> None:
+    """Answers questions from now on, each in a new thread.
 
     Askers wait for as long as this process runs, or with `needs_progress`, as long as their question's thread does.
     """
@@ -140,7 +155,7 @@ def answer(path: Path, handlers: Handlers, needs_progress: bool = False) -> None
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(str(path))
     listener.listen(_MOST_ARRIVING)
-    answering = _Answering(handlers, needs_progress)
+    answering = _Answering(service, handlers, needs_progress)
     threading.Thread(target=answering.accept, args=(listener,), name="coldrow-accept", daemon=True).start()
     threading.Thread(target=answering.beat, name="coldrow-beats", daemon=True).start()
 
@@ -173,8 +188,7 @@ class _Asker(Caller):
             finally:
                 self._sending.release()
 
-    def reply(self, value: Any) -> None:
-        frame = Frame(Kind.VALUE, *value) if isinstance(value, WithFiles) else Frame(Kind.VALUE, value)
+    def reply(self, frame: Frame) -> None:
         with self._sending:
             self._is_answered = True
             try:
@@ -185,8 +199,8 @@ class _Asker(Caller):
 
 
 class _Answering:
-    def __init__(self, handlers: Handlers, needs_progress: bool) -> None:
-        self._handlers, self._needs_progress = handlers, needs_progress
+    def __init__(self, service: ServiceDescriptor, handlers: Handlers, needs_progress: bool) -> None:
+        self._methods, self._handlers, self._needs_progress = service.methods_by_name, handlers, needs_progress
         self._arriving = threading.Semaphore(_MOST_ARRIVING)
         self._room = {name: threading.Semaphore(MOST_OF_A_KIND) for name in handlers}
         self._askers: set[_Asker] = set()
@@ -214,32 +228,42 @@ class _Answering:
         with connection, contextlib.suppress(OSError, EOFError):
             try:
                 connection.settimeout(frames.POLL_SECONDS)
-                question, arguments, *times = frames.receive(connection, _within(patience.STUCK_SECONDS)).value
+                in_time = _within(patience.STUCK_SECONDS)
+                question = decode(pb.Question.DESCRIPTOR, frames.receive(connection, in_time).body)
+                request = decode(self._methods[question.method].input_type, frames.receive(connection, in_time).body)
             finally:
                 self._arriving.release()
-            _caller.set(asker := _Asker(connection, *times))
+            _caller.set(asker := _Asker(connection, question.deadline, question.began))
             self._askers.add(asker)
             try:
-                asker.reply(self._answer_to(question, arguments, asker))
+                asker.reply(self._answer_to(question.method, request, asker))
             finally:
                 self._askers.remove(asker)
 
-    def _answer_to(self, question: str, arguments: Sequence[Any], asker: _Asker) -> Any:
+    def _answer_to(self, method: str, request: Message, asker: _Asker) -> Frame:
         try:
             asker.check()  # It may have lain in the backlog for long.
-            if not self._room[question].acquire(blocking=False):
+            if not self._room[method].acquire(blocking=False):
                 raise ResourceExhaustedError(
                     f"The server is working on {MOST_OF_A_KIND} calls of this kind, which is its limit. Try again."
                 )
             try:
-                return self._handlers[question](*arguments)
+                response = self._handlers[method](request)
             finally:
-                self._room[question].release()
+                self._room[method].release()
         except ColdrowError as error:
-            return type(error)(*error.args)  # Without its traceback, whose frames may hold much.
+            return _error_frame(error)
         except Exception as error:
-            log.exception("a process's question failed", extra={"question": question})
-            return ColdrowError(f"The server failed with {type(error).__name__}. Its log has the details.")
+            log.exception("a process's question failed", extra={"question": method})
+            return _error_frame(
+                ColdrowError(f"The server failed with {type(error).__name__}. Its log has the details.")
+            )
+        message, files = response if isinstance(response, WithFiles) else (response, ())
+        return Frame(Kind.MESSAGE, message.SerializeToString(), files)
+
+
+def _error_frame(error: ColdrowError) -> Frame:
+    return Frame(Kind.ERROR, error_to_message(error).SerializeToString())
 
 
 def _events(connection: socket.socket) -> int:

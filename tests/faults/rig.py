@@ -80,9 +80,9 @@ class Rig(Caller):
 
     def spawned(self):
         """The writer, and the workers if there are several."""
-        children = [child for child in self.family()[1:] if "spawn_main" in " ".join(child.cmdline())]
-        workers = [child for child in children if any("libtorch" in own.path for own in child.memory_maps())]
-        return next(child for child in children if child not in workers), workers
+        commands = {child: " ".join(child.cmdline()) for child in self.family()[1:]}
+        writer = next(child for child, command in commands.items() if "coldrow.updates.writer" in command)
+        return writer, [child for child, command in commands.items() if "spawn_main" in command]
 
     def compact(self):
         self.client.compact(MODEL)

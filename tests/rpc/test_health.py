@@ -70,7 +70,7 @@ def test_stuck_updates_and_mute_probes_take_no_probes_thread(model, tmp_path):
         connect(server, retries=0) as client,
         rude.channel_to(server.target) as channel,
     ):
-        (writer,) = [own for own in psutil.Process(server.process.pid).children() if "spawn_main" in own.cmdline()[-2]]
+        (writer,) = psutil.Process(server.process.pid).children()
         writer.send_signal(signal.SIGSTOP)
         try:
             update = update_request("", {"item": ([1], rows_of(2)[:1])}, None, None, None)

@@ -13,7 +13,7 @@ from coldrow.clients.admin import AdminClient
 from coldrow.clients.updates import update_request
 from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
-from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.protos import processes_pb2
 from coldrow.updates.writer.client import running_writer
 from tests.support.servers import singles
 
@@ -68,7 +68,7 @@ class Written:
     """A real writer process, with the test in the place of a worker."""
 
     def __init__(self, client, settings, origin):
-        self._client, self.ask, self.settings, self.origin = client, client.ask, settings, origin
+        self.client, self.settings, self.origin = client, settings, origin
 
     @classmethod
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Written:
             yield cls(client, settings, origin)
 
     def hold(self):
-        return self._client.open_overlay(self.origin, threading.Event())
+        return self.client.open_overlay(self.origin, threading.Event())
 
     def try_to_hold(self):
         with contextlib.suppress(coldrow.UnavailableError):
@@ -92,15 +92,18 @@ class Written:
     def send(self, value=None, ids=(0,), deletes=None, caller=None):
         rows = None if value is None else {"item": (ids, np.full((len(ids), DIM), value, np.float32))}
         request = update_request("", rows, None if deletes is None else {"item": deletes}, None, None)
-        reply = self.ask("update", "items", self.origin.manifest.digest(), request.SerializeToString(), caller=caller)
-        return pb.UpdateResponse.FromString(reply)
+        return self.commit(self.origin, request.SerializeToString(), caller)
 
-    def figures(self):
-        return self.ask("figures")["items"]
+    def commit(self, origin, batch, caller=None):
+        request = processes_pb2.UpdateRequest(model=b"items", digest=origin.manifest.digest(), batch=batch)
+        return self.client.update(request, caller)
+
+    def stats(self):
+        return self.client.stats()["items"]
 
     def value(self):
         """Of row 0."""
-        snapshot = coldrow.open_snapshot(self.ask("snapshot", self.origin, "")["path"])
+        snapshot = coldrow.open_snapshot(self.client.create_snapshot(self.origin, "").path)
         value = snapshot.tables["item"].narrow(0, 0, 1)[0, 0].item()
         snapshot.clear()
         return value

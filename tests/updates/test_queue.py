@@ -30,11 +30,11 @@ def full_overlay(written):
     """Its reader does not move on until the block ends. It gives a way to queue a question."""
 
     def enqueue(ask, *arguments, **keywords):
-        before, done = written.figures()["queued"], threads.submit(ask, *arguments, **keywords)
-        eventually(lambda: written.figures()["queued"] > before)
+        before, done = written.stats().queued, threads.submit(ask, *arguments, **keywords)
+        eventually(lambda: written.stats().queued > before)
         return done
 
-    written.ask("compact", written.origin, False)
+    written.client.compact(written.origin, False)
     with ThreadPoolExecutor(queue.MOST_UPDATES) as threads, contextlib.closing(written.hold()) as overlay:
         while room := overlay.changes.capacity - overlay.changes.used:
             written.send(deletes=np.zeros(min(room, overlay.changes.capacity // 8), np.int64))
@@ -48,19 +48,19 @@ def full_overlay(written):
 def test_updates_land_in_order_and_those_that_were_given_up_never_do(written):
     left = threading.Event()
     with full_overlay(written) as enqueue:
-        before = written.figures()["sequence"]
+        before = written.stats().sequence
         cancelled = enqueue(written.send, 1, caller=Caller(lambda: not left.is_set()))
         kept = [enqueue(written.send, value) for value in (2, 3, 4)]
-        discard = enqueue(written.ask, "discard", written.origin, 0, caller=Caller(lambda: not left.is_set()))
+        discard = enqueue(written.client.discard, written.origin, 0, caller=Caller(lambda: not left.is_set()))
         with pytest.raises(coldrow.DeadlineExceededError):
             written.send(5, caller=Caller(deadline=time.monotonic() + 0.1))
         with pytest.raises(coldrow.UnavailableError, match="wait for a compaction"):
             written.send(6, caller=Caller(began=time.monotonic() - queue.PATIENCE_SECONDS))
         left.set()
         assert all(isinstance(future.exception(), coldrow.UnavailableError) for future in (cancelled, discard))
-        eventually(lambda: written.figures()["queued"] == len(kept))
+        eventually(lambda: written.stats().queued == len(kept))
     assert [future.result().update_sequence - before for future in kept] == [1, 2, 3]
-    assert (written.figures()["sequence"], written.value()) == (before + 3, 4)
+    assert (written.stats().sequence, written.value()) == (before + 3, 4)
 
 
 def test_a_full_queue_names_its_limit_and_holds_up_no_probe(written):
@@ -71,7 +71,7 @@ def test_a_full_queue_names_its_limit_and_holds_up_no_probe(written):
         waiting += [enqueue(written.send, 2) for _ in range(queue.MOST_UPDATES - 2)]
         with pytest.raises(coldrow.ResourceExhaustedError, match="limit of 64 updates"):
             written.send(3)
-        assert written.ask("snapshots") == []
+        assert not written.client.list_snapshots().snapshots
         written.hold().close()
     assert all(future.result() for future in waiting) and written.value() == 2
 

@@ -18,6 +18,7 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.overlay import Overlay
 from coldrow.clients.updates import update_request
 from coldrow.config.settings import Settings
+from coldrow.protos import processes_pb2
 from coldrow.rpc.services.updates import Updates
 from coldrow.system import sockets
 from coldrow.updates.batch import Batch
@@ -133,10 +134,10 @@ def test_a_batch_that_a_swap_overtakes_goes_to_the_new_version(local):
     local.model.open(new)
     versions = itertools.chain([old], itertools.repeat(new))
     served = SimpleNamespace(get=lambda: SimpleNamespace(digest=next(versions).manifest.digest()))
-    writer = SimpleNamespace(ask=lambda _, name, digest, request, **_keywords: local.model.commit(digest, request))
+    writer = SimpleNamespace(update=lambda sent, _: local.model.commit(sent.digest, request))
     updates = Updates(SimpleNamespace(find=lambda _: served), writer, None)
     request = update_request("", {"item": ([0], ONE)}, None, None, None)
-    assert updates.commit("items", request, sockets.Caller()).update_sequence == 1
+    assert updates.commit("items", processes_pb2.UpdateRequest(), sockets.Caller()).update_sequence == 1
 
 
 def test_a_log_that_has_failed_takes_no_more(local):

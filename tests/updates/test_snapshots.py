@@ -48,7 +48,7 @@ def taken(tmp_path_factory):
 
 
 def test_handles_give_the_rows_of_that_moment(taken, monkeypatch, tmp_path):
-    monkeypatch.setattr(merged, "_STRETCH_BYTES", 1)
+    monkeypatch.setattr(merged, "_CHUNK_BYTES", 1)
     path, model = taken
     tables = pickle.loads(pickle.dumps(coldrow.open_snapshot(path).tables))
     for name, table in tables.items():

@@ -140,13 +140,13 @@ def test_many_tables_take_few_descriptors(tmp_path):
         writer = written.process()
         writer.rlimit(psutil.RLIMIT_NOFILE, (64, 64))
         request = update_request("", dict.fromkeys(names, ([0], ONE)), None, None, None).SerializeToString()
-        written.ask("update", "items", origin.manifest.digest(), request)
+        written.commit(origin, request)
         written.origin = export()
         with contextlib.closing(written.hold()) as overlay:
-            written.ask("update", "items", origin.manifest.digest(), request)
+            written.commit(origin, request)
             assert overlay.changes.used == 600
-            written.ask("compact", written.origin, False)
-            assert written.figures()["compactions"] == 1
+            written.client.compact(written.origin, False)
+            assert written.stats().compactions == 1
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,21 @@
 """`coldrow.v1.Updates`. The writer process does the work, so that none of it holds this process's GIL."""
 
 import math
+import os
 import threading
 import time
-from typing import Any
 
 from ...errors import BundleError, InvalidArgumentError, NotLoadedError
 from ...models.repository import Repository
 from ...protos import coldrow_v1_pb2 as pb
-from ...protos import links_pb2
+from ...protos import links_pb2, processes_pb2
 from ...system.sockets import Caller, current_caller
-from ...updates.writer.client import WriterClient
+from ...updates.writer.client import UPDATE_SECONDS, WriterClient
 from ...wire.remote_servers import RemoteServer, RemoteServers
 from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
-_UPDATE_SECONDS = 120  # An update is never long work, so it ends then even if the writer seems busy with it.
 _POLL_SECONDS = 0.02
-PROBE_SECONDS = 10  # For a question that the writer answers without waiting for anything.
 
 
 class Updates:
@@ -44,20 +42,22 @@ class Updates:
             "ClearSnapshot": Method("change", self._clear),
         }
 
-    def commit(self, model: str, request: bytes, caller: Caller) -> bytes:
-        # The model is not kept: the batch may have to wait until everybody has let go of its overlay.
+    def commit(self, model: str, request: processes_pb2.UpdateRequest, caller: Caller) -> pb.UpdateResponse:
+        """`request` has its batch, and gets its model and digest here, so that a waiting call holds no further copy."""
         writer, served = self.writer(), self._repository.find(model)
+        request.model = os.fsencode(model)
         while True:
-            digest = served.get().digest
+            # The loaded model is not kept: the batch may have to wait until everybody has let go of its overlay.
+            request.digest = served.get().digest
             try:
-                return writer.ask("update", model, digest, request, patience_seconds=_UPDATE_SECONDS, caller=caller)
+                return writer.update(request, caller)
             except NotLoadedError:
-                if served.get().digest == digest:  # Otherwise a swap has overtaken the batch.
+                if served.get().digest == request.digest:  # Otherwise a swap has overtaken the batch.
                     raise
 
     def discard(self, model: str, after: int, caller: Caller) -> int:
         served = self._repository.find(model)
-        count = self.writer().ask("discard", served.get().origin, after, caller=caller)
+        count = self.writer().discard(served.get().origin, after, caller).discarded_updates
         served.refresh()
         return count
 
@@ -71,15 +71,15 @@ class Updates:
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
         model = call.model_name = self._repository.find(request.model).folder.name
         if self._orderer is None:
-            return pb.UpdateResponse.FromString(self.commit(model, request.SerializeToString(), caller_of(call)))
+            return self.commit(model, processes_pb2.UpdateRequest(batch=request.SerializeToString()), caller_of(call))
         order = links_pb2.OrderRequest(to=self._orderer.addressee(model), update=request.SerializeToString())
         return pb.UpdateResponse.FromString(_order(self._orderer, order, caller_of(call)).update)
 
     def _compact(self, request: pb.CompactModelRequest, call: Call | None) -> pb.CompactModelResponse:
         served = self._repository.find(request.model)
-        evicted = self.writer().ask("compact", served.get().origin, request.evict, caller=caller_of(call))
+        response = self.writer().compact(served.get().origin, request.evict, caller_of(call))
         served.refresh()
-        return pb.CompactModelResponse(name=served.folder.name, evicted_rows=evicted)
+        return response
 
     def _discard(self, request: pb.DiscardUpdatesRequest, call: Call | None) -> pb.DiscardUpdatesResponse:
         if not request.HasField("after_sequence"):
@@ -96,14 +96,13 @@ class Updates:
 
     def _snapshot(self, request: pb.CreateSnapshotRequest, call: Call | None) -> pb.SnapshotInfo:
         origin = self._repository.find(request.model).get().origin
-        return _info(self.writer().ask("snapshot", origin, request.name, caller=caller_of(call)))
+        return self.writer().create_snapshot(origin, request.name, caller_of(call))
 
     def _snapshots(self, _: object, call: Call | None) -> pb.ListSnapshotsResponse:
-        found = self.writer().ask("snapshots", patience_seconds=PROBE_SECONDS, caller=caller_of(call))
-        return pb.ListSnapshotsResponse(snapshots=map(_info, found))
+        return self.writer().list_snapshots(caller_of(call))
 
     def _clear(self, request: pb.ClearSnapshotRequest, call: Call | None) -> pb.ListSnapshotsResponse:
-        self.writer().ask("clear", request.name, list(request.tables), caller=caller_of(call))
+        self.writer().ask("ClearSnapshot", request, caller=caller_of(call))
         return self._snapshots(None, call)
 
 
@@ -118,10 +117,8 @@ def caller_of(call: Call | None) -> Caller:
 def _order(first: RemoteServer, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
     """The first server gets the caller's deadline, and hears at once if the caller leaves."""
     caller.check()
-    call, done = (
-        first.start("Order", request, min(caller.deadline - time.monotonic(), _UPDATE_SECONDS)),
-        threading.Event(),
-    )
+    call = first.start("Order", request, min(caller.deadline - time.monotonic(), UPDATE_SECONDS))
+    done = threading.Event()
     call.add_done_callback(lambda _: done.set())
     try:
         while not done.wait(_POLL_SECONDS):
@@ -130,8 +127,3 @@ def _order(first: RemoteServer, request: links_pb2.OrderRequest, caller: Caller)
         call.cancel()
         raise
     return first.finish(call)
-
-
-def _info(metadata: dict[str, Any]) -> pb.SnapshotInfo:
-    tables = metadata.pop("tables")
-    return pb.SnapshotInfo(tables=list(tables), **metadata)

@@ -1,25 +1,33 @@
-"""A server's way to its writer process: starting it, keeping it alive, and asking it."""
+"""How a server starts its writer process, keeps it alive, and asks it."""
 
 import contextlib
+import json
 import logging
-import multiprocessing
+import os
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
+
+from google.protobuf.message import Message
 
 from ...bundle.folder import Bundle
 from ...bundle.overlay import Overlay
 from ...config.settings import Settings
 from ...errors import ColdrowError, UnavailableError
+from ...protos import coldrow_v1_pb2 as pb
+from ...protos import processes_pb2
 from ...system import patience, sockets
+from ...system.error_messages import AbsentError
 from ...system.patience import StuckError
 from ...system.restarts import RestartBackoff
 from ...system.scratch import scratch_folder
-from ...system.sockets import AbsentError, Caller
+from ...system.sockets import Caller
+from .messages import SERVICE, bundle_from_message, bundle_to_message
 
 log = logging.getLogger(__name__)
 
@@ -27,25 +35,52 @@ _CHECK_SECONDS = 0.25
 _OPEN_ATTEMPTS = 20
 _LISTEN_CHECK_SECONDS = 0.02
 _END_SECONDS = 2
+_STATS_SECONDS = 2
+UPDATE_SECONDS = 120  # An update is never long work, so it ends then even if the writer seems busy with it.
+PROBE_SECONDS = 10  # For a question that the writer answers without waiting for anything.
 
 
 @dataclass(frozen=True)
 class WriterClient:
+    """Calls the `Writer` service of protos/processes.proto. An `origin` is a version as it was exported."""
+
     socket: Path
 
     def ask(
-        self, question: str, *arguments: Any, patience_seconds: float | None = None, caller: Caller | None = None
+        self, method: str, request: Message, patience_seconds: float | None = None, caller: Caller | None = None
     ) -> Any:
-        whom = "The writer of updates"
-        return sockets.ask(self.socket, whom, question, *arguments, patience_seconds=patience_seconds, caller=caller)
+        whom, descriptor = "The writer of updates", SERVICE.methods_by_name[method]
+        return sockets.ask(self.socket, whom, descriptor, request, patience_seconds=patience_seconds, caller=caller)
+
+    def update(self, request: processes_pb2.UpdateRequest, caller: Caller | None = None) -> pb.UpdateResponse:
+        return self.ask("Update", request, UPDATE_SECONDS, caller)
+
+    def compact(self, origin: Bundle, evict: bool, caller: Caller | None = None) -> pb.CompactModelResponse:
+        request = processes_pb2.CompactRequest(origin=bundle_to_message(origin), evict=evict)
+        return self.ask("Compact", request, caller=caller)
+
+    def discard(self, origin: Bundle, after: int, caller: Caller | None = None) -> pb.DiscardUpdatesResponse:
+        request = processes_pb2.DiscardRequest(origin=bundle_to_message(origin), after_sequence=after)
+        return self.ask("Discard", request, caller=caller)
+
+    def create_snapshot(self, origin: Bundle, name: str, caller: Caller | None = None) -> pb.SnapshotInfo:
+        request = processes_pb2.CreateSnapshotRequest(origin=bundle_to_message(origin), name=name)
+        return self.ask("CreateSnapshot", request, caller=caller)
+
+    def list_snapshots(self, caller: Caller | None = None) -> pb.ListSnapshotsResponse:
+        return self.ask("ListSnapshots", processes_pb2.Empty(), PROBE_SECONDS, caller)
+
+    def stats(self) -> dict[str, processes_pb2.ModelStats]:
+        response = self.ask("GetStats", processes_pb2.Empty(), _STATS_SECONDS)
+        return {os.fsdecode(stats.model): stats for stats in response.models}
 
     def open_overlay(self, origin: Bundle, stopping: threading.Event) -> Overlay:
-        """The caller closes it. A writer that is restarting is waited for."""
+        """The caller must close the overlay. This waits for a writer that is restarting."""
         caller, attempts = Caller(lambda: not stopping.is_set()), 0
         while True:
             try:
-                (base, folder), files = self.ask("open", origin, caller=caller)
-                return Overlay(base, folder, *files)
+                overlay, files = self.ask("OpenOverlay", bundle_to_message(origin), caller=caller)
+                return Overlay(bundle_from_message(overlay.base), Path(os.fsdecode(overlay.folder)), *files)
             except UnavailableError as error:
                 attempts += 1
                 if isinstance(error, StuckError) or attempts == _OPEN_ATTEMPTS or stopping.wait(_CHECK_SECONDS):
@@ -54,7 +89,7 @@ class WriterClient:
 
 @contextlib.contextmanager
 def running_writer(settings: Settings) -> Iterator[WriterClient | None]:
-    """There is none without a state folder."""
+    """A server without a state folder has no writer, and gets None."""
     if settings.state_dir is None:
         yield None
         return
@@ -66,8 +101,9 @@ def running_writer(settings: Settings) -> Iterator[WriterClient | None]:
             nonlocal process
             restarts = RestartBackoff()
             while not stop.wait(_CHECK_SECONDS):
-                if not process.is_alive() and restarts.is_due:
-                    log.error("writer ended, starting another", extra={"status": process.exitcode})
+                if process.poll() is not None and restarts.is_due:
+                    _end(process)
+                    log.error("writer ended, starting another", extra={"status": process.returncode})
                     try:
                         process = _start(settings, client, stop)
                         restarts.succeeded()
@@ -87,15 +123,19 @@ def running_writer(settings: Settings) -> Iterator[WriterClient | None]:
             _end(process)
 
 
-def _start(settings: Settings, client: WriterClient, stop: threading.Event) -> BaseProcess:
-    context = multiprocessing.get_context("spawn")
-    process = context.Process(target=_write, args=(settings, client.socket), name="coldrow-writer")
-    process.start()
+def _start(settings: Settings, client: WriterClient, stop: threading.Event) -> subprocess.Popen[bytes]:
+    """The writer reads its settings from its standard input. When that pipe ends, it knows that this process has."""
+    values = settings.model_dump(exclude={"cache_size", "request_memory"})  # A plan sets these without validation.
+    command = [sys.executable, "-P", "-m", f"{__package__}.process", os.fspath(client.socket)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
     caller, end = Caller(lambda: not stop.is_set()), time.monotonic() + patience.STUCK_SECONDS
     try:
-        while process.is_alive():
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):  # The writer has ended, which is reported below.
+            process.stdin.write(json.dumps(values, default=os.fspath).encode() + b"\n")
+        while process.poll() is None:
             with contextlib.suppress(AbsentError):
-                client.ask("start", caller=caller)
+                client.ask("Start", processes_pb2.Empty(), caller=caller)
                 return process
             if time.monotonic() >= end:
                 raise StuckError(
@@ -109,16 +149,12 @@ def _start(settings: Settings, client: WriterClient, stop: threading.Event) -> B
         raise
 
 
-def _end(process: BaseProcess) -> None:
+def _end(process: subprocess.Popen[bytes]) -> None:
     """A process that waits for a disk may outlast SIGKILL. It keeps the state folder locked until it has gone."""
+    assert process.stdin
     process.kill()
-    process.join(_END_SECONDS)
-    if process.is_alive():
+    process.stdin.close()
+    try:
+        process.wait(_END_SECONDS)
+    except subprocess.TimeoutExpired:
         log.error("the writer does not end, and is left behind", extra={"pid": process.pid})
-        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]  # Or Python's exit would wait.
-
-
-def _write(settings: Settings, socket: Path) -> None:
-    from .process import run
-
-    run(settings, socket)

@@ -1,12 +1,14 @@
-"""The writer process, which alone opens the update logs. rocksdict holds the GIL while it writes."""
+"""The writer, which alone opens the update logs. It is a process, as rocksdict holds the GIL while it writes."""
 
 import contextlib
 import functools
+import json
 import logging
-import multiprocessing
 import os
+import select
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,6 +22,7 @@ from ...bundle.manifest import MANIFEST_NAME
 from ...config.settings import Settings
 from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
 from ...protos import coldrow_v1_pb2 as pb
+from ...protos import links_pb2, processes_pb2
 from ...system import sockets
 from ...system.allocator import keep_freed_memory
 from ...system.logs import configure_logging
@@ -35,9 +38,10 @@ from ..replication.replica import Replica
 from ..safeguards import DiskReserve, Witness
 from ..snapshots import snapshot as snapshots
 from ..state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
+from .messages import SERVICE, bundle_from_message, bundle_to_message
 from .upkeep import Upkeep
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(f"{__package__}.process")  # As a program, this module has the name __main__.
 
 _TICK_SECONDS = 0.1
 _UPKEEP_NICENESS = 10
@@ -54,11 +58,15 @@ class _Model(NamedTuple):
 
 
 class Writer:
-    """`run_dir` lasts as long as the server does, so it carries what a writer must tell its successor."""
+    """The `Writer` service of protos/processes.proto.
+
+    `run_dir` lasts as long as the server does, so it carries what a writer must tell its successor.
+    """
 
     def __init__(self, settings: Settings, run_dir: Path) -> None:
         assert settings.state_dir
         self._settings, self._state_dir, self._run_dir = settings, settings.state_dir.absolute(), run_dir
+        self._snapshots_dir = self._state_dir / "snapshots"
         self._models: dict[str, _Model] = {}
         self._remote_servers: RemoteServers | None = None
         self._opening, self._snapshotting = NamedLocks("Opening the update log"), PatientLock("A snapshot")
@@ -66,17 +74,32 @@ class Writer:
         self._locked: os.stat_result | None = None  # The state folder, once this writer has started on it.
 
     def handlers(self) -> sockets.Handlers:
-        methods = (self.open, self.update, self.compact, self.discard, self.snapshot, self.snapshots, self.clear)
-        for_replicas = (self.position, self.catch_up, self.read_log, self.advance, self.lend, self.read_snapshot)
-        return {method.__name__: _explaining(method) for method in (self.start, *methods, *for_replicas, self.figures)}
+        handlers: sockets.Handlers = {
+            "Start": self._start,
+            "OpenOverlay": self._open_overlay,
+            "Update": self._update,
+            "Compact": self._compact,
+            "Discard": self._discard,
+            "CreateSnapshot": lambda request: self._take_snapshot(bundle_from_message(request.origin), request.name),
+            "ListSnapshots": self._list_snapshots,
+            "ClearSnapshot": self._clear_snapshot,
+            "GetStats": self._stats,
+            "GetPosition": lambda to: self._replica(to).position(),
+            "CatchUp": lambda to: self._replica(to).confirm(),
+            "ReadLog": lambda request: self._replica(request.to).read_log(request.after, request.with_publishers),
+            "Advance": self._advance,
+            "LendSnapshot": self._lend_snapshot,
+            "ReadSnapshot": self._read_snapshot,
+        }
+        return {method: functools.partial(_explaining, method, handle) for method, handle in handlers.items()}
 
-    def start(self) -> None:
+    def _start(self, _: processes_pb2.Empty) -> processes_pb2.Empty:
         self._remote_servers = RemoteServers(self._settings) if self._settings.replicates else None
         try:
             locked = os.fstat(lock_state_dir(self._state_dir))
         except FileNotFoundError:
             raise gone(self._state_dir) from None
-        snapshots.remove_leftovers(self._state_dir / "snapshots")
+        snapshots.remove_leftovers(self._snapshots_dir)
         orphans, is_short = list(self._state_dir.glob("updates/*/overlays/*")), self._reserve.is_short()
         # While readers remain, predictions go on, and the reserve is kept for a start without any.
         if not [orphan for orphan in orphans if not remove_if_unheld(orphan)] and is_short:
@@ -84,84 +107,92 @@ class Writer:
         warn_of_unused_logs(self._state_dir, [folder.name for folder in model_folders(self._settings.path)])
         self._locked = locked
         threading.Thread(target=self._keep_tidy, name="coldrow-tidy", daemon=True).start()
+        return processes_pb2.Empty()
 
-    def open(self, origin: Bundle) -> sockets.WithFiles:
+    def _open_overlay(self, request: processes_pb2.Bundle) -> sockets.WithFiles:
+        origin = bundle_from_message(request)
         model = self._model(origin.name)
         feed = model.update_target.open(origin)
-        return sockets.WithFiles((feed.base_for(origin), feed.folder), model.live.hold(feed))
+        overlay = processes_pb2.Overlay(base=bundle_to_message(feed.base_for(origin)), folder=os.fsencode(feed.folder))
+        return sockets.WithFiles(overlay, model.live.hold(feed))
 
-    def update(self, name: str, digest: str, data: bytes) -> bytes:
-        """It is decoded in its turn, so that a waiting update takes no more than its size."""
-        model = self._model(name)
-        with model.queue.first_in_line(sockets.current_caller(), len(data)) as caller:
+    def _update(self, request: processes_pb2.UpdateRequest) -> pb.UpdateResponse:
+        """The batch is decoded once it is first in the queue, so that a waiting update takes no more than its size."""
+        model = self._model(os.fsdecode(request.model))
+        with model.queue.first_in_line(sockets.current_caller(), len(request.batch)) as caller:
             try:
-                request = pb.UpdateRequest.FromString(data)
+                batch = pb.UpdateRequest.FromString(request.batch)
             except DecodeError:
                 raise InvalidArgumentError("The message is not a valid coldrow.v1.UpdateRequest.") from None
-            return model.update_target.commit(digest, request, caller).SerializeToString()
+            return model.update_target.commit(request.digest, batch, caller)
 
-    def compact(self, origin: Bundle, evict: bool) -> dict[str, int]:
-        tables = [table.name for table in origin.manifest.tables if evict and table.eviction]
-        if evict and not tables:
+    def _compact(self, request: processes_pb2.CompactRequest) -> pb.CompactModelResponse:
+        origin = bundle_from_message(request.origin)
+        tables = [table.name for table in origin.manifest.tables if request.evict and table.eviction]
+        if request.evict and not tables:
             raise InvalidArgumentError(
                 f"No table of model {quoted(origin.name)} has an eviction policy. Export a virtual table with one."
             )
         model = self._model(origin.name).live
         _yield_the_cpu()
-        return model.compact(origin, tables)
+        return pb.CompactModelResponse(name=origin.name, evicted_rows=model.compact(origin, tables))
 
-    def discard(self, origin: Bundle, after: int) -> int:
-        """It queues as an update does, or one that was given up could destroy the updates sent since."""
+    def _discard(self, request: processes_pb2.DiscardRequest) -> pb.DiscardUpdatesResponse:
+        """A discard queues as an update does. Otherwise one that was given up could destroy the updates sent since."""
+        origin = bundle_from_message(request.origin)
         model = self._model(origin.name)
         with model.queue.first_in_line(sockets.current_caller(), 0) as caller:
-            return model.update_target.discard_after(origin, after, caller)
+            count = model.update_target.discard_after(origin, request.after_sequence, caller)
+        return pb.DiscardUpdatesResponse(name=origin.name, discarded_updates=count)
 
-    def snapshot(self, origin: Bundle, name: str) -> dict[str, Any]:
+    def _take_snapshot(self, origin: Bundle, name: str) -> pb.SnapshotInfo:
         model = self._model(origin.name).live
         with self._snapshotting.held():
             model.require_log()
-            return snapshots.take(model, origin, self._state_dir / "snapshots", name).metadata()
+            return _info_of(snapshots.take(model, origin, self._snapshots_dir, name))
 
-    def snapshots(self) -> list[dict[str, Any]]:
-        return [snapshot.metadata() for snapshot in snapshots.all_in(self._state_dir / "snapshots")]
+    def _list_snapshots(self, _: processes_pb2.Empty) -> pb.ListSnapshotsResponse:
+        return pb.ListSnapshotsResponse(snapshots=map(_info_of, snapshots.all_in(self._snapshots_dir)))
 
-    def clear(self, name: str, tables: list[str]) -> None:
-        snapshots.named(self._state_dir / "snapshots", name).clear(tables or None)
+    def _clear_snapshot(self, request: pb.ClearSnapshotRequest) -> processes_pb2.Empty:
+        snapshots.named(self._snapshots_dir, request.name).clear(list(request.tables) or None)
+        return processes_pb2.Empty()
 
-    def position(self, model: str) -> bytes:
-        return self._replica(model).position().SerializeToString()
+    def _advance(self, request: links_pb2.OrderRequest) -> links_pb2.OrderResponse:
+        self._replica(request.to).advance(request.advance_to)
+        return links_pb2.OrderResponse()
 
-    def catch_up(self, model: str) -> bytes:
-        return self._replica(model).confirm().SerializeToString()
-
-    def read_log(self, model: str, after: int, with_publishers: bool) -> bytes:
-        return self._replica(model).read_log(after, with_publishers).SerializeToString()
-
-    def advance(self, model: str, sequence: int) -> None:
-        self._replica(model).advance(sequence)
-
-    def lend(self, model: str, digest: str, name: str) -> bytes:
-        """Returns the manifest of the snapshot's base."""
-        if (feed := self._model(model).live.current(digest)) is None:
+    def _lend_snapshot(self, request: links_pb2.LendSnapshotRequest) -> links_pb2.LendSnapshotResponse:
+        if (feed := self._model(request.to.model).live.current(request.digest)) is None:
             raise NotFoundError("This server has not loaded that version.")
         with contextlib.suppress(NotFoundError):
-            self.clear(name, [])
-        return (Path(self.snapshot(feed.copies.best(), name)["path"]) / "base" / MANIFEST_NAME).read_bytes()
+            snapshots.named(self._snapshots_dir, request.name).clear()
+        path = Path(self._take_snapshot(feed.copies.best(), request.name).path)
+        return links_pb2.LendSnapshotResponse(manifest=(path / "base" / MANIFEST_NAME).read_bytes())
 
-    def read_snapshot(self, name: str, file: str, offset: int) -> bytes:
-        return snapshots.read_chunk(self._state_dir / "snapshots", name, file, offset)
+    def _read_snapshot(self, request: links_pb2.ReadSnapshotRequest) -> links_pb2.ReadSnapshotResponse:
+        data = snapshots.read_chunk(self._snapshots_dir, request.name, request.file, request.offset)
+        return links_pb2.ReadSnapshotResponse(data=data)
 
-    def figures(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: live.log.state.model_dump(exclude={"bases"})
-            | dict(live.counts)
-            | {"fullness": max((feed.fullness() for feed in live.feeds), default=0), "queued": len(queue)}
-            for name, (live, _, queue) in list(self._models.items())
-        }
+    def _stats(self, _: processes_pb2.Empty) -> processes_pb2.WriterStats:
+        response = processes_pb2.WriterStats()
+        for name, (live, _replica, queue) in list(self._models.items()):
+            state = live.log.state
+            response.models.add(
+                model=os.fsencode(name),
+                compactions=state.compactions,
+                sequence=state.sequence,
+                log_bytes=state.size_bytes,
+                overlay_fullness=max((feed.fullness() for feed in live.feeds), default=0),
+                queued=len(queue),
+                evicted_rows=state.evicted_rows,
+                **dict(live.counts),
+            )
+        return response
 
     @property
     def has_failed(self) -> bool:
-        """Only opening a log again tells whether its last write is there."""
+        """After a failed write the writer must restart: only opening the log again tells whether the write is there."""
         return any(model.live.log.has_failed for model in list(self._models.values()))
 
     def _keep_tidy(self) -> None:
@@ -181,7 +212,7 @@ class Writer:
         self._reserve.take()
         if self._snapshotting.is_free:
             with self._snapshotting.held():
-                snapshots.remove_drafts(self._state_dir / "snapshots")
+                snapshots.remove_drafts(self._snapshots_dir)
 
     def _require_state_dir(self) -> None:
         if self._locked is None:
@@ -189,8 +220,8 @@ class Writer:
         if not (self._state_dir.exists() and os.path.samestat(self._state_dir.stat(), self._locked)):
             raise gone(self._state_dir)
 
-    def _replica(self, name: str) -> Replica:
-        replica = self._model(name).replica
+    def _replica(self, to: links_pb2.Addressee) -> Replica:
+        replica = self._model(to.model).replica
         assert replica
         return replica
 
@@ -219,24 +250,22 @@ class Writer:
 
 
 def run(settings: Settings, socket: Path) -> NoReturn:
-    """Until it is killed or its parent ends. It is safe to end at any point, so it has no other way."""
+    """Runs until the writer is killed or its parent ends. It is safe to end at any point, so it has no clean stop."""
     for number in (signal.SIGINT, signal.SIGTERM):  # Sent to a whole group, they come while the server drains.
         signal.signal(number, signal.SIG_IGN)
     configure_logging(settings.log_format, settings.log_level, worker="writer")
     keep_freed_memory()
     writer = Writer(settings, socket.parent)
     try:
-        sockets.answer(socket, writer.handlers(), needs_progress=True)
+        sockets.answer(socket, SERVICE, writer.handlers(), needs_progress=True)
     except OSError as error:
         log.error("the writer cannot listen", extra={"socket": str(socket), "error": str(error)})
         os._exit(1)
-    parent = multiprocessing.parent_process()
-    assert parent
-    while parent.is_alive():  # This thread keeps off the state folder, whose disk may hang.
+    # Standard input ends when the parent does. This thread keeps off the state folder, whose disk may hang.
+    while not select.select([sys.stdin], [], [], _TICK_SECONDS)[0]:
         if writer.has_failed:
             time.sleep(_TICK_SECONDS)  # For the caller to get its error.
             os._exit(1)
-        parent.join(_TICK_SECONDS)
     shutil.rmtree(socket.parent, ignore_errors=True)
     os._exit(0)
 
@@ -253,18 +282,24 @@ def _yield_the_cpu() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _UPKEEP_NICENESS)
 
 
-def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def handle(*arguments: Any) -> Any:
-        try:
-            return method(*arguments)
-        except ColdrowError:
-            raise
-        except Exception as error:
-            if (meaning := explained(error)) is None:
-                raise
-            # An update that meets one of these has changed nothing, and clients may send it again.
-            kind = UnavailableError if method.__name__ == "update" else type(meaning)
-            raise kind(*meaning.args) from None
+def _info_of(snapshot: snapshots.Snapshot) -> pb.SnapshotInfo:
+    metadata = snapshot.metadata()
+    return pb.SnapshotInfo(tables=list(metadata.pop("tables")), **metadata)
 
-    return handle
+
+def _explaining(method: str, handle: Callable[[Any], Any], request: Any) -> Any:
+    """Calls a handler, and gives the operating system's errors a cause and a remedy."""
+    try:
+        return handle(request)
+    except ColdrowError:
+        raise
+    except Exception as error:
+        if (meaning := explained(error)) is None:
+            raise
+        # An update that meets one of these has changed nothing, and clients may send it again.
+        kind = UnavailableError if method == "Update" else type(meaning)
+        raise kind(*meaning.args) from None
+
+
+if __name__ == "__main__":
+    run(Settings(**json.loads(sys.stdin.readline())), Path(sys.argv[1]))
