@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .planner.result import Plan
     from .result import Result
     from .updates.snapshots.snapshot import open_snapshot
+    from .wire.bags import bags
     from .wire.channels import Tls
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ __all__ = [
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",
+    "bags",
     "export",
     "export_tables",
     "lay_out",
@@ -73,6 +75,7 @@ _HOMES = {
     "Streamer": ".clients.streamer",
     "Table": ".export.arrays",
     "Tls": ".wire.channels",
+    "bags": ".wire.bags",
     "export": ".export.model",
     "export_tables": ".export.arrays",
     "lay_out": ".planner.layout",

@@ -142,7 +142,7 @@ def _groups_of_mapping(sparse: Mapping[str, Any], shared: Collection[str]) -> li
         if not (isinstance(name, str) and is_tuple) or type(feature[0]) is int:
             raise InvalidArgumentError(
                 f"Feature {quoted(name)} must be named by text and given as (values, lengths) "
-                "or (values, lengths, weights)."
+                "or (values, lengths, weights). For a list of bags, use coldrow.bags."
             )
         values, lengths = feature[:2]
         if not (_is_plain(values) and _is_plain(lengths)):
