@@ -316,3 +316,21 @@ def test_the_benchmark_in_miniature(tmp_path):
     assert result["input_bytes"] == 8_000_000
     assert result["max_error"] < 1e-5
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_layers_that_the_model_lacks_are_named(tmp_path, caplog, prefix):
+    trained = Scorer()
+    state = prefixed(prefix, trained) | {"optimizer.state.0.exp_avg": torch.ones(2), "step": torch.ones(())}
+    torch.save(state, tmp_path / "saved")
+    export(tmp_path, empty())
+    assert "lacks" not in caplog.text
+
+    trained.extra, trained.scale = torch.nn.Linear(2, 1), torch.nn.Parameter(torch.ones(1))
+    trained.tables.embedding_bags["shop"] = torch.nn.EmbeddingBag(3, 8)
+    torch.save(state | prefixed(prefix, trained), tmp_path / "saved")
+    export(tmp_path, empty())
+    (warning,) = [record.getMessage() for record in caplog.records if "lacks" in record.getMessage()]
+    for key in ("extra.weight", "extra.bias", "scale", "tables.embedding_bags.shop.weight"):
+        assert f"'{prefix}{key}'" in warning
+    assert "top." not in warning and "optimizer" not in warning

@@ -1,7 +1,9 @@
 """Finds a checkpoint's tensors by the keys that the model has for them."""
 
 import itertools
+import logging
 import os
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,18 @@ from .checkpoint_files import open_checkpoint
 from .sharded_tensor import read_all
 from .stored_tensor import UnusableTensor
 
+log = logging.getLogger(__name__)
+
 # Wrapper modules put these parts into saved keys, at any depth. `_align` works out prefixes such as "module.".
 _WRAPPERS = {"_dmp_wrapped_module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 # A quantized collection is one module, where its float original is a wrapper around another.
 _WRAPPERS |= {"_embedding_module", "_embedding_bag_collection"}
 _SYNONYMS = {"feature_processor": "_feature_processors"}
+_TABLE_DICTS = (("embedding_bags",), ("embeddings",))
+# A checkpoint may have a trainer's state beside the model's keys, and only the names tell the two apart.
+_TRAINER_STATE = re.compile(
+    r"(^|\.)(optim\w*|exp_avg\w*|momentum\w*|\w*scheduler\w*|rng\w*|(global_)?step|epoch)(\.|$)"
+)
 
 Key = tuple[str, ...]
 
@@ -38,6 +47,7 @@ class Checkpoint:
         self._names = list(stored)
         self._tensors = {_parts(key): tensor for key, tensor in stored.items()}
         self._dropped, self._added = self._align([_parts(key) for key in model_keys])
+        self._warn_of_unused_layers(model_keys)
 
     def find(self, key: str) -> Any:
         """Returns the key's handle, or None. The checkpoint needs only one of the names of weights that are tied."""
@@ -73,6 +83,27 @@ class Checkpoint:
             values = read_all(self.get(saved_as[id(tensor)], shape)).to(tensor.dtype)
             loaded[key] = values if shape is None else values.reshape(shape)
         module.load_state_dict(loaded, strict=False, assign=True)
+
+    def _warn_of_unused_layers(self, model_keys: list[str]) -> None:
+        """A model that was built without one of its trained layers exports well, and gives other answers."""
+        known = {key[self._dropped :] for key in (*map(_parts, model_keys), *self._ties)}
+        # What else lies beside a table is its optimizer's state, or the scales and ids of its rows.
+        stems = {key[:-1] for key in known if key[-3:-2] in _TABLE_DICTS}
+        unused = []
+        for name in self._names:
+            parts = _parts(name)
+            key = parts[len(self._added) :]
+            if parts[: len(self._added)] != self._added or key in known or key[:-1] in stems:
+                continue
+            if not _TRAINER_STATE.search(".".join(key)):
+                unused.append(name)
+        if unused:
+            log.warning(
+                "The checkpoint %s has the key(s) %s, which the model lacks, so export leaves them out. If they are "
+                "trained layers, build the model as it was when the checkpoint was saved.",
+                self._path,
+                listed(unused, 20),
+            )
 
     def _missing(self, keys: list[str]) -> ExportError:
         return ExportError(
