@@ -51,15 +51,17 @@ class Client(Connection):
         rows: Mapping[str, Any] | None = None,
         deletes: Mapping[str, Any] | None = None,
         *,
+        by_id: bool | Iterable[str] = False,
         publisher: str | None = None,
         sequence: int | None = None,
         timeout: float | None = None,
     ) -> Acknowledgement:
         """Applies `{table: (ids, rows)}` and `{table: ids}` as one atomic batch, which is durable on return.
 
+        The ids are row numbers. With `by_id`, which is True or names some tables, they are the ids that requests send.
         With a `publisher` and its rising `sequence`, the batch is safe to send again, and is retried.
         """
-        request = update_request(self._model, rows, deletes, publisher, sequence)
+        request = update_request(self._model, rows, deletes, publisher, sequence, by_id)
         response = self._call(self._updates.Update, request, timeout, safe=bool(publisher))
         return Acknowledgement(response.update_sequence, response.duplicate)
 
@@ -129,11 +131,12 @@ class AsyncClient(Connection):
         rows: Mapping[str, Any] | None = None,
         deletes: Mapping[str, Any] | None = None,
         *,
+        by_id: bool | Iterable[str] = False,
         publisher: str | None = None,
         sequence: int | None = None,
         timeout: float | None = None,
     ) -> Acknowledgement:
-        request = update_request(self._model, rows, deletes, publisher, sequence)
+        request = update_request(self._model, rows, deletes, publisher, sequence, by_id)
         response = await self._call(self._updates.Update, request, timeout, safe=bool(publisher))
         return Acknowledgement(response.update_sequence, response.duplicate)
 

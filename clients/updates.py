@@ -1,11 +1,11 @@
 """Turns the arguments of `update` into a request."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InvalidArgumentError, quoted
+from ..errors import InvalidArgumentError, listed, quoted
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_array, as_integers, as_weights
 from ..wire.messages import write_tensor
@@ -40,8 +40,19 @@ def by_table(rows: Any, deletes: Any) -> tuple[Mapping[str, Any], Mapping[str, A
     return rows, deletes
 
 
+def _tables_by_id(by_id: Any, tables: list[str]) -> list[str]:
+    if isinstance(by_id, bool):
+        return tables if by_id else []
+    names = list(by_id) if isinstance(by_id, Iterable) and not isinstance(by_id, str) else [by_id]
+    if unknown := [name for name in names if name not in tables]:
+        raise InvalidArgumentError(
+            f"`by_id` is True, or names tables of the batch, and {quoted(unknown[0])} is not among {listed(tables)}."
+        )
+    return names
+
+
 def update_request(
-    model: str, rows: Any, deletes: Any, publisher: str | None, sequence: int | None
+    model: str, rows: Any, deletes: Any, publisher: str | None, sequence: int | None, by_id: Any = False
 ) -> pb.UpdateRequest:
     rows, deletes = by_table(rows, deletes)
     try:
@@ -51,6 +62,8 @@ def update_request(
         raise InvalidArgumentError(
             "Tables and `publisher` are named by text, and `sequence` is a 64-bit integer."
         ) from None
+    for name in _tables_by_id(by_id, list(changes)):
+        changes[name].table, changes[name].table_by_id = "", name
     for name, given in rows.items():
         ids, values, scores = unpacked(name, given)
         values = as_array(values, f"The rows of table {quoted(name)}")

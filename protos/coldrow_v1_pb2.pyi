@@ -289,20 +289,22 @@ class RollBackModelRequest(_message.Message):
 class UpdateRequest(_message.Message):
     __slots__ = ("model", "changes", "publisher", "sequence")
     class TableChange(_message.Message):
-        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type")
+        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         IDS_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         DELETED_IDS_FIELD_NUMBER: _ClassVar[int]
         SCORES_FIELD_NUMBER: _ClassVar[int]
         ROW_TYPE_FIELD_NUMBER: _ClassVar[int]
+        TABLE_BY_ID_FIELD_NUMBER: _ClassVar[int]
         table: str
         ids: Tensor
         rows: Tensor
         deleted_ids: Tensor
         scores: Tensor
         row_type: str
-        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ...) -> None: ...
+        table_by_id: str
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]

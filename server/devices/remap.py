@@ -1,5 +1,6 @@
 """From the ids of a request to the rows of a table, for tables where the two differ."""
 
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -14,6 +15,9 @@ class Remap(Protocol):
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray: ...
 
+    def exclusive_rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """Like `rows_of`, but with -1 for an id that the map lacks, or whose row it gives to another id too."""
+
 
 class DirectRemap:
     def __init__(self, rows: np.ndarray) -> None:
@@ -23,6 +27,14 @@ class DirectRemap:
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         known = (ids >= 0) & (ids < len(self._rows))
         return np.where(known, self._rows.take(ids, mode="clip"), np.int64(-1))
+
+    def exclusive_rows_of(self, ids: np.ndarray) -> np.ndarray:
+        rows = self.rows_of(ids)
+        return np.where(np.isin(rows, self._shared_rows), -1, rows)
+
+    @cached_property
+    def _shared_rows(self) -> np.ndarray:
+        return _repeated(self._rows)
 
 
 class SortedRemap:
@@ -35,6 +47,15 @@ class SortedRemap:
         places = np.searchsorted(self._ids, ids)
         known = self._ids.take(places, mode="clip") == ids
         return np.where(known, self._rows.take(places, mode="clip"), self._default_row)
+
+    def exclusive_rows_of(self, ids: np.ndarray) -> np.ndarray:
+        rows = self.rows_of(ids)
+        return np.where((rows == self._default_row) | np.isin(rows, self._shared_rows), -1, rows)
+
+    @cached_property
+    def _shared_rows(self) -> np.ndarray:
+        # Hash ZCH lists the id -1, its mark of an empty slot, with whichever row a lookup of -1 falls back to.
+        return _repeated(self._rows[self._ids != -1])
 
 
 class HashedRemap:
@@ -60,6 +81,14 @@ class HashedRemap:
         hashes = _murmur3((within if self._spec.divides else others).view(np.uint64))
         rows[unknown] = self._starts[buckets] + (hashes % self._sizes[buckets]).astype(np.int64)
         return rows
+
+    def exclusive_rows_of(self, ids: np.ndarray) -> np.ndarray:
+        return np.where(ids == -1, -1, self._known.exclusive_rows_of(ids))
+
+
+def _repeated(rows: np.ndarray) -> np.ndarray:
+    rows = np.sort(rows[rows >= 0])
+    return np.unique(rows[1:][rows[1:] == rows[:-1]])
 
 
 def _murmur3(words: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ class Streams:
         self.features = [feature.name for feature in manifest.features]
         self.index = {name: index for index, name in enumerate(self.features)}
         self.of_embedding: dict[str, int] = {}
+        self.remap_of_table: dict[str, Remap] = {}
         self._derived: list[_Derived] = []
         # For each feature, the table that takes the fewest ids, and how many.
         self._bounds: dict[int, tuple[int, str]] = {}
@@ -40,6 +41,7 @@ class Streams:
     def close(self) -> None:
         """Lets go of the remappings, which may be large."""
         self._derived.clear()
+        self.remap_of_table.clear()
 
     def id_limit(self, feature: str) -> int | None:
         """Ids run from 0 to below this. None means that every 64-bit id is valid."""
@@ -81,6 +83,8 @@ class Streams:
     def _add(self, embedding: EmbeddingSpec, table_rows: int | None, tensors: dict[str, np.ndarray]) -> None:
         stream = source = self.index[embedding.feature]
         remap = make_remap(embedding.remap, tensors) if embedding.remap else None
+        if remap:
+            self.remap_of_table[embedding.table] = remap
         limit = remap.id_limit if remap else table_rows
         if limit is not None:
             bound = (limit, embedding.table)

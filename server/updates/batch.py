@@ -28,8 +28,8 @@ class TableChange(NamedTuple):
     rows: np.ndarray
 
     def fitted_to(self, table: TableSpec) -> Self | None:
-        """For another version than the one that took it, or for a shard server. None if the width differs."""
-        if self.dim != table.dim:
+        """For another version than the one that took it, or for a shard server. None if the table cannot take it."""
+        if self.dim != table.dim or table.has_dense_copy:
             return None
         change = self
         if not (table.virtual and table.is_whole):
@@ -116,6 +116,11 @@ def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[Table
             )
         if name in changes:
             raise InvalidArgumentError(f"The batch has table {quoted(name)} twice. Give its changes together.")
+        if tables[name].has_dense_copy:
+            raise InvalidArgumentError(
+                f"Table {quoted(name)} takes no updates: the dense part uses its weights too and holds a copy of them, "
+                "which an update would not reach. Nothing was changed. Export a whole version with the new rows."
+            )
         try:
             changes[name] = _checked(message, tables[name])
         except InvalidArgumentError as error:

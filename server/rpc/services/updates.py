@@ -7,6 +7,7 @@ import time
 
 from ...errors import BundleError, InvalidArgumentError, NotLoadedError
 from ...models.repository import Repository
+from ...models.rows_by_id import resolve_ids
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2, processes_pb2
 from ...system.sockets import Caller, current_caller
@@ -69,7 +70,14 @@ class Updates:
         return self._writer
 
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
-        model = call.model_name = self._repository.find(request.model).folder.name
+        served = self._repository.find(request.model)
+        model = call.model_name = served.folder.name
+        if any(change.table_by_id for change in request.changes):
+            serving = served.hold()
+            try:
+                resolve_ids(request, serving)
+            finally:
+                serving.release()
         if self._orderer is None:
             return self.commit(model, processes_pb2.UpdateRequest(batch=request.SerializeToString()), caller_of(call))
         order = links_pb2.OrderRequest(to=self._orderer.addressee(model), update=request.SerializeToString())

@@ -1,0 +1,48 @@
+"""Turns an update that names rows by the ids of requests into one that names them by number."""
+
+import numpy as np
+
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire.inputs import as_integers
+from ..wire.messages import read_flat, write_tensor
+from .loaded_model import LoadedModel
+
+
+def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> None:
+    """Rewrites the request in place. The writer and the shard servers have no id maps, so they get row numbers."""
+    if model.is_shard:
+        raise InvalidArgumentError("A shard server has no id maps. Send updates by id to a front.")
+    for change in request.changes:
+        if not (table := change.table_by_id):
+            continue
+        _check_takes_request_ids(table, model)
+        change.table = table
+        if (remap := model.engine.streams.remap_of_table.get(table)) is None:
+            continue
+        for tensor in (change.ids, change.deleted_ids):
+            what = f"The ids of table {quoted(table)}"
+            ids = as_integers(read_flat(tensor, what), what).astype(np.int64)
+            rows = remap.exclusive_rows_of(ids)
+            if len(rowless := ids[rows < 0]):
+                raise InvalidArgumentError(
+                    f"In table {quoted(table)}, {len(rowless)} id(s) have no row of their own in version "
+                    f"{model.version}, such as {rowless[0]}. Such an id is unknown, is pruned or shares its row with "
+                    "other ids. Nothing was changed. Leave those ids out, or export a version that has rows for them."
+                )
+            tensor.Clear()
+            write_tensor(tensor, rows, flat=True)
+
+
+def _check_takes_request_ids(table: str, model: LoadedModel) -> None:
+    manifest = model.manifest
+    if table not in (tables := [spec.name for spec in manifest.tables]):
+        raise InvalidArgumentError(
+            f"The model has no table {quoted(table)}.{suggestion(table, tables)} Its tables are {listed(tables)}."
+        )
+    computed = {feature.name for feature in manifest.features if feature.computed}
+    if any(embedding.table == table and embedding.feature in computed for embedding in manifest.embeddings):
+        raise InvalidArgumentError(
+            f"The model computes the ids that it looks up in table {quoted(table)}, so the id in a request does not "
+            "tell the row. Nothing was changed. Update this table by row number, without `by_id`."
+        )
