@@ -1,5 +1,5 @@
-"""Handles that earlier releases have pickled name their class in this module."""
+"""Handles that earlier releases have pickled name their classes in this module."""
 
-from .snapshots.handles import SnapshotTable
+from .snapshots.handles import SnapshotTable, _Ids
 
-__all__ = ["SnapshotTable"]
+__all__ = ["SnapshotTable", "_Ids"]

@@ -46,8 +46,9 @@ def class_members(name, cls):
     fields = getattr(cls, "model_fields", None)
     if fields is None and cls not in (coldrow.Model, *RETURNED):
         yield from signature_of(name, cls)
-    members = {key for base in cls.__mro__ if base.__module__.startswith("coldrow") for key in vars(base)}
-    members |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]* = )", inspect.getsource(cls)))
+    bases = [base for base in cls.__mro__ if base.__module__.startswith("coldrow")]
+    members = {key for base in bases for key in vars(base)}
+    members |= set(re.findall(r"\bself\.(\w+)(?=[\w., ]* = )", "".join(map(inspect.getsource, bases))))
     for key in sorted(members - {"model_config"} | set(fields or ())):
         if not key.startswith("_"):
             member = getattr(cls, key, None)

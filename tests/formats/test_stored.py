@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import shutil
 import struct
 
@@ -19,7 +20,7 @@ from coldrow.clients.admin import AdminClient
 from coldrow.models.hot_set import HotSet
 from coldrow.process import ServerProcess
 from coldrow.updates.log import UpdateLog
-from tests.formats.stored import RELEASES, answers, assert_answers
+from tests.formats.stored import HERE, RELEASES, answers, assert_answers
 from tests.fuzz.bundles import Copy
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -80,8 +81,25 @@ def test_a_shard_server_has_the_same_view_of_a_version(release):
 def test_a_snapshot(release, copied):
     case, snapshot = answers(release)["snapshot"], coldrow.open_snapshot(copied / "state/snapshots/kept")
     assert snapshot.update_sequence == case["update_sequence"]
+    assert_rows(snapshot.tables, case)
+
+
+def test_handles_that_a_release_has_pickled(tmp_path, monkeypatch):
+    """The code of 871b501 has pickled v1's snapshot, opened by a relative path, its handles, and those of its ids."""
+    monkeypatch.chdir(shutil.copytree(HERE / "v1", tmp_path / "copy"))
+    case, loaded = answers(HERE / "v1")["snapshot"], pickle.loads((HERE / "handles-871b501.pickle").read_bytes())
+    assert_rows(loaded["tables"], case)
+    assert_rows(loaded["snapshot"].tables, case)
+    ((name, ids),) = loaded["ids"].items()
+    np.testing.assert_array_equal(ids, coldrow.open_snapshot("state/snapshots/kept").tables[name].ids)
+
+    loaded["tables"]["user"].clear()
+    assert "user" not in coldrow.open_snapshot("state/snapshots/kept").tables
+
+
+def assert_rows(tables, case):
     for name in ("user", "item"):
-        table, (ids, lengths) = snapshot.tables[name], case["sparse"][name]
+        table, (ids, lengths) = tables[name], case["sparse"][name]
         stored = range(table.shape[0]) if table.ids is None else np.asarray(table.ids).tolist()
         rows = dict(zip(stored, table.narrow(0, 0, table.shape[0]).numpy(), strict=True))
         terms = np.array([rows.get(row_id, np.zeros(table.shape[1])) for row_id in ids.tolist()])

@@ -14,21 +14,20 @@ from ...bundle.virtual import TAIL, tails_of
 from ...errors import InvalidArgumentError
 from ..changes import joined_bands
 from ..compaction.merged import Chunk, MergedTable
+from .folder import SnapshotFolder
 
 if TYPE_CHECKING:
     import torch
 
-    from .snapshot import Snapshot
-
 
 class SnapshotTable:
-    """Like a float32 tensor, through `shape`, `dtype` and `narrow`. It can be pickled, as its place alone.
+    """Acts like a float32 tensor, through `shape`, `dtype` and `narrow`. Its pickle holds a path, and no rows.
 
     In a virtual table, row i has the id `ids[i]`. If that table has changed since its last compaction,
     the first use of `shape` or `narrow` reads it once to count its rows.
     """
 
-    def __init__(self, snapshot: "Snapshot", base: Bundle, table: TableSpec) -> None:
+    def __init__(self, snapshot: SnapshotFolder, base: Bundle, table: TableSpec) -> None:
         self.name = table.name
         self._snapshot, self._base, self._table = snapshot, base, table
 
@@ -67,7 +66,7 @@ class SnapshotTable:
 
     @functools.cached_property
     def _chunks(self) -> tuple[list[Chunk], list[int]]:
-        """Of a virtual table, with the first row of each, and the number of rows at the end."""
+        """A virtual table's chunks, and the first row of each, followed by the number of rows."""
         counted = [pair for shard in self._table.shards for pair in self._merged.counted(shard)]
         return [chunk for chunk, _ in counted], list(itertools.accumulate((n for _, n in counted), initial=0))
 

@@ -36,7 +36,7 @@ from ..overlay.feed import remove_if_unheld
 from ..queue import UpdateQueue
 from ..replication.replica import Replica
 from ..safeguards import DiskReserve, Witness
-from ..snapshots import snapshot as snapshots
+from ..snapshots import Snapshot, store
 from ..state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
 from .messages import SERVICE, bundle_from_message, bundle_to_message
 from .upkeep import Upkeep
@@ -99,7 +99,7 @@ class Writer:
             locked = os.fstat(lock_state_dir(self._state_dir))
         except FileNotFoundError:
             raise gone(self._state_dir) from None
-        snapshots.remove_leftovers(self._snapshots_dir)
+        store.remove_leftovers(self._snapshots_dir)
         orphans, is_short = list(self._state_dir.glob("updates/*/overlays/*")), self._reserve.is_short()
         # While readers remain, predictions go on, and the reserve is kept for a start without any.
         if not [orphan for orphan in orphans if not remove_if_unheld(orphan)] and is_short:
@@ -149,13 +149,13 @@ class Writer:
         model = self._model(origin.name).live
         with self._snapshotting.held():
             model.require_log()
-            return _info_of(snapshots.take(model, origin, self._snapshots_dir, name))
+            return _info_of(store.take(model, origin, self._snapshots_dir, name))
 
     def _list_snapshots(self, _: processes_pb2.Empty) -> pb.ListSnapshotsResponse:
-        return pb.ListSnapshotsResponse(snapshots=map(_info_of, snapshots.all_in(self._snapshots_dir)))
+        return pb.ListSnapshotsResponse(snapshots=map(_info_of, store.all_in(self._snapshots_dir)))
 
     def _clear_snapshot(self, request: pb.ClearSnapshotRequest) -> processes_pb2.Empty:
-        snapshots.named(self._snapshots_dir, request.name).clear(list(request.tables) or None)
+        store.named(self._snapshots_dir, request.name).clear(list(request.tables) or None)
         return processes_pb2.Empty()
 
     def _advance(self, request: links_pb2.OrderRequest) -> links_pb2.OrderResponse:
@@ -166,12 +166,12 @@ class Writer:
         if (feed := self._model(request.to.model).live.current(request.digest)) is None:
             raise NotFoundError("This server has not loaded that version.")
         with contextlib.suppress(NotFoundError):
-            snapshots.named(self._snapshots_dir, request.name).clear()
+            store.named(self._snapshots_dir, request.name).clear()
         path = Path(self._take_snapshot(feed.copies.best(), request.name).path)
         return links_pb2.LendSnapshotResponse(manifest=(path / "base" / MANIFEST_NAME).read_bytes())
 
     def _read_snapshot(self, request: links_pb2.ReadSnapshotRequest) -> links_pb2.ReadSnapshotResponse:
-        data = snapshots.read_chunk(self._snapshots_dir, request.name, request.file, request.offset)
+        data = store.read_chunk(self._snapshots_dir, request.name, request.file, request.offset)
         return links_pb2.ReadSnapshotResponse(data=data)
 
     def _stats(self, _: processes_pb2.Empty) -> processes_pb2.WriterStats:
@@ -212,7 +212,7 @@ class Writer:
         self._reserve.take()
         if self._snapshotting.is_free:
             with self._snapshotting.held():
-                snapshots.remove_drafts(self._snapshots_dir)
+                store.remove_drafts(self._snapshots_dir)
 
     def _require_state_dir(self) -> None:
         if self._locked is None:
@@ -282,7 +282,7 @@ def _yield_the_cpu() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _UPKEEP_NICENESS)
 
 
-def _info_of(snapshot: snapshots.Snapshot) -> pb.SnapshotInfo:
+def _info_of(snapshot: Snapshot) -> pb.SnapshotInfo:
     metadata = snapshot.metadata()
     return pb.SnapshotInfo(tables=list(metadata.pop("tables")), **metadata)
 
