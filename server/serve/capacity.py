@@ -9,11 +9,12 @@ from ..rpc.admission import MESSAGE_COPIES
 from ..runtime.request_memory import RequestMemory
 from ..system.limits import host_memory
 
-# An idle connection takes about 25 KiB, and 70 with TLS.
+# An idle connection takes about 19 KiB, or 60 KiB with TLS. That is the growth of a server's private memory over
+# 1,200 loopback connections that had each made one health check, with grpcio 1.86.
 _CONNECTION_BYTES = 64 << 10
 _CONNECTIONS_SHARE = 0.25  # Of the request memory, and of the descriptors.
 _LEAST_CONNECTIONS = 128
-_OTHER_FILES = 128  # The ports, the links to other processes, and files that are open for a moment.
+_OTHER_FILES = 128  # The ports, the sockets to other processes, and files that are open for a moment.
 _UNPLANNED_BATCH_BYTES = 256 << 20
 
 
