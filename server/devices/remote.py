@@ -67,9 +67,9 @@ class _ShardSlots(NamedTuple):
 class _Pending(NamedTuple):
     calls: ShardCalls
     lengths: np.ndarray  # [slots, samples]
-    sent: dict[int, np.ndarray]  # Each shard's own lengths.
-    holders: np.ndarray  # Of each id.
-    firsts: list[int]  # Of each slot's ids, and their end.
+    sent: dict[int, np.ndarray]  # The bag lengths that were sent to each shard.
+    holders: np.ndarray  # The shard that holds each id.
+    firsts: list[int]  # Where each slot's ids start, and where the last slot's end.
 
 
 class RemoteGroup:

@@ -24,11 +24,11 @@ _ATTEMPTS = 4
 
 
 class ShardOverloadedError(ResourceExhaustedError):
-    """Of a whole batch, not of a request in it."""
+    """A shard server has refused a whole batch. No single request in the batch is at fault."""
 
 
 class ShardLacksVersionError(UnavailableError):
-    """A replica has answered that it does not have it, and none has it."""
+    """No replica of a shard has served the version, and at least one has answered that it lacks it."""
 
 
 class ShardServers:
@@ -62,7 +62,7 @@ class ShardServers:
                 ahead[shard].MergeFrom(started.requests[shard])
             try:
                 return replies | started.again(ahead).wait() if ahead else replies
-            except UnavailableError:  # One has folded the later update in, so the others have it by now.
+            except UnavailableError:  # A shard has compacted the later update in, so the others have it by now.
                 replies = started.again(started.requests).wait()
         behind = min(replies, key=lambda shard: replies[shard].sequence)
         raise UnavailableError(f"Shard {behind} is behind the others in its updates. Its log lines tell why.")

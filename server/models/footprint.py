@@ -15,9 +15,9 @@ from ..sizes import format_size
 
 log = logging.getLogger(__name__)
 Kind = Literal["rows", "cuda", "virtual", "deltas", "layouts", "remaps", "dense", "overlay"]
-BOOKKEEPING_BYTES = 28  # Of a cached row.
+BOOKKEEPING_BYTES = 28  # What the cache needs for each row, beside the row itself.
 AMPLE_BOOKKEEPING_BYTES = 48  # For sizing a cache that must have room for certain rows.
-LISTING_BYTES = 18  # Of a cached row, while the hot set is listed or saved.
+LISTING_BYTES = 18  # What each cached row takes while the hot set is listed or saved.
 # While it loads: the file's bytes, the tensors, and two more layouts of them.
 _DENSE_COPIES = 4
 REMAP_COPIES = 2

@@ -10,7 +10,7 @@ from .loaded_model import LoadedModel
 
 
 class LoadedVersions:
-    """It holds each until it is replaced or dropped. Nothing waits under its lock, so a request may take it."""
+    """Holds each version until it is replaced or dropped. Nothing waits under the lock, so a request may take it."""
 
     def __init__(self, max_side_versions: int) -> None:
         self.serving: LoadedModel | None = None
@@ -27,7 +27,7 @@ class LoadedVersions:
         return [model for model, _ in list(self._side.values())]
 
     def hold(self, version: int) -> LoadedModel | None:
-        """For the caller to release. Zero stands for the serving version."""
+        """Returns that version with a hold, which the caller releases. Zero stands for the serving version."""
         while (serving := self.serving) and version in (0, serving.version):
             if serving.hold():  # Otherwise a swap has just freed it.
                 return serving
@@ -52,14 +52,14 @@ class LoadedVersions:
             self._drop(lambda side, _: model is None or side.version == model.version)
 
     def add_beside(self, model: LoadedModel) -> None:
-        """Takes a hold of its own, unless a change has come in between."""
+        """Keeps the model as a side version, unless it has become the serving one or nothing serves any more."""
         with self._changing():
             if self.serving and self.serving.version != model.version:
                 model.hold()
                 self._put_beside(model)
 
     def drop(self, is_unwanted: Callable[[LoadedModel, float], bool]) -> None:
-        """Of the side versions. The function gets each with the seconds since its last request."""
+        """Drops side versions. `is_unwanted` gets each one, with the seconds since its last request."""
         with self._changing():
             self._drop(is_unwanted)
 

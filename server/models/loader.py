@@ -127,7 +127,7 @@ class Loader:
 
 
 def _holds_updates_up(model: LoadedModel) -> bool:
-    """Its overlay has been replaced and is nearly full. Updates would wait for a warm-up, which may take minutes."""
+    """Whether the model's overlay is superseded and nearly full. Updates would then wait minutes for a warm-up."""
     changes = model.overlay.changes if model.overlay else None
     return changes is not None and model.is_superseded and changes.used > _HURRY_FROM * changes.capacity
 

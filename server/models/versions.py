@@ -102,27 +102,27 @@ class ServedModel:
         return {version: failure.reason for version, failure in list(self._failures.items())}
 
     def waiting_versions(self) -> list[int]:
-        """Those of the failures that wait for other servers."""
+        """Returns the versions that have failed to load only because they wait for other servers."""
         return [version for version, failure in list(self._failures.items()) if failure.is_wait]
 
     def last_failure(self) -> str:
-        """Of the newest version that failed."""
+        """Returns the error of the newest version that failed to load."""
         return max(self.failures().items(), default=(0, ""))[1]
 
     def table_counters(self) -> dict[str, Counter[str]]:
         return self._versions.table_counters()
 
     def follow(self, policy: VersionPolicy | None = None, retry: bool = False, starting: bool = False) -> None:
-        """Brings what is served in line with the folder and the wish.
+        """Brings what is served in line with the folder and the policy.
 
-        A new wish that cannot be met raises and changes nothing. Otherwise failures are only recorded.
+        A new policy that cannot be met raises and changes nothing. Otherwise failures are only recorded.
         A server that is `starting` skips the page check of a version that has no older one to fall back on.
         """
         with self._changing.held():
             self._follow(policy, retry, starting)
 
     def pin(self, version: int | None, keep: bool) -> None:
-        """None follows the newest. Either way, the operator now wants that version even if it was rolled back."""
+        """Pins a version, or follows the newest if it is None. That version is served even if it was rolled back."""
         if keep and not (version and self._loader.state_dir):
             raise InvalidArgumentError("Only a pin to a version can be kept, and only by a server with --state-dir.")
         with self._changing.held():
@@ -147,7 +147,7 @@ class ServedModel:
             self._keep(Pins(pinned=self.pins.pinned and self.policy.pinned, rolled_back=rolled_back))
 
     def drop_stale_side_versions(self) -> None:
-        """Those that have been deleted or replaced on disk."""
+        """Drops the side versions that have been deleted or replaced on disk."""
         on_disk = self.folder.versions()
         stale = [side for side in self._versions.beside() if side.version not in on_disk or self._is_replaced(side)]
         self._versions.drop(lambda side, _: side in stale)

@@ -55,7 +55,7 @@ def connection_options(most_connections: int) -> list[tuple[str, Any]]:
 
 
 def announce(settings: Settings, port: int, metrics_port: int | None, models: list[str] | None) -> None:
-    """Without `models`, the server waits for others."""
+    """Logs where the server listens. `models` is None while it still waits for other servers."""
     where = {"host": settings.host, "port": port, "metrics_port": metrics_port}
     if models is None:
         log.info("listening", extra=where)

@@ -93,4 +93,4 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
         super().close_request(request)
 
     def handle_error(self, *_: Any) -> None:
-        """For a client that has gone or fallen silent. A scrape that fails is answered with 500, and is not here."""
+        """Ignores a client that has gone or fallen silent. A scrape that fails gets status 500 and never comes here."""

@@ -27,14 +27,14 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def raise_file_limit() -> None:
-    """To the hard limit. The usual soft one of 1,024 is there for programs that use select()."""
+    """Raises the soft limit to the hard one. The usual 1,024 is only there for programs that use select()."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _values(root: Path, controller: str, v2_files: str, v1_files: str) -> Iterator[list[str]]:
-    """In a container, the mount may start at its own group, so every level of the path is tried."""
+    """In a container, the mount may start at the container's cgroup, so every level of the path is tried."""
     lines = []
     with contextlib.suppress(OSError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()

@@ -9,16 +9,16 @@ _CLOSE_ON_EXEC = 1
 
 
 def create(name: str) -> int:
-    """Through libc, as some builds of Python lack os.memfd_create."""
+    """This calls libc, as some builds of Python lack os.memfd_create."""
     if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
 
 
-def reopen(link: Path, name: str, flags: int) -> int | None:
-    """`link` leads to a process's descriptor, which may mean something else by now."""
+def reopen(proc_path: Path, name: str, flags: int) -> int | None:
+    """`proc_path` names another process's descriptor, which may refer to a different file by now."""
     with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-        handle = os.open(link, os.O_PATH)
+        handle = os.open(proc_path, os.O_PATH)
         try:
             if os.readlink(f"/proc/self/fd/{handle}") == _target_of(name):
                 return os.open(f"/proc/self/fd/{handle}", flags)

@@ -7,7 +7,7 @@ _LONGEST_PAUSE_SECONDS = 30
 
 
 class RestartBackoff:
-    """One that has worked is replaced at once. After each that fails to start, the pause doubles."""
+    """A process that has worked is replaced at once. After each start that fails, the pause doubles."""
 
     def __init__(self) -> None:
         self._pause_seconds = self._due_at = 0.0

@@ -116,7 +116,7 @@ def ask(
                 check()
                 if frame.kind is Kind.STILL_THERE:
                     caller.confirm()
-                    with contextlib.suppress(BrokenPipeError):  # It has stopped waiting, and its answer says so.
+                    with contextlib.suppress(BrokenPipeError):  # The other side gave up, and its answer says so.
                         frames.send(connection, frame, check)
     except ColdrowError:
         raise
@@ -242,7 +242,7 @@ class _Answering:
 
     def _answer_to(self, method: str, request: Message, asker: _Asker) -> Frame:
         try:
-            asker.check()  # It may have lain in the backlog for long.
+            asker.check()  # The question may have lain in the backlog for long.
             if not self._room[method].acquire(blocking=False):
                 raise ResourceExhaustedError(
                     f"The server is working on {MOST_OF_A_KIND} calls of this kind, which is its limit. Try again."

@@ -28,7 +28,7 @@ class TableChange(NamedTuple):
     rows: np.ndarray
 
     def fitted_to(self, table: TableSpec) -> Self | None:
-        """For another version than the one that took it, or for a shard server. None if the table cannot take it."""
+        """Adapts the change to another version's table or a shard server's, or returns None if that cannot take it."""
         if self.dim != table.dim or table.has_dense_copy:
             return None
         change = self
@@ -101,7 +101,7 @@ class Batch(NamedTuple):
 
 
 def _head_of(data: bytes) -> tuple[dict[str, Any], int]:
-    """With the offset of what follows it."""
+    """Returns an entry's head, and the offset of the data that follows it."""
     offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
     return json.loads(data[_HEAD_SIZE.size : offset]), offset
 

@@ -37,7 +37,7 @@ class NetChange:
 def net_changes(
     base: Bundle, batches: Iterable[Batch], scratch: Path | None, only: str | None = None
 ) -> dict[str, NetChange]:
-    """For each table that has any, or for `only` that one."""
+    """Returns the net change of each table that the batches touch, or only of the table named `only`."""
     tables = {table.name: table for table in base.manifest.tables if only in (None, table.name)}
     with contextlib.ExitStack() as files:
         lists: dict[str, _ChangeList] = {}

@@ -30,7 +30,7 @@ from .safeguards import Witness
 
 log = logging.getLogger(__name__)
 
-# Of an overlay. What is left when compaction starts takes the updates that come meanwhile.
+# Compaction starts when an overlay is this full. The rest of the overlay takes the updates that come meanwhile.
 COMPACTED_FROM = 0.5
 _MOST_A_BATCH = 0.25
 _POLL_SECONDS = 0.02
@@ -73,7 +73,7 @@ class LiveModel:
         self._version_locks = NamedLocks("A compaction")  # By version.
         self._log_alarm, self._base_alarm = MissingFileAlarm(), MissingFileAlarm()
         self.counts: Counter[str] = Counter()
-        self._builds: list[_Build] = []  # One may leave without the lock.
+        self._builds: list[_Build] = []  # A build may leave this list without the lock.
         self.upkeep_error = ""
         with contextlib.suppress(OSError, StorageError):
             self.tidy()  # The first overlay may need the space.
@@ -208,7 +208,7 @@ class LiveModel:
         return min((s for s in (*starts, origin.manifest.update_sequence) if s >= state.trimmed), default=state.trimmed)
 
     def mark_joined(self, origin: Bundle, base: Bundle | None, publishers: Mapping[str, int]) -> None:
-        """`base` is what a peer has made of the version. Its folder moves among the bases."""
+        """`base` is what another replica has compacted the version into. Its folder moves among the bases."""
         with self._writing():
             records = []
             if base:

@@ -70,7 +70,7 @@ class LogState(Document):
 
 
 class UpdateLog:
-    """Each change is atomic, and durable when it returns. Callers take turns to make them."""
+    """Each change is atomic, and durable when it returns. Only one thread may make a change at a time."""
 
     def __init__(self, path: Path, read_only: bool = False, witness: Witness | None = None) -> None:
         self.path, self.has_failed, self._witness = path, False, witness
@@ -93,7 +93,7 @@ class UpdateLog:
                 self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)
                 stored = self._store.get(_STATE)
             self.state = LogState.from_bytes(stored, path) if stored else LogState()
-            if witness and self.state.joined is not False:  # One that is being copied may start over.
+            if witness and self.state.joined is not False:  # A log that is being copied may start over.
                 witness.check(self.state.sequence)
                 witness.note(self.state.sequence)
         except BaseException:
@@ -179,7 +179,7 @@ class UpdateLog:
         return next(self._stored(self.state.trimmed, through), None) is not None
 
     def discard_after(self, sequence: int) -> None:
-        """With the bases that contain any of those batches."""
+        """Discards the batches after `sequence`, and the bases that contain any of them."""
         writes = rocksdict.WriteBatch(raw_mode=True)
         self.record(writes, **self._discard(writes, sequence))
 

@@ -25,7 +25,7 @@ _PROGRAMMING_ERRORS = (errno.EBADF, errno.EFAULT)
 
 
 def explained(error: Exception) -> ColdrowError | None:
-    """None if the writer itself is at fault."""
+    """Returns the error with its cause and remedy, or None if the writer itself is at fault."""
     if isinstance(error, ColdrowError):
         return error
     if isinstance(error, FileNotFoundError):

@@ -35,7 +35,7 @@ class UpdateQueue:
         self._most_bytes, self._why_waiting = most_bytes, why_waiting
         self._lock = threading.Lock()  # Never held during a wait.
         self._places: deque[_Place] = deque()
-        self._latest = 0.0  # When the youngest call that has had its turn reached the server.
+        self._latest = 0.0  # When the youngest call that has been first in line reached the server.
 
     def __len__(self) -> int:
         return len(self._places)

@@ -30,7 +30,7 @@ def record_name(folder: Path, model: str) -> None:
 
 
 def warn_of_unused_logs(state_dir: Path, models: Collection[str]) -> None:
-    """A model is known by its folder's name, so a new mount point or link would leave its updates behind."""
+    """A model is known by its folder's name, so a new mount point or symlink would leave its updates behind."""
     used = {folder_of(state_dir, model): model for model in models}
     for folder in sorted(path.parent for path in state_dir.glob("updates/*/log")):
         if folder in used or (sequence := Witness.read(Witness(folder).path)) == 0:
@@ -47,7 +47,7 @@ def warn_of_unused_logs(state_dir: Path, models: Collection[str]) -> None:
 
 
 def _name_of(folder: Path) -> str | None:
-    """The folder's own name is a hash of it, and so its checksum."""
+    """Reads the model's name. The folder is named after a hash of that name, which serves as its checksum."""
     try:
         name = os.fsdecode((folder / "name").read_bytes())
     except OSError:
@@ -56,7 +56,7 @@ def _name_of(folder: Path) -> str | None:
 
 
 def lock_state_dir(folder: Path) -> int:
-    """Until the descriptor that it returns is closed, or the process ends."""
+    """The lock lasts until the returned descriptor is closed, or the process ends."""
     fd, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + _LOCK_PATIENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):

@@ -1,4 +1,4 @@
-"""gRPC channels and their errors, for clients and for the links between servers."""
+"""gRPC channels and their errors, for clients and for calls between servers."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from .. import errors
 
 File = str | os.PathLike[str]
 ERROR_HEADER = "coldrow-error"  # In the trailer of an error that a server has sent, with the error's class.
-# A host that vanishes closes no connection, so a peer that is silent during a call is pinged, and then given up.
+# A host that vanishes closes no connection, so a host that is silent during a call is pinged, and then given up.
 KEEPALIVE_MS = 10_000
 KEEPALIVE_OPTIONS = [
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),

@@ -1,4 +1,4 @@
-"""A server's links to the other servers of its deployment. They carry its own certificate and token."""
+"""A server's channels to the other servers of its deployment. They carry this server's certificate and token."""
 
 import threading
 from collections.abc import Sequence

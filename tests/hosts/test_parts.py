@@ -81,7 +81,7 @@ def test_a_place_that_cannot_be_is_refused(flags, words):
 
 
 class Scripted:
-    """A link to a replica that can read at the given sequences, or that always fails."""
+    """A stand-in for a replica that can read at the given sequences, or that always fails."""
 
     def __init__(self, shard, sequences, replica=0):
         self.shard, self.replica, self._sequences = shard, replica, sequences

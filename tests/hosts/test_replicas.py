@@ -1,4 +1,4 @@
-"""Replicas of a whole model, with TLS and tokens on their links."""
+"""Replicas of a whole model, with TLS and tokens on the calls between them."""
 
 import contextlib
 import signal

@@ -21,7 +21,7 @@ from tests.support.updates import DIM, export_items
 
 
 class Direct:
-    """A link that calls its replica without gRPC. Each is a shard of its own, so none lends a snapshot."""
+    """A `RemoteServer` that calls its replica without gRPC. Each is a separate shard, so none lends a snapshot."""
 
     def __init__(self, shard):
         self.name, self.shard, self.replica, self.to = f"server {shard}", shard, 0, None

@@ -213,7 +213,7 @@ def test_updates_compaction_eviction_and_discards_reach_every_replica(deployment
     everything = np.concatenate([VIRTUAL_IDS, ids])
 
     def assert_served():
-        for _ in range(2):  # Each replica has its turn.
+        for _ in range(2):  # Round-robin reaches each replica once.
             mirror.assert_served(front, "user", everything)
 
     with connect(deployment.front, "live") as front, connect(deployment.servers[1, 1], "live") as other:

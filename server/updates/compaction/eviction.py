@@ -40,7 +40,7 @@ class EvictionPass:
             room -= size
 
     def survivors(self, records: np.ndarray) -> np.ndarray:
-        """With their scores decayed."""
+        """Returns the records that eviction keeps, with their scores decayed."""
         stays = ~self._breaks_rule(records)
         if self._cut_bin >= 0:
             bins = self._bins(records)

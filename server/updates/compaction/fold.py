@@ -24,7 +24,10 @@ class Folded(NamedTuple):
 
 
 def share_file(base: Bundle, file: str, folder: Path, bases: Path | None) -> None:
-    """Where no hard link can be made, a file is copied. Given the folder of `bases`, one outside it is pointed to."""
+    """Hard-links a base's file into `folder`, or copies it where that is impossible.
+
+    If `bases` is given, a file outside that folder gets a symbolic link instead of a copy.
+    """
     is_lasting = bases is not None and not (base.path / file).resolve().is_relative_to(bases.resolve())
     base.link_or_copy(file, folder / file, may_point=is_lasting)
 

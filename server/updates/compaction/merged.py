@@ -74,7 +74,7 @@ class MergedTable:
             return self._merged(file.read_rows(chunk.first, chunk.rows), chunk)
 
     def read_rows(self, shard: ShardSpec, first: int, count: int) -> np.ndarray:
-        """Of a table that is not virtual. `first` is a row of the table, within the shard."""
+        """Reads a table that is not virtual. `first` counts from the table's start, and must lie in the shard."""
         changes = self._change.span(first, first + count - 1) if self._change else slice(0, 0)
         return self.read(Chunk(shard, first - shard.first_row, count, changes))
 

@@ -100,11 +100,11 @@ class OverlayFeed:
         raise NotLoadedError("The server is reopening this model's updates. Try again.")
 
     def base_for(self, origin: Bundle) -> Bundle:
-        """As a reader of that copy of the version sees it."""
+        """Returns the overlay's base, as a reader of that copy of the version sees it."""
         return Bundle(origin.name, self.base.path, origin.version, self.base.manifest) if self.is_compacted else origin
 
     def missing_from_base(self) -> Path | None:
-        """Of a compacted base, whose updates may have left the log."""
+        """Returns a missing file of a compacted base. It matters, as the base's updates may have left the log."""
         return first_missing(self.base.path, self._base_files) if self.is_compacted else None
 
     def fullness(self) -> float:
@@ -141,7 +141,7 @@ class OverlayFeed:
         self.changes.publish(sequence)
 
     def close_if_unheld(self) -> bool:
-        """Its folder is left for the caller to remove."""
+        """Closes the overlay if no reader holds it. The caller removes its folder."""
         if not os.path.exists(self.folder):
             self.changes.supersede()
         is_awaited = time.monotonic() < self._kept_until and not self.changes.superseded
@@ -154,7 +154,7 @@ class OverlayFeed:
         self._files.close()
 
     def remove(self) -> None:
-        """For one that no reader has been given."""
+        """Removes an overlay that no reader has been given."""
         self._files.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -200,7 +200,7 @@ def _write_directly(path: Path, offset: int, blocks: np.ndarray) -> None:
 
 
 def remove_if_unheld(folder: Path) -> bool:
-    """It does not raise, or an overlay that has gone could stay among those that are waited for."""
+    """Returns whether the overlay is gone. If this raised, the writer could wait for a vanished overlay for ever."""
     try:
         fd = os.open(folder, os.O_RDONLY)
     except OSError as error:

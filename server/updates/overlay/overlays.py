@@ -7,7 +7,7 @@ from .feed import OverlayFeed, remove_if_unheld
 
 
 class Overlays:
-    """Callers take turns to change it. Its lists are replaced and never changed, so reading them needs no lock."""
+    """Only one thread may change it at a time. Its lists are replaced, never changed, so reading needs no lock."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -23,7 +23,7 @@ class Overlays:
         return feed.hold(self._lifeline[0])
 
     def add(self, feed: OverlayFeed) -> None:
-        """It replaces its version's last one."""
+        """The new overlay supersedes the current overlay of its version."""
         old, self.feeds = self.current(feed.digest), [*self.feeds, feed]
         if old:
             old.changes.supersede()
@@ -39,7 +39,7 @@ class Overlays:
         return [feed.folder for feed in closed]
 
     def strays(self) -> set[Path]:
-        """What a removal that failed has left, provided that no overlay is in the making."""
+        """Returns the folders that failed removals have left. No overlay may be in the making meanwhile."""
         return {*self.folder.glob("*")} - {*self.orphans, *(feed.folder for feed in self.feeds)}
 
     def close(self) -> None:

@@ -24,14 +24,14 @@ class VersionCopies:
             self._last, self._seen = origin, dict([*others, (origin.path, (origin.version, stamp))])
 
     def best(self) -> Bundle:
-        """The highest version that is still as it was seen. Failing that, the last one seen."""
+        """Returns the highest-numbered copy that is unchanged on disk, or else the copy that was seen last."""
         kept = [(version, path) for path, (version, stamp) in self._seen.items() if stamp and stamp == _stamp(path)]
         version, path = max(kept, default=(self._last.version, self._last.path))
         return dataclasses.replace(self._last, path=path, version=version)
 
 
 def _stamp(folder: Path) -> tuple[int, int] | None:
-    """It changes when another export takes the version's number."""
+    """Returns a value that changes when another export takes the version's number."""
     try:
         status = os.stat(folder / MANIFEST_NAME)
     except OSError:

@@ -25,7 +25,7 @@ _SNAPSHOT_SECONDS = 300
 
 
 class Joining:
-    """It copies in a thread of its own, so that the server can listen, and stop, during the hours that it may take."""
+    """The copy runs in a separate thread, so that the server can listen, and stop, during the hours it may take."""
 
     def __init__(self, name: str, model: LiveModel, servers: RemoteServers) -> None:
         assert servers.this_server
@@ -90,7 +90,7 @@ class Joining:
             shutil.rmtree(draft, ignore_errors=True)
 
     def _copy_base(self, source: RemoteServer, origin: Bundle, folder: Path) -> Bundle | None:
-        """None if the peer has folded nothing in."""
+        """Returns the copy of the source's base, or None if the source has compacted no updates into it."""
         to, name = (
             source.addressee(self._name),
             f"for-replica-{self._this_server.replica}-{file_name_for(self._name)[:8]}",
@@ -132,7 +132,7 @@ def entries_of(source: RemoteServer, model: str, after: int) -> Iterator[Batch]:
 
 
 def _contents(manifest: Manifest) -> dict[str, object]:
-    """For each file, something that is equal only if the bytes are."""
+    """Returns a value for each file. Two values are equal only if the files' bytes are."""
     rows = {shard.file: shard.file_id for table in manifest.tables for shard in table.row_files()}
     return {**rows, **{spec.file: spec for spec in manifest.small_files()}}
 

@@ -121,7 +121,7 @@ class Replica:
             self.catch_up()
             self._require_same_history()
             return
-        # Its state may be from a snapshot. Levelling would mend that too, but only while every server answers.
+        # The first server's state may be from a snapshot. `_synchronize` mends that only while every server answers.
         answers = ask_all(self._servers.others, "GetPosition", self._name, ASK_SECONDS)
         ends = {server: answer.sequence for server, answer in answers.items() if not isinstance(answer, ColdrowError)}
         if max(ends.values(), default=0) > self._model.log.state.sequence:
@@ -143,14 +143,14 @@ class Replica:
     def _pull(self, source: RemoteServer) -> None:
         for batch in entries_of(source, self._name, self._model.log.state.sequence):
             mark = self._model.log.state.mark
-            # What a discard follows may have gone with it.
+            # A discard is not checked, because it may have destroyed the entry that it follows.
             if batch.follows not in (mark, None) and batch.discard_after is None:
                 raise BundleError(_diverged(self._this_server, source, mark))
             self._model.take(batch)
 
     @contextlib.contextmanager
     def _ordering(self) -> Iterator[None]:
-        """What is changed inside starts from equal logs, and has reached every server afterwards."""
+        """A change made in this block starts from equal logs, and has reached every server when the block ends."""
         with self._appending():
             if not self._is_in_sync:
                 self._synchronize("Nothing was changed.")
