@@ -9,6 +9,8 @@ import grpc
 
 from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
+from ..wire.arguments import inputs_of_call
+from ..wire.inputs import gather_inputs
 from .connection import Connection, result_of
 from .updates import Acknowledgement, update_request
 
@@ -21,6 +23,12 @@ class Client(Connection):
     A server with several workers gives each connection to one, so raise `connections` to reach all.
     """
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
+        """Takes the arguments that the exported model takes, and gives its outputs in their order."""
+        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), None)
+        response = self._call(next(self._inference).Predict, request, None)
+        return result_of(response, response.output_order)
+
     def predict(
         self,
         dense: Any,
@@ -31,7 +39,7 @@ class Client(Connection):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Result:
-        request = self._request(pb.PredictRequest, dense, sparse, shared, version)
+        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
         return result_of(self._call(next(self._inference).Predict, request, timeout, request_id))
 
     def lookup(
@@ -43,7 +51,7 @@ class Client(Connection):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Result:
-        request = self._request(pb.LookupRequest, None, sparse, shared, version)
+        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
         return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id))
 
     def update(
@@ -101,6 +109,11 @@ class AsyncClient(Connection):
 
     _grpc = grpc.aio
 
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
+        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), None)
+        response = await self._call(next(self._inference).Predict, request, None)
+        return result_of(response, response.output_order)
+
     async def predict(
         self,
         dense: Any,
@@ -111,7 +124,7 @@ class AsyncClient(Connection):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Result:
-        request = self._request(pb.PredictRequest, dense, sparse, shared, version)
+        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
         return result_of(await self._call(next(self._inference).Predict, request, timeout, request_id))
 
     async def lookup(
@@ -123,7 +136,7 @@ class AsyncClient(Connection):
         timeout: float | None = None,
         request_id: str | None = None,
     ) -> Result:
-        request = self._request(pb.LookupRequest, None, sparse, shared, version)
+        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
         return result_of(await self._call(next(self._inference).Lookup, request, timeout, request_id))
 
     async def update(

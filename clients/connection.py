@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -13,7 +13,7 @@ from ..protos import coldrow_v1_pb2 as pb
 from ..protos import coldrow_v1_pb2_grpc as stubs
 from ..result import Result
 from ..wire.channels import Tls, credentials_of, error_type, open_channel, typed_error
-from ..wire.inputs import gather_inputs
+from ..wire.inputs import Inputs
 from ..wire.messages import read_tensor, write_inputs
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -57,9 +57,9 @@ class Connection:
         self._updates = stubs.UpdatesStub(self._channels[0])
         self._admin = stubs.AdminStub(self._channels[0])
 
-    def _request(self, kind: Any, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None) -> Any:
+    def _request(self, kind: Any, inputs: Inputs, version: int | None) -> Any:
         request = kind(model=self._model, version=version or 0)
-        write_inputs(request, gather_inputs(dense, sparse, shared))
+        write_inputs(request, inputs)
         return request
 
     def _attempts(self, timeout: float | None, request_id: str | None = None) -> Iterator[dict[str, Any]]:
@@ -83,6 +83,7 @@ class Connection:
         raise typed_error(error, self._target) from None
 
 
-def result_of(response: pb.PredictResponse | pb.LookupResponse) -> Result:
-    arrays = {name: read_tensor(response.outputs[name], name).copy() for name in sorted(response.outputs)}
+def result_of(response: pb.PredictResponse | pb.LookupResponse, order: Sequence[str] = ()) -> Result:
+    """The outputs are in the order of their names, unless `order` gives one."""
+    arrays = {name: read_tensor(response.outputs[name], name).copy() for name in order or sorted(response.outputs)}
     return Result(arrays, response.version, response.update_sequence)

@@ -82,7 +82,7 @@ class PredictRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., dense: _Optional[_Mapping[str, Tensor]] = ..., sparse: _Optional[_Iterable[_Union[FeatureGroup, _Mapping]]] = ..., shared: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
-    __slots__ = ("outputs", "version", "update_sequence")
+    __slots__ = ("outputs", "version", "update_sequence", "output_order")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,10 +93,12 @@ class PredictResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_ORDER_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, Tensor]
     version: int
     update_sequence: int
-    def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., version: _Optional[int] = ..., update_sequence: _Optional[int] = ...) -> None: ...
+    output_order: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., version: _Optional[int] = ..., update_sequence: _Optional[int] = ..., output_order: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ("model", "version", "sparse", "shared")

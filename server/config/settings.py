@@ -20,7 +20,7 @@ ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20
 _LEAST_LIKELY_BYTES = 64 << 10  # A smaller size without a unit was probably meant as MiB or GiB.
 _MOST_DENSE_THREADS = 8
-_WAITING_LANES = 2  # A front's, for batches that wait for shard servers.
+_WAITING_THREADS = 2  # A front's, for batches that wait for shard servers.
 # Read by the command line itself or by the clients, and those that Kubernetes sets for a Service named coldrow.
 _OTHER_VARIABLES = re.compile(r"CONFIG|TARGET|TOKEN|(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)")
 
@@ -187,16 +187,16 @@ class Settings(BaseModel):
     slow_ms: Duration = _setting(250, "Requests slower than this are logged, at most ten a second.")
     drain_seconds: Duration = _setting(25, "How long requests under way may take after SIGTERM.")
 
-    def dense_turns(self, has_gpu: bool, cores: int | None = None) -> int:
-        own_cores = max(1, (cores or usable_cores()) // self.workers)
-        return self.dense_threads or (1 if has_gpu else min(own_cores, _MOST_DENSE_THREADS))
+    def dense_concurrency(self, has_gpu: bool, cores: int | None = None) -> int:
+        cores_a_worker = max(1, (cores or usable_cores()) // self.workers)
+        return self.dense_threads or (1 if has_gpu else min(cores_a_worker, _MOST_DENSE_THREADS))
 
-    def lanes(self, has_gpu: bool) -> int:
-        return self.dense_turns(has_gpu) + self.spare_lanes
+    def batch_threads(self, has_gpu: bool) -> int:
+        return self.dense_concurrency(has_gpu) + self.spare_threads
 
     @property
-    def spare_lanes(self) -> int:
-        return self.prefetch + _WAITING_LANES * self.is_front
+    def spare_threads(self) -> int:
+        return self.prefetch + _WAITING_THREADS * self.is_front
 
     @property
     def is_front(self) -> bool:

@@ -1,7 +1,7 @@
-"""Chooses how each linear layer's weights are laid out, by timing the layouts on this CPU.
+"""Chooses the format of each linear layer's weights, by timing the formats on this CPU.
 
-No rule holds everywhere: oneDNN's packed layout is twice as fast as MKL on AMD, and slower on Intel
-for all but large layers. Every layout stays in float32, and changes summation order at most.
+No rule holds everywhere: oneDNN's packed format is twice as fast as MKL on AMD, and slower on Intel
+for all but large layers. Every format stays in float32, and changes summation order at most.
 """
 
 import functools
@@ -12,7 +12,7 @@ import torch
 
 from ..graph.program import Program, Step
 
-Layout = Literal["plain", "transposed", "packed"]
+WeightFormat = Literal["plain", "transposed", "packed"]
 BATCH_SIZES = (1, 4, 16, 64)  # Each stands for those from it to the next.
 
 aten = torch.ops.aten
@@ -20,27 +20,27 @@ _TIMED_FROM_WEIGHTS = 4096
 _MOST_TIMED_OUTPUTS = 1024
 _MOST_TIMED_INPUTS = 4096
 _TIMINGS = 4
-_LEAST_GAIN = 1.05  # Each layout in use is one more copy of the weights.
+_LEAST_GAIN = 1.05  # Each format in use is one more copy of the weights.
 
 
-def layouts_here() -> list[Layout]:
+def formats_here() -> list[WeightFormat]:
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return ["plain", "transposed", "packed"] if has_onednn else ["plain", "transposed"]
 
 
 @functools.cache
-def fastest_layouts(outputs: int, inputs: int) -> tuple[Layout, ...]:
+def fastest_formats(outputs: int, inputs: int) -> tuple[WeightFormat, ...]:
     """For each of `BATCH_SIZES`. A swap to a model of the same shapes times nothing again."""
-    chosen: list[Layout] = ["plain"]
+    chosen: list[WeightFormat] = ["plain"]
     if outputs * inputs < _TIMED_FROM_WEIGHTS:
         return tuple(chosen * len(BATCH_SIZES))
     weight = torch.ones(min(outputs, _MOST_TIMED_OUTPUTS), min(inputs, _MOST_TIMED_INPUTS))
-    weights = {layout: _laid_out(weight, layout) for layout in layouts_here()}
+    weights = {form: _converted(weight, form) for form in formats_here()}
     for size in BATCH_SIZES:
         rows = torch.ones(size, weight.shape[1])
-        steps = {layout: _layer("", rows, own, None) for layout, own in weights.items()}
-        rounds = [{layout: _seconds(step) for layout, step in steps.items()} for _ in range(_TIMINGS)]
-        least = {layout: min(own[layout] for own in rounds) for layout in steps}
+        steps = {form: _layer("", rows, matrix, None) for form, matrix in weights.items()}
+        rounds = [{form: _seconds(step) for form, step in steps.items()} for _ in range(_TIMINGS)]
+        least = {form: min(seconds[form] for seconds in rounds) for form in steps}
         least[chosen[-1]] /= _LEAST_GAIN
         chosen.append(min(least, key=least.__getitem__))
     return tuple(chosen[1:])
@@ -49,13 +49,13 @@ def fastest_layouts(outputs: int, inputs: int) -> tuple[Layout, ...]:
 def programs_by_size(program: Program) -> dict[int, Program]:
     """By the first batch size that each is for."""
     layers = {step.name: step.args[1] for step in program.steps if _is_layer(step)}
-    layouts = {name: fastest_layouts(*weight.shape) for name, weight in layers.items()}
-    laid_out = functools.cache(_laid_out)
+    formats = {name: fastest_formats(*weight.shape) for name, weight in layers.items()}
+    converted = functools.cache(_converted)
     programs, last = {}, None
     for index, size in enumerate(BATCH_SIZES):
-        wanted = {name: own[index] for name, own in layouts.items()}
+        wanted = {name: by_size[index] for name, by_size in formats.items()}
         if wanted != last:
-            programs[size] = _with_weights(program, {name: laid_out(layers[name], wanted[name]) for name in layers})
+            programs[size] = _with_weights(program, {name: converted(layers[name], wanted[name]) for name in layers})
         last = wanted
     return programs
 
@@ -70,10 +70,10 @@ def _is_layer(step: Step) -> bool:
     return bias is None or (isinstance(bias, torch.Tensor) and (bias.shape, bias.stride()) == ((len(weight),), (1,)))
 
 
-def _laid_out(weight: torch.Tensor, layout: Layout) -> torch.Tensor:
-    if layout == "packed":
+def _converted(weight: torch.Tensor, form: WeightFormat) -> torch.Tensor:
+    if form == "packed":
         return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), BATCH_SIZES[-1])
-    return weight.T.contiguous().T if layout == "transposed" else weight
+    return weight.T.contiguous().T if form == "transposed" else weight
 
 
 def _layer(name: str, rows: Any, weight: torch.Tensor, bias: Any) -> Step:

@@ -1,34 +1,36 @@
-"""The sparse side of requests, as the device groups take it and give it back."""
+"""The record of one batch, as the device groups take it and fill it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from .. import _native
 
-if TYPE_CHECKING:
-    import torch
-
-
-class SparseRequest(NamedTuple):
-    bags: _native.Bags
-    samples: int
-    shared: frozenset[str]  # Features that have one bag for all the samples.
+LATEST = -1  # As a sequence, it stands for the last update at the time of the lookup.
 
 
 @dataclass(slots=True)
 class Batch:
-    """Requests that are looked up together. They are not copied into one: kernels take the list."""
+    """Requests that are looked up together. They are not copied into one: each list has an item for each request."""
 
     bags: list[_native.Bags]
     samples: list[int]
+    shared: list[frozenset[str]]  # Features that have one bag for all of a request's samples.
+    deadlines: list[float | None]
+    sequence: int  # The last update that every group sees. The first lookup settles LATEST.
     # Output 0 has all pooled embeddings side by side. The others are one unpooled embedding each.
-    outputs: tuple[np.ndarray, ...]
-    sequence: int  # The last update that every group sees.
-    deadlines: Sequence[float | None] = ()
-    # Shares that were computed on the GPU: (output, columns, part).
-    device_parts: list[tuple[int, "torch.Tensor", "torch.Tensor"]] = field(default_factory=list)
+    # They are numpy arrays while the groups write to them. On a GPU host they end as tensors there.
+    outputs: tuple[Any, ...] = ()
+    # Parts that were computed on the GPU: (output, columns, part).
+    device_parts: list[tuple[int, Any, Any]] = field(default_factory=list)
+    # If the graph computes ids, these are the inputs of its last stage, once all its lookups are done.
+    staged: list[Any] | None = None
+
+    # What it has cost.
+    ids: int = 0
+    ids_out_of_range: int = 0
     reads: int = 0
-    read_seconds: float = 0.0
+    read_seconds: float = 0.0  # Part of the sparse time.
+    sparse_seconds: float = 0.0
+    dense_seconds: float = 0.0
+    slow_path: str = ""
+    is_counted: bool = False  # In the server's metrics.

@@ -3,21 +3,21 @@
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.manifest import STORAGES, Storage
 from ..bundle.overlay import Overlay
 from ..bundle.parts import Piece, pieces_of
 from ..kernels.slot import POOLED_OUTPUT, Slot
 from ..kernels.store import RowStore
-from .batch import Batch, SparseRequest
+from .batch import LATEST, Batch
 from .groups import CpuGroup, DeviceGroup, FbgemmGroup, SsdGroup
 from .placement import CpuKernel, Placement
 from .remote import FilledBags, RemoteGroup, RemoteSlot
@@ -42,13 +42,6 @@ class _Output:
     host_columns: list[int] = field(default_factory=list)
 
 
-class Embedded(NamedTuple):
-    outputs: list[Any]  # numpy arrays, or tensors on the GPU.
-    reads: int
-    read_seconds: float
-    sequence: int
-
-
 class SparseEngine:
     def __init__(
         self,
@@ -71,7 +64,7 @@ class SparseEngine:
         slots: dict[Storage, list[Slot]] = {storage: [] for storage in STORAGES}
         remote: list[RemoteSlot] = []
         for piece in pieces_of(bundle.manifest):
-            self._lay_out(piece, slots, remote if shard_servers else None)
+            self._add_piece(piece, slots, remote if shard_servers else None)
         self._unpooled = [place for place in self.places.values() if place.output != POOLED_OUTPUT]
         self._widths = [output.width for output in self._outputs]
         self._groups = self._make_groups(slots, cpu_kernel)
@@ -96,38 +89,39 @@ class SparseEngine:
         columns = [place.columns if place.output == POOLED_OUTPUT else None for place in self.places.values()]
         return FilledBags(columns, self._widths[POOLED_OUTPUT])
 
-    def heights_of(self, request: SparseRequest) -> list[int]:
+    def heights_of(self, bags: _native.Bags, samples: int, shared: frozenset[str]) -> list[int]:
         """How many rows of each output belong to one request."""
-        return [request.samples] + [_unpooled_rows(place, request) for place in self._unpooled]
+        return [samples] + [bags.id_count(p.stream) * (samples if p.feature in shared else 1) for p in self._unpooled]
 
-    def output_bytes(self, request: SparseRequest) -> int:
+    def output_bytes(self, bags: _native.Bags, samples: int, shared: frozenset[str]) -> int:
         if not self._unpooled:
-            return 4 * request.samples * self._widths[POOLED_OUTPUT]
-        return 4 * sum(map(operator.mul, self.heights_of(request), self._widths))
+            return 4 * samples * self._widths[POOLED_OUTPUT]
+        return 4 * sum(map(operator.mul, self.heights_of(bags, samples, shared), self._widths))
 
-    def run(
-        self, requests: list[SparseRequest], sequence: int | None = None, deadlines: Sequence[float | None] = ()
-    ) -> Embedded:
-        bags, samples = [r.bags for r in requests], [r.samples for r in requests]
-        heights = [sum(samples)] + [sum(b.id_count(place.stream) for b in bags) for place in self._unpooled]
-        shapes = [(rows, len(out.host_columns)) for rows, out in zip(heights, self._outputs, strict=True)]
+    def run(self, batch: Batch) -> None:
+        """Fills in the batch's outputs."""
+        shapes = [(sum(batch.samples), len(self._outputs[POOLED_OUTPUT].host_columns))]
+        for place in self._unpooled:
+            rows = 0
+            for bags in batch.bags:
+                rows += bags.id_count(place.stream)
+            shapes.append((rows, len(self._outputs[place.output].host_columns)))
         pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu else []
-        host = [buffer.numpy() for buffer in pinned] or [np.empty(shape, np.float32) for shape in shapes]
-        if sequence is None:
-            sequence = self._first_sequence if self._remote else self.sequence()  # The shards' replies tell theirs.
-        batch = Batch(bags, samples, tuple(host), sequence, deadlines)
+        batch.outputs = tuple([b.numpy() for b in pinned] if pinned else [np.empty(s, np.float32) for s in shapes])
+        if batch.sequence == LATEST and not self._remote:  # On a front, the shards' replies settle it.
+            batch.sequence = self._overlay.changes.sequence if self._overlay else self._first_sequence
 
         # The SSD group starts first and ends last, so the others work while its reads are in flight.
         started = [(group, group.input_dist(batch)) for group in self._groups]
         for group, pending in reversed(started):
             group.output_dist(batch, pending)
 
-        outputs: list[Any] = self._merge_on_gpu(pinned, batch) if pinned else host
-        if any(request.shared for request in requests):
-            self._repeat_shared(outputs, requests)
-        return Embedded(outputs, batch.reads, batch.read_seconds, batch.sequence)
+        if pinned:
+            batch.outputs = tuple(self._merge_on_gpu(pinned, batch))
+        if any(batch.shared):
+            self._repeat_shared(batch)
 
-    def _lay_out(self, piece: Piece, slots: dict[Storage, list[Slot]], remote: list[RemoteSlot] | None) -> None:
+    def _add_piece(self, piece: Piece, slots: dict[Storage, list[Slot]], remote: list[RemoteSlot] | None) -> None:
         embedding, table, dim = piece.embedding, piece.table, piece.shards[0].columns
         stream = self.streams.of_embedding[embedding.name]
         weighted = embedding.weighted or embedding.position_weights is not None
@@ -178,24 +172,20 @@ class SparseEngine:
             merged[index].index_add_(1, columns, part)
         return merged
 
-    def _repeat_shared(self, outputs: list[Any], requests: list[SparseRequest]) -> None:
+    def _repeat_shared(self, batch: Batch) -> None:
         """Shared features were looked up once. This gives each sample its copy."""
-        pooled = outputs[POOLED_OUTPUT]
-        firsts = itertools.accumulate((request.samples for request in requests), initial=0)
-        for request, first in zip(requests, firsts, strict=False):
+        outputs = list(batch.outputs)
+        pooled, firsts = outputs[POOLED_OUTPUT], itertools.accumulate(batch.samples, initial=0)
+        for samples, shared, first in zip(batch.samples, batch.shared, firsts, strict=False):
             for place in self.places.values():
-                if place.feature in request.shared and place.output == POOLED_OUTPUT:
-                    pooled[first + 1 : first + request.samples, place.columns] = pooled[first, place.columns]
+                if place.feature in shared and place.output == POOLED_OUTPUT:
+                    pooled[first + 1 : first + samples, place.columns] = pooled[first, place.columns]
 
         for place in self._unpooled:
-            if any(place.feature in request.shared for request in requests):
-                counts = [request.bags.id_count(place.stream) for request in requests]
-                rows = [
-                    np.resize(np.arange(end - count, end), _unpooled_rows(place, request))
-                    for request, count, end in zip(requests, counts, itertools.accumulate(counts), strict=True)
-                ]
+            if any(place.feature in shared for shared in batch.shared):
+                rows, end = [], 0
+                for bags, samples, shared in zip(batch.bags, batch.samples, batch.shared, strict=True):
+                    places = np.arange(end, end := end + bags.id_count(place.stream))
+                    rows.append(np.tile(places, samples) if place.feature in shared else places)
                 outputs[place.output] = outputs[place.output][np.concatenate(rows)]
-
-
-def _unpooled_rows(place: Place, request: SparseRequest) -> int:
-    return request.bags.id_count(place.stream) * (request.samples if place.feature in request.shared else 1)
+        batch.outputs = tuple(outputs)

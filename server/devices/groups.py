@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .. import _native
-from ..kernels.native_kernel import NativeKernel
+from ..kernels.native_kernel import native_kernel
 from ..kernels.slot import Slot
+from ..kernels.store import READ_PATIENCE_MS, storage_error
 from .batch import Batch
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ class SsdGroup:
     """
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._kernel = NativeKernel(slots)
+        self._kernel = native_kernel(slots)
 
     def input_dist(self, batch: Batch) -> _native.PendingLookup:
         """Routes ids to shards, pools what the cache holds, and starts one read for each missing page."""
@@ -34,14 +35,17 @@ class SsdGroup:
 
     def output_dist(self, batch: Batch, pending: _native.PendingLookup) -> None:
         """Waits for the reads, and pools the bags that needed them into their places."""
-        batch.reads, batch.read_seconds = self._kernel.finish(pending)
+        try:
+            batch.reads, batch.read_seconds = pending.finish(READ_PATIENCE_MS)
+        except _native.ReadError as error:
+            raise storage_error(error) from None
 
 
 class CpuGroup:
     """Tables in DRAM, on the native kernel. It runs while the SSD group's reads are in flight."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        self._kernel = NativeKernel(slots)
+        self._kernel = native_kernel(slots)
 
     def input_dist(self, batch: Batch) -> None:
         self._kernel.start(batch.bags, batch.outputs, batch.sequence)

@@ -15,7 +15,7 @@ from ..bundle.virtual import buckets_of
 from ..errors import ColdrowError, NotYetError, VersionNotYetError
 from ..kernels.slot import POOLED_OUTPUT
 from ..protos import links_pb2 as pb
-from .batch import Batch
+from .batch import LATEST, Batch
 from .shard_servers import ShardCalls, ShardLacksVersionError, ShardServers
 
 _ASK_SECONDS = 2
@@ -117,6 +117,8 @@ class RemoteGroup:
             requests[shard] = request = pb.PoolRequest()
             request.CopyFrom(self._empty_requests[shard])
             request.ids, request.lengths = ids[positions].tobytes(), sent[shard].astype(np.int32).tobytes()
+            if batch.sequence != LATEST:
+                request.sequence = batch.sequence
             if shard_slots.is_weighted:
                 request.weights = weights[positions].tobytes()
         return _Pending(self._servers.start(requests, batch.deadlines), lengths, sent, holders, firsts)

@@ -26,6 +26,7 @@ class Streams:
     def __init__(self, manifest: Manifest, tensors: dict[str, np.ndarray]) -> None:
         self.features = [feature.name for feature in manifest.features]
         self.index = {name: index for index, name in enumerate(self.features)}
+        self._computed = {index for index, feature in enumerate(manifest.features) if feature.computed}
         self.of_embedding: dict[str, int] = {}
         self.remap_of_table: dict[str, Remap] = {}
         self._derived: list[_Derived] = []
@@ -53,22 +54,32 @@ class Streams:
         own = [derived for derived in self._derived if derived.source == self.index[feature]]
         return min((len(d.position_weights) for d in own if d.position_weights is not None), default=None)
 
-    def check_ids(self, bags: _native.Bags, zeros_allowed: bool) -> int:
-        """Refuses ids out of range, or else counts them. The kernels give zeros for them."""
+    def prepare(self, bags: _native.Bags, zeros_allowed: bool) -> int:
+        """Adds the derived streams. It refuses ids out of range, or else counts them, and the kernels give zeros."""
         count = 0
         for stream in bags.out_of_range(self._limits):
-            limit, table = self._bounds[stream]
             ids = bags.ids(stream)
-            bad = ids[(ids < -1) | (ids >= limit)]
+            bad = ids[(ids < -1) | (ids >= self._limits[stream])]
             if not zeros_allowed:
-                raise InvalidArgumentError(
-                    f"Feature {quoted(self.features[stream])} has the id {bad[0]}, which is out of range: "
-                    f"table {quoted(table)} takes 0 to {limit - 1}, and -1 for no row."
-                )
+                raise self.out_of_range_error(stream, bad[0])
             count += len(bad)
+        if self._derived:
+            self._derive(bags)
         return count
 
-    def derive(self, bags: _native.Bags) -> None:
+    def out_of_range_error(self, stream: int, bad_id: int) -> InvalidArgumentError:
+        limit, table = self._bounds.get(stream, (2**63, self.features[stream]))
+        if stream in self._computed:
+            return InvalidArgumentError(
+                f"The request's inputs lead to the id {bad_id}, which is out of range: "
+                f"table {quoted(table)} takes 0 to {limit - 1}."
+            )
+        return InvalidArgumentError(
+            f"Feature {quoted(self.features[stream])} has the id {bad_id}, which is out of range: "
+            f"table {quoted(table)} takes 0 to {limit - 1}, and -1 for no row."
+        )
+
+    def _derive(self, bags: _native.Bags) -> None:
         for derived in self._derived:
             ids, lengths = bags.ids(derived.source), bags.lengths(derived.source)
             if not len(lengths):  # A lookup that leaves this feature out.

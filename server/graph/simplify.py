@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .lookups import LOOKUPS
 from .program import Program, Ref, Step, substitute
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ def simplified(program: Program) -> Program:
     steps: list[Step] = []
     for written in program.steps:
         step = written.with_arguments(lambda ref: constants.get(ref.name, ref))
-        if next(step.operands(), None) is None:
+        if next(step.operands(), None) is None and step.operator not in LOOKUPS:
             value = step.operator(*step.args, **step.kwargs)
             if isinstance(value, torch.Tensor) and value.nbytes <= _MOST_FOLDED_BYTES:
                 constants[step.name] = value

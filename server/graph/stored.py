@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 from ..bundle.documents import Document, Record
 
 InputKind = Literal["dense", "pooled", "rows", "values", "lengths", "weights"]
+EMBEDDED_KINDS = ("pooled", "rows")  # These inputs are embeddings of the request's features.
 
 
 class GraphInput(Record):

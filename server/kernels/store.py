@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,14 +29,10 @@ READ_PATIENCE_MS = 30_000
 READS_IN_FLIGHT = 256
 
 
-@contextlib.contextmanager
-def storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except _native.StallError as error:
-        raise StalledDiskError(f"{error}. Check the disk.") from None
-    except _native.ReadError as error:
-        raise StorageError(f"{error}. Check the disk, and run `coldrow verify`. {RESTORE}") from None
+def storage_error(error: _native.ReadError) -> StorageError:
+    if isinstance(error, _native.StallError):
+        return StalledDiskError(f"{error}. Check the disk.")
+    return StorageError(f"{error}. Check the disk, and run `coldrow verify`. {RESTORE}")
 
 
 def cached_row_bytes(table: TableSpec, shard: ShardSpec) -> int:
@@ -130,8 +126,10 @@ class RowStore:
 
     def warm(self, shard: OpenShard, rows: np.ndarray, uses: np.ndarray) -> int:
         """Reads rows into the cache, as if they had been used that much. Returns the number of reads."""
-        with storage_errors():
+        try:
             return shard.native.warm(rows, uses, READ_PATIENCE_MS)
+        except _native.ReadError as error:
+            raise storage_error(error) from None
 
     def demote(self, shards: list[OpenShard]) -> None:
         """Lets these shards' rows be the first to leave the cache."""

@@ -1,35 +1,30 @@
-"""One version of a model, loaded: a batch's whole way from checked requests to answers."""
+"""One version of a model, loaded: its tables, its dense part, and the pipeline through them."""
 
 import contextlib
 import dataclasses
-import threading
-import time
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
-from ..dense.dense_part import DenseProgram
+from ..dense.dense_part import DensePart
+from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.placement import CpuKernel
 from ..devices.shard_servers import ShardServers
 from ..devices.transfers import Transfers
-from ..errors import InvalidArgumentError, UnavailableError
 from ..kernels.store import RowStore
 from ..result import Result
-from ..runtime.check import Call, Limits, OutOfRange, Request, RequestChecker
+from ..runtime.check import Limits, OutOfRange, RequestChecker
+from ..runtime.pipeline import NO_GATE, Pipeline
+from ..runtime.request import Kind, Request
 from ..runtime.request_memory import RequestMemory
-from ..runtime.scoring import Answer, Scorer
+from ..runtime.scoring import Scorer
 from ..wire.inputs import Inputs
 from .footprint import Budget
-
-_NO_GATE = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -44,14 +39,6 @@ class Host:
     budget: Budget = field(default_factory=Budget)
     shard_servers: ShardServers | None = None  # On a front.
     request_memory: RequestMemory | None = None  # On a server.
-
-
-class BatchCost(NamedTuple):
-    sparse_seconds: float
-    read_seconds: float  # Part of the sparse time.
-    dense_seconds: float
-    reads: int
-    slow_path: str = ""
 
 
 class LoadedModel:
@@ -69,11 +56,7 @@ class LoadedModel:
         `like` may lend its dense part.
         """
         self.origin, self.overlay, self.digest = origin, overlay, origin.manifest.digest()
-        self._gpu = host.gpu
-        self._totals: Counter[str] = Counter()
-        self._totals_lock = threading.Lock()
         self._holders = _native.Count(1)
-        self._scorer: Scorer | None = None
         with contextlib.ExitStack() as owner:
             if overlay:
                 owner.callback(overlay.close)
@@ -84,14 +67,14 @@ class LoadedModel:
             self.engine = SparseEngine(
                 bundle, host.store, host.gpu, host.cpu_kernel, overlay, host.shard_servers, owner
             )
+            part, lender = None, like.pipeline.scorer if like and like.digest == self.digest else None
             if self.manifest.dense:
-                lender = like._scorer if like and like.digest == self.digest else None
                 device = host.gpu.device if host.gpu else torch.device("cpu")
-                program = lender.program if lender else DenseProgram.load(bundle, device)
-                self._scorer = Scorer(program, self.manifest.dense, self.engine, host.gpu, host.request_memory)
-            inputs = self._scorer.program.inputs if self._scorer else []
-            by_id = {item.source for item in inputs if item.kind in ("values", "weights")}
-            self._checker = RequestChecker(self.manifest, self.engine, host.limits, host.out_of_range, by_id)
+                part = lender.part if lender else DensePart.load(bundle, device)
+            self.dense_spec = part.spec if part else None
+            checker = RequestChecker(self.manifest, part, self.engine, host.limits, host.out_of_range)
+            scorer = Scorer(part, self.manifest, self.engine, checker, host.gpu, host.request_memory) if part else None
+            self.pipeline: Pipeline = Pipeline(bundle, checker, self.engine, scorer, host.gpu)
             self.resources = owner.pop_all()
 
     def hold(self) -> bool:
@@ -100,7 +83,7 @@ class LoadedModel:
 
     def release(self) -> None:
         if self._holders.add(-1) == 0:
-            self._scorer = None
+            self.pipeline.close()
             self.resources.close()
 
     @property
@@ -111,47 +94,17 @@ class LoadedModel:
     def is_shard(self) -> bool:
         return self.manifest.part is not None and self.manifest.part.shard is not None
 
-    def check(self, call: Call, inputs: Inputs) -> Request:
-        return self._checker.check(call, inputs)
+    def check(self, kind: Kind, inputs: Inputs) -> Request:
+        """Takes a request as far as the queue, for a caller that makes its batches itself."""
+        return self.pipeline.answer(kind, inputs, lambda request: request)
 
-    def run(
-        self,
-        requests: list[Request],
-        dense_gate: contextlib.AbstractContextManager[Any] = _NO_GATE,
-        deadlines: Sequence[float | None] = (),
-    ) -> tuple[list[Result], BatchCost]:
-        """Answers requests of one kind. The dense part runs inside `dense_gate`, and the reads do not."""
-        if not self._holders.value:
-            raise UnavailableError(f"Version {self.version} has been unloaded. Try again.")
-        if not requests[0].sparse.samples:
-            return [
-                Result(self._empty_answer(own), self.version, self.engine.sequence()) for own in requests
-            ], BatchCost(0, 0, 0, 0)
-        started = time.perf_counter()
-        embedded = self.engine.run([request.sparse for request in requests], requests[0].sequence, deadlines)
-        sparse_seconds, dense_seconds = time.perf_counter() - started, 0.0
-        slow_path = ""
-
-        if requests[0].call != "predict":
-            answers = self._split_embeddings(embedded.outputs, requests)
-        else:
-            assert self._scorer
-            with dense_gate:
-                started = time.perf_counter()
-                answers, slow_path = self._scorer.score(embedded.outputs, requests)
-                dense_seconds = time.perf_counter() - started
-
-        with self._totals_lock:
-            self._totals["requests"] += len(requests)
-            for request in requests:
-                self._totals["ids"] += request.ids
-                self._totals["out_of_range_ids"] += request.ids_out_of_range
-        results = [Result(answer, self.version, embedded.sequence) for answer in answers]
-        return results, BatchCost(sparse_seconds, embedded.read_seconds, dense_seconds, embedded.reads, slow_path)
+    def run(self, requests: list[Request]) -> tuple[list[Result], Batch]:
+        """Answers requests from `check` as one batch."""
+        assert requests[0].run
+        return requests[0].run(requests, NO_GATE)
 
     def totals(self) -> Counter[str]:
-        with self._totals_lock:
-            return self._totals.copy()
+        return self.pipeline.totals()
 
     def table_counters(self) -> dict[str, Counter[str]]:
         """For each table that is virtual or may have rows on SSD."""
@@ -170,29 +123,3 @@ class LoadedModel:
                     ssd_rows_read=counts["rows_read"],
                 )
         return tables
-
-    def _split_embeddings(self, outputs: list[Any], requests: list[Request]) -> list[Answer]:
-        if self._gpu:
-            outputs = [self._gpu.download(matrix) for matrix in outputs]
-        answers, used = [], [0] * len(outputs)
-        for request in requests:
-            own = []
-            for index, rows in enumerate(self.engine.heights_of(request.sparse)):
-                own.append(outputs[index][used[index] : used[index] + rows])
-                used[index] += rows
-            answer = {str(index): rows for index, rows in enumerate(own)} if request.call == "pool" else {}
-            for name in () if answer else request.embeddings:
-                _, _, index, columns = self.engine.places[name]
-                answer[name] = own[index][:, columns]
-            answers.append(answer)
-        return answers
-
-    def _empty_answer(self, request: Request) -> Answer:
-        if request.call == "lookup":
-            spans = {name: self.engine.places[name].columns for name in request.embeddings}
-            return {name: np.empty((0, span.stop - span.start), np.float32) for name, span in spans.items()}
-        assert self.manifest.dense
-        outputs = self.manifest.dense.outputs
-        if not all(spec.shape[:1] == [-1] for spec in outputs):
-            raise InvalidArgumentError("The request has no samples, and this model needs at least one.")
-        return {spec.name: np.empty([max(0, size) for size in spec.shape], spec.dtype) for spec in outputs}

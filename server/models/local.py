@@ -13,9 +13,12 @@ from ..devices.transfers import Transfers, resolve_device
 from ..errors import InvalidArgumentError, listed, quoted
 from ..kernels.store import IoMode, RowStore
 from ..result import Result
-from ..runtime.check import Call, OutOfRange
+from ..runtime.check import OutOfRange
+from ..runtime.pipeline import run_alone
+from ..runtime.request import Kind
 from ..sizes import parse_size
-from ..wire.inputs import gather_inputs
+from ..wire.arguments import inputs_of_call
+from ..wire.inputs import Inputs, gather_inputs
 from .loaded_model import Host, LoadedModel
 
 DEFAULT_CACHE_SIZE = "1GiB"
@@ -63,15 +66,19 @@ class Model:
         self._versions = {loaded.version: loaded}
         self._loading = threading.Lock()
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
+        """Takes the arguments that the exported model takes, and gives its outputs in their order."""
+        return self._answer("predict", inputs_of_call(args, kwargs), None)
+
     def predict(
         self, dense: Any, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None
     ) -> Result:
         """The model's outputs by name. A model that returns one tensor calls it "default"."""
-        return self._answer("predict", dense, sparse, shared, version)
+        return self._answer("predict", gather_inputs(dense, sparse, shared), version)
 
     def lookup(self, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None) -> Result:
         """The embeddings of the features given: `[batch, dim]`, or `[ids, dim]` when unpooled."""
-        return self._answer("lookup", None, sparse, shared, version)
+        return self._answer("lookup", gather_inputs(None, sparse, shared), version)
 
     def stats(self) -> dict[str, Any]:
         """Counters since the load, and the state of the cache. docs/python.md lists them."""
@@ -105,16 +112,15 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(self, call: Call, dense: Any, sparse: Any, shared: Iterable[str] | None, version: int | None) -> Result:
+    def _answer(self, kind: Kind, inputs: Inputs, version: int | None) -> Result:
         version = self.version if version is None else _as_version(version)
         loaded = self._versions.get(version) or self._load(version)
         if not loaded.hold():
             raise InvalidArgumentError(_CLOSED)
         try:
-            (answer,), _ = loaded.run([loaded.check(call, gather_inputs(dense, sparse, shared))])
+            return loaded.pipeline.answer(kind, inputs, run_alone)
         finally:
             loaded.release()
-        return answer
 
     def _load(self, version: int) -> LoadedModel:
         with self._loading:

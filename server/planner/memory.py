@@ -81,7 +81,7 @@ class Costs:
         listing = cache_bytes // (row_bytes + BOOKKEEPING_BYTES) * LISTING_BYTES if row_bytes else 0
         index_bytes = cache_bytes * 16 // (row_bytes + BOOKKEEPING_BYTES + 8) if row_bytes else 0
         filled = min(cache_bytes, index_bytes + self.useful_cache_bytes(manifests))
-        batch_threads = workers * settings.lanes(probe.has_gpu)
+        batch_threads = workers * settings.batch_threads(probe.has_gpu)
         unprobed = [
             manifest.dense for name, manifest in manifests.items() if manifest.dense and name not in probe.dense_bytes
         ]

@@ -134,7 +134,7 @@ def _settings(given: Mapping[str, Any], hbm_bytes: int, cores: int | None) -> Se
     if not (cores is None or (isinstance(cores, int) and cores > 0)):
         raise InvalidArgumentError(f"`cores` is a whole number from 1, not {quoted(cores)}.")
     settings = gather_settings({"path": ".", "device": "auto" if hbm_bytes else "cpu", **given}, {}, None)
-    threads = settings.dense_turns(bool(hbm_bytes), cores)
+    threads = settings.dense_concurrency(bool(hbm_bytes), cores)
     return settings.model_copy(update={"dense_threads": threads})
 
 

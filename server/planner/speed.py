@@ -21,7 +21,7 @@ def cpu_seconds(times: Times, reads: float) -> float:
 
 def throughput(times: Times, reads: float, cores: int, settings: Settings) -> tuple[float, Literal["cpu", "disk"]]:
     """The requests a second of a saturated server whose clients run on other cores, and what limits them."""
-    threads = settings.workers * (settings.lanes(has_gpu=False) + 2)
+    threads = settings.workers * (settings.batch_threads(has_gpu=False) + 2)
     by_cpu = (_BUSY_SHARE if cores > 1 else 1) * min(
         min(cores, threads) / cpu_seconds(times, reads), settings.workers / _gil_seconds(times)
     )

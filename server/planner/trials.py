@@ -23,7 +23,7 @@ from ..kernels.store import OpenShard, RowStore
 from ..models.loaded_model import Host, LoadedModel
 from ..rpc.services.inference import metadata_of
 from ..runtime.batcher import MAX_BATCH_IDS
-from ..runtime.check import Call, Request
+from ..runtime.request import Kind, Request
 from ..serve.server import make_host
 from ..system.allocator import keep_freed_memory
 from ..system.limits import usable_cores
@@ -81,12 +81,12 @@ def _without_rows(bundle: Bundle, host: Host) -> LoadedModel:
     return LoadedModel(dataclasses.replace(bundle, manifest=manifest.model_copy(update={"tables": tables})), host)
 
 
-def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Call, Any]:
+def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Kind, Any]:
     requests = Requests(metadata_of(model), traffic.without_trace(seed=0))
     return "predict" if requests.method == "Predict" else "lookup", requests.messages()
 
 
-def _full_batch(model: LoadedModel, task: Task, call: Call, messages: Any) -> list[Request]:
+def _full_batch(model: LoadedModel, task: Task, call: Kind, messages: Any) -> list[Request]:
     requests = [model.check(call, read_inputs(next(messages)))]
     count = min(task.settings.max_batch // task.traffic.batch, MAX_BATCH_IDS // max(1, requests[0].ids))
     more = max(0, count - 1) if requests[0].can_merge else 0
@@ -99,9 +99,9 @@ def _batch_bytes(model: LoadedModel, task: Task) -> int:
     model.run(requests[:1])
     before = resident("RssAnon")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
-    with ThreadPoolExecutor(1) as lane:
+    with ThreadPoolExecutor(1) as batch_thread:
         for _ in range(3):
-            lane.submit(model.run, requests).result()
+            batch_thread.submit(model.run, requests).result()
     return max(resident("RssAnon"), resident("VmHWM") - resident("RssFile")) - before
 
 
@@ -110,20 +110,22 @@ def _times(model: LoadedModel, task: Task) -> Times:
     message = next(messages)
     data = message.SerializeToString()
     batches = [_full_batch(model, task, call, messages) for _ in range(_TIMED_BATCHES)]
-    costs: list[Any] = []
+    costs: list[tuple[float, float]] = []
     batch_cycle = itertools.cycle(batches)
     for batch in batches:  # Takes the page faults before the timing starts.
-        model.engine.run([request.sparse for request in batch])
+        model.run(batch)
     # As many at once as in a server: threads share caches and the GIL, and two cores may be halves of one.
-    count = min(task.settings.workers * task.settings.dense_turns(has_gpu=False), usable_cores())
+    count = min(task.settings.workers * task.settings.dense_concurrency(has_gpu=False), usable_cores())
     with ThreadPoolExecutor(count) as batch_threads:
-        list(batch_threads.map(_seconds, count * [lambda: costs.append(model.run(next(batch_cycle))[1])]))
-    sparse, dense = (
-        statistics.median(getattr(cost, name) for cost in costs) / len(batches[0])
-        for name in ("sparse_seconds", "dense_seconds")
-    )
+        list(batch_threads.map(_seconds, count * [lambda: costs.append(_stage_seconds(model, next(batch_cycle)))]))
+    sparse, dense = (statistics.median(seconds) / len(batches[0]) for seconds in zip(*costs, strict=True))
     decode = _seconds(lambda: model.check(call, read_inputs(type(message).FromString(data))), 0.1)
     return Times(decode, len(data), sparse, dense, *_disk(task.bundles[0], RowStore(_CACHE_BYTES, task.settings.io)))
+
+
+def _stage_seconds(model: LoadedModel, requests: list[Request]) -> tuple[float, float]:
+    _, batch = model.run(requests)
+    return batch.sparse_seconds, batch.dense_seconds
 
 
 def _seconds(work: Callable[[], object], limit: float = _TRIAL_SECONDS) -> float:

@@ -79,11 +79,11 @@ class Admission:
     def enter(self, share: Share, context: Any, streams: bool = False) -> Ticket:
         """A stream's next message arrives during its last. As it may last, it leaves small requests their room."""
         if streams and self.memory.room_bytes() < WINDOW_BYTES:
-            raise self.memory.overload()
+            raise self.memory.note_overload()
         base_bytes, others, memory = CALL_BYTES + WINDOW_BYTES * streams, self._under_way[share], self.memory
         ticket = Ticket(share, context, base_bytes, max(0, base_bytes - share.free_bytes))
-        if ticket.held_bytes and not memory.held.add_up_to(ticket.held_bytes, memory.limit_bytes):
-            raise memory.overload()
+        if ticket.held_bytes and not memory.take_small(ticket.held_bytes):
+            raise memory.note_overload()
         if 2 * len(others) < share.most_calls:  # Far from the limit, it needs no lock.
             others.add(ticket)
             return ticket
@@ -194,7 +194,7 @@ class Admission:
                 senders = _senders(largest)
                 is_alone = len(senders) == 1 and not any(upload.size_bytes > WINDOW_BYTES for upload in uploads)
                 for ticket in senders:
-                    self._drop_upload(ticket, error if is_alone else self.memory.overload())
+                    self._drop_upload(ticket, error if is_alone else self.memory.note_overload())
             else:
                 self._upload_bytes = size_bytes
                 return
@@ -238,7 +238,7 @@ def _late(tickets: Mapping[Ticket, GiveUp], is_short: bool) -> list[Ticket]:
     now = time.monotonic()
     late = [ticket for ticket in list(tickets) if now - ticket.since > seconds_for(ticket)]
     # A stream may be idle, but not sit on half a message when others need the room.
-    return [own for own in late if not own.may_idle or (is_short and own.transfer_bytes > 8 * WINDOW_BYTES)]
+    return [t for t in late if not t.may_idle or (is_short and t.transfer_bytes > 8 * WINDOW_BYTES)]
 
 
 def _waited(ticket: Ticket) -> str:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from google.protobuf.message import DecodeError, Message
 
+from ..devices.batch import LATEST, Batch
 from ..errors import (
     ColdrowError,
     DeadlineExceededError,
@@ -24,8 +25,8 @@ from ..models.loaded_model import LoadedModel
 from ..models.repository import Repository
 from ..models.versions import WouldBlock
 from ..result import Result
-from ..runtime.batcher import Batcher, Job
-from ..runtime.check import Call as CallKind
+from ..runtime.batcher import Batcher
+from ..runtime.request import Kind, Request
 from ..runtime.scoring import DenseInputError
 from ..wire.inputs import Inputs
 from . import threads
@@ -48,19 +49,9 @@ _WRITERS_COPIES = 5  # Of an update: two on its way to the writer, and three the
 LOADS = Share(256, "calls wait for a version to be loaded")
 
 
-class Work(NamedTuple):
-    """What a `compute` handler returns: a request for the batcher, and how to make the reply from its answer."""
-
-    model: LoadedModel
-    kind: CallKind
-    inputs: Inputs
-    reply: Callable[[Result], Message]
-    sequence: int | None = None  # To read the rows as they were after that update.
-
-
 class Method(NamedTuple):
     level: Level
-    handle: Callable[[Any, "Call"], Message | Work]
+    handle: Callable[[Any, "Call"], Message | None]  # A `compute` handler ends with `Call.answer`, and gives None.
     is_counted: bool = True
 
 
@@ -76,6 +67,7 @@ class CancelledError(ColdrowError):
     status = "CANCELLED"
 
 
+Encode = Callable[[Result], Message]  # It makes a protocol's response.
 Outcome = bytes | ColdrowError  # The reply, or why there is none.
 
 
@@ -84,7 +76,7 @@ class Call:
     route: Route
     context: Any  # A grpc.ServicerContext, or the event loop's stand-in.
     respond: Callable[[Outcome], None]  # Called once, from any thread.
-    repository: Repository
+    calls: "Calls"
     began: float
     ticket: Ticket | None = None
     may_block: bool = True
@@ -92,21 +84,24 @@ class Call:
     deadline: float | None = None
     model_name: str = ""
     request_id: str = ""
+    message_bytes: int = 0
     held: LoadedModel | None = None
 
     def model(self, name: str, version: int = 0) -> LoadedModel:
         """The call holds it until it is answered."""
-        served = self.repository.find(name)
+        served = self.calls.repository.find(name)
         self.model_name = served.folder.name
-        if self.held:
-            self.release()
+        if earlier := self.held:
+            self.held = None
+            earlier.release()
         self.held = served.hold(version, self.may_block)
         return self.held
 
-    def release(self) -> None:
-        model, self.held = self.held, None
-        if model:
-            model.release()
+    def answer(self, kind: Kind, inputs: Inputs, encode: Encode, sequence: int = LATEST) -> None:
+        """Sends the inputs through the pipeline of the call's model. A batch thread then responds with `encode`."""
+        assert self.held
+        enqueue = functools.partial(self.calls.enqueue, self)
+        self.held.pipeline.answer(kind, inputs, enqueue, functools.partial(self.calls.reply, self, encode), sequence)
 
 
 class Calls:
@@ -119,7 +114,7 @@ class Calls:
         metrics: Metrics,
         slow_seconds: float,
     ) -> None:
-        self._repository = repository
+        self.repository = repository
         self._batcher = batcher
         self._access = access
         self.admission = admission
@@ -131,7 +126,7 @@ class Calls:
         self, route: Route, context: Any, respond: Callable[[Outcome], None], ticket: Ticket | None = None
     ) -> Call | None:
         """Refuses a call before its message is read, so that a refusal costs little. Otherwise it has a ticket."""
-        call = Call(route, context, respond, self._repository, time.monotonic(), ticket)
+        call = Call(route, context, respond, self, time.monotonic(), ticket)
         try:
             level = route.method.level
             if level == "change":
@@ -166,19 +161,26 @@ class Calls:
         return True
 
     def start(self, call: Call, data: bytes) -> None:
-        """Responds now, or from the batcher's thread once the work is done."""
+        """Responds now, unless the handler has passed the call on with `Call.answer`."""
+        route, call.message_bytes = call.route, len(data)
         try:
-            result = call.route.method.handle(_parse(call.route.request_type, data), call)
-            if isinstance(result, Work):
-                return self._submit(call, result, len(data))
-            reply = result.SerializeToString()
+            try:
+                message = route.request_type.FromString(data)
+            except DecodeError:
+                name = route.request_type.DESCRIPTOR.full_name
+                raise InvalidArgumentError(f"The message is not a valid {name}.") from None
+            if (response := route.method.handle(message, call)) is None:
+                return None
+            reply = response.SerializeToString()
         except WouldBlock:
             raise
         except Exception as error:
             return self.fail(call, error)
         return self._finish(call, reply)
 
-    def fail(self, call: Call, error: BaseException, job: Job | None = None) -> None:
+    def fail(
+        self, call: Call, error: BaseException, request: Request | None = None, batch: Batch | None = None
+    ) -> None:
         if isinstance(error, ColdrowError):
             kind, details = type(error), str(error)
         elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
@@ -191,7 +193,9 @@ class Calls:
             fields = {"method": call.route.name, "model": call.model_name, "error": str(error)}
             log.log(level, "request failed", extra=fields, exc_info=error if is_ours else None)
         traceback.clear_frames(error.__traceback__)  # They would keep the request's memory.
-        self._finish(call, kind(details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")), job)
+        self._finish(
+            call, kind(details.encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")), request, batch
+        )
 
     def abandon(self, call: Call) -> None:
         """For a call whose client has gone, or whose message gRPC has refused for its size."""
@@ -200,7 +204,7 @@ class Calls:
 
     def threaded_handler(self, route: Route) -> Any:
         def on_refusal(error: ColdrowError) -> None:
-            self.fail(Call(route, None, lambda _: None, self._repository, time.monotonic()), error)
+            self.fail(Call(route, None, lambda _: None, self, time.monotonic()), error)
 
         answer = functools.partial(self._answer_each, route)
         return threads.handler(self.admission, route.share, answer, route.streams, on_refusal)
@@ -236,28 +240,29 @@ class Calls:
                 self.start(call, data)
         return True
 
-    def _submit(self, call: Call, work: Work, message_bytes: int) -> None:
+    def enqueue(self, call: Call, request: Request) -> None:
         assert call.ticket
-        request = work.model.check(work.kind, work.inputs)
-        if work.sequence is not None:
-            request = request._replace(sequence=work.sequence)
         beyond_its_batch = request.running_bytes - self.admission.memory.batch_bytes
-        if (queued_bytes := 2 * message_bytes + request.queued_bytes) > SMALL_BYTES or beyond_its_batch > 0:
+        if (queued_bytes := 2 * call.message_bytes + request.queued_bytes) > SMALL_BYTES or beyond_its_batch > 0:
             self.admission.hold(call.ticket, queued_bytes + max(0, beyond_its_batch))
-        on_done = functools.partial(self._reply, call, work.reply)
-        self._batcher.submit(Job(work.model, request, call.deadline, call.context.is_active, on_done), call.is_followed)
+        request.deadline, request.is_wanted = call.deadline, call.context.is_active
+        self._batcher.submit(request, call.is_followed)
 
-    def _reply(self, call: Call, make: Callable[[Result], Message], job: Job, result: Result | Exception) -> None:
+    def reply(
+        self, call: Call, encode: Encode, request: Request, result: Result | Exception, batch: Batch | None
+    ) -> None:
         if isinstance(result, Exception):
-            return self.fail(call, result, job)
+            return self.fail(call, result, request)
         try:
-            reply = make(result).SerializeToString()
+            reply = encode(result).SerializeToString()
         except Exception as error:
-            return self.fail(call, error, job)
-        return self._finish(call, reply, job)
+            return self.fail(call, error, request, batch)
+        return self._finish(call, reply, request, batch)
 
-    def _finish(self, call: Call, outcome: Outcome, job: Job | None = None) -> None:
-        call.release()
+    def _finish(self, call: Call, outcome: Outcome, request: Request | None = None, batch: Batch | None = None) -> None:
+        model, call.held = call.held, None
+        if model:
+            model.release()
         ticket, reply_bytes = call.ticket, len(outcome) if isinstance(outcome, bytes) else 0
         if ticket and (reply_bytes > SMALL_BYTES or ticket.held_bytes > CALL_BYTES):
             try:
@@ -267,9 +272,9 @@ class Calls:
         # Counted first, so that a client which has its answer also finds it in the metrics.
         seconds, status = time.monotonic() - call.began, "OK" if isinstance(outcome, bytes) else outcome.status
         if call.route.method.is_counted:
-            self._metrics.count_call(call.model_name, call.route.name, status, seconds, job, call.began)
-        if job and seconds >= self._slow_seconds and self._may_log():
-            _log_slow(call, status, seconds, job)
+            self._metrics.count_call(call.model_name, call.route.name, status, seconds, call.began, request, batch)
+        if request and seconds >= self._slow_seconds and self._may_log():
+            _log_slow(call, status, seconds, request, batch)
         call.respond(outcome)
 
     def _may_log(self) -> bool:
@@ -279,26 +284,19 @@ class Calls:
         return self._log_lines <= _LOG_LINES_A_SECOND
 
 
-def _parse(request_type: Any, data: bytes) -> Any:
-    try:
-        return request_type.FromString(data)
-    except DecodeError:
-        raise InvalidArgumentError(f"The message is not a valid {request_type.DESCRIPTOR.full_name}.") from None
-
-
-def _log_slow(call: Call, status: str, seconds: float, job: Job) -> None:
-    stages = {"total": seconds, "decode": job.queued_at - call.began, "queue": job.queue_seconds}
-    if job.cost:
-        stages |= {"sparse": job.cost.sparse_seconds, "read": job.cost.read_seconds, "dense": job.cost.dense_seconds}
+def _log_slow(call: Call, status: str, seconds: float, request: Request, batch: Batch | None) -> None:
+    stages = {"total": seconds, "decode": request.queued_at - call.began, "queue": request.queue_seconds}
+    if batch:
+        stages |= {"sparse": batch.sparse_seconds, "read": batch.read_seconds, "dense": batch.dense_seconds}
     fields = {
         "request_id": (call.request_id or header(call.context, "x-request-id") or secrets.token_hex(8))[:200],
         "method": call.route.name,
         "model": call.model_name,
-        "version": job.model.version,
+        "version": request.version,
         "status": status,
-        "samples": job.request.sparse.samples,
-        "ids": job.request.ids,
-        "batch_requests": job.batch_requests,
-        "reads": job.cost.reads if job.cost else 0,
+        "samples": request.samples,
+        "ids": request.ids,
+        "batch_requests": len(batch.bags) if batch else 0,
+        "reads": batch.reads if batch else 0,
     }
     log.warning("slow request", extra=fields | {f"{name}_ms": round(s * 1e3, 3) for name, s in stages.items()})

@@ -12,10 +12,11 @@ from typing import Any
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from ..devices.batch import Batch
 from ..errors import UnavailableError
-from ..models.loaded_model import BatchCost, Host
+from ..models.loaded_model import Host
 from ..models.repository import Repository
-from ..runtime.batcher import Job
+from ..runtime.request import Request
 from ..updates.writer.client import WriterClient
 from .admission import Admission
 
@@ -53,19 +54,14 @@ class _Histogram:
     def __init__(self, name: str, description: str, labels: Labels, bounds: Iterable[float]) -> None:
         self._head = (f"coldrow_{name}", description)
         self._labels = labels
-        self._bounds = [float(f"{bound:.6g}") for bound in bounds]
+        self.bounds = [float(f"{bound:.6g}") for bound in bounds]
         # A count for each bound, one for the rest, and the sum.
-        self._series: dict[Labels, list[float]] = defaultdict(lambda: [0] * (len(self._bounds) + 2))
-
-    def add(self, labels: Labels, value: float, times: int = 1) -> None:
-        series = self._series[labels]
-        series[bisect.bisect_left(self._bounds, value)] += times
-        series[-1] += value * times
+        self.series: dict[Labels, list[float]] = defaultdict(lambda: [0] * (len(self.bounds) + 2))
 
     def family(self) -> Metric:
         family = HistogramMetricFamily(*self._head, labels=self._labels)
-        for labels, series in self._series.items():
-            bounds = [*map(str, self._bounds), "+Inf"]
+        for labels, series in self.series.items():
+            bounds = [*map(str, self.bounds), "+Inf"]
             family.add_metric(labels, list(zip(bounds, itertools.accumulate(series[:-1]), strict=True)), series[-1])
         return family
 
@@ -103,29 +99,46 @@ class Metrics:
         self._reads = _Histogram("reads_per_request", "A request's share of its batch's reads.", model, _COUNTS)
         self._read_seconds = _Histogram("read_seconds", "Time until all reads of a batch are in.", model, _SECONDS)
 
-    def count_call(self, model: str, method: str, status: str, seconds: float, job: Job | None, began: float) -> None:
+    def count_call(
+        self,
+        model: str,
+        method: str,
+        status: str,
+        seconds: float,
+        began: float,
+        request: Request | None,
+        batch: Batch | None,
+    ) -> None:
+        """A batch is counted with the first of its requests."""
         with self._lock:
             self._requests[model, method, status] += 1
-            if job and job.cost:
-                self._latency.add((model, method), seconds)
-                self._stages.add((model, "decode"), job.queued_at - began)
-                self._stages.add((model, "queue"), job.queue_seconds)
-                if job.request.ids_out_of_range:
-                    self._out_of_range[model,] += job.request.ids_out_of_range
-
-    def count_batch(self, jobs: list[Job], cost: BatchCost) -> None:
-        model, requests = jobs[0].model.name, len(jobs)
-        with self._lock:
-            self._batch_samples.add((model,), sum([job.request.sparse.samples for job in jobs]))
-            self._batch_requests.add((model,), requests)
-            self._stages.add((model, "sparse"), cost.sparse_seconds, requests)
-            self._reads.add((model,), cost.reads / requests, requests)
-            if cost.dense_seconds:
-                self._stages.add((model, "dense"), cost.dense_seconds, requests)
-            if cost.slow_path:
-                self._slow_paths[model, cost.slow_path] += 1
-            if cost.reads:
-                self._read_seconds.add((model,), cost.read_seconds)
+            if not (request and batch):
+                return
+            observed: list[tuple[_Histogram, Labels, float, int]] = [
+                (self._latency, (model, method), seconds, 1),
+                (self._stages, (model, "decode"), request.queued_at - began, 1),
+                (self._stages, (model, "queue"), request.queue_seconds, 1),
+            ]
+            if not batch.is_counted:
+                batch.is_counted, requests = True, len(batch.bags)
+                observed += [
+                    (self._batch_samples, (model,), sum(batch.samples), 1),
+                    (self._batch_requests, (model,), requests, 1),
+                    (self._stages, (model, "sparse"), batch.sparse_seconds, requests),
+                    (self._reads, (model,), batch.reads / requests, requests),
+                ]
+                if batch.dense_seconds:
+                    observed.append((self._stages, (model, "dense"), batch.dense_seconds, requests))
+                if batch.reads:
+                    observed.append((self._read_seconds, (model,), batch.read_seconds, 1))
+                if batch.slow_path:
+                    self._slow_paths[model, batch.slow_path] += 1
+                if batch.ids_out_of_range:
+                    self._out_of_range[model,] += batch.ids_out_of_range
+            for histogram, labels, value, times in observed:
+                series = histogram.series[labels]
+                series[bisect.bisect_left(histogram.bounds, value)] += times
+                series[-1] += value * times
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:

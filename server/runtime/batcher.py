@@ -1,7 +1,7 @@
 """Merges concurrent requests into batches, and refuses those that would wait too long.
 
-Batches run on a few lanes. There is one more lane than there are turns at the dense part, so the
-next batch's rows are being read while this batch's dense part runs.
+Each batch runs on a batch thread. There are more of those than the dense gate lets into the dense part at once,
+so the next batch's rows are being read while this batch's dense part runs.
 """
 
 import logging
@@ -9,14 +9,11 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..devices.shard_servers import ShardOverloadedError
 from ..errors import DeadlineExceededError, InternalError, ResourceExhaustedError, StalledDiskError, UnavailableError
-from ..models.loaded_model import BatchCost, LoadedModel
-from ..result import Result
-from .check import Request
+from .request import Request
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +21,8 @@ log = logging.getLogger(__name__)
 _SMOOTHING = 0.1
 _STOP_SECONDS = 5
 _MOMENT_SECONDS = 0.005
+# A request's cost is estimated in units: one for each id and sample, and these for the work that any request takes.
+_UNITS_A_REQUEST = 100
 MAX_BATCH_IDS = 1 << 18
 # No one request is the cause of these, so a smaller batch would only meet them again.
 _OF_THE_WHOLE_BATCH = (UnavailableError, ShardOverloadedError, StalledDiskError, InternalError)
@@ -36,43 +35,26 @@ class BatchPolicy:
     max_wait_seconds: float
     max_queue_requests: int
     max_queue_seconds: float
-    spare_lanes: int = 1  # For batches that wait for reads, or for shard servers.
+    spare_threads: int = 1  # For batches that wait for reads, or for shard servers.
     max_batch_bytes: int = 2**62
 
 
-@dataclass(eq=False, slots=True)
-class Job:
-    """One request on its way. The batcher fills in the fields after `on_done`."""
-
-    model: LoadedModel
-    request: Request
-    deadline: float | None  # On the clock of time.monotonic.
-    is_wanted: Callable[[], bool]
-    on_done: Callable[["Job", Result | Exception], None]  # Called once, from a lane.
-    queued_at: float = 0.0
-    expected_seconds: float = 0.0
-    queue_seconds: float = 0.0
-    batch_requests: int = 0
-    cost: BatchCost | None = None
-
-
 class Batcher:
-    def __init__(self, policy: BatchPolicy, on_batch: Callable[[list[Job], BatchCost], None]) -> None:
+    def __init__(self, policy: BatchPolicy) -> None:
         self._policy = policy
-        self._on_batch = on_batch
-        self._queue: deque[Job] = deque()
+        self._queue: deque[Request] = deque()
         self._changed = threading.Condition(threading.Lock())
-        self._dense_turns = threading.BoundedSemaphore(policy.dense_threads)
+        self._dense_gate = threading.BoundedSemaphore(policy.dense_threads)
         self._running = self._queued_samples = 0
-        self._queued_seconds = self._taken_at = 0.0
+        self._queued_seconds = self.last_batch_at = 0.0
         self._gathering = self._more_coming = self._stopping = False
-        self._seconds_per_unit: dict[tuple[str, str], float] = {}  # By model and call.
-        self._lanes = [
-            threading.Thread(target=self._run_lane, name=f"coldrow-lane-{index}", daemon=True)
-            for index in range(policy.dense_threads + policy.spare_lanes)
+        self._seconds_per_unit: dict[tuple[str, str], float] = {}  # By model and kind of request.
+        self._threads = [
+            threading.Thread(target=self._run_batches, name=f"coldrow-batch-{index}", daemon=True)
+            for index in range(policy.dense_threads + policy.spare_threads)
         ]
-        for lane in self._lanes:
-            lane.start()
+        for thread in self._threads:
+            thread.start()
 
     @property
     def queue_depth(self) -> int:
@@ -80,15 +62,15 @@ class Batcher:
 
     def is_backed_up(self) -> bool:
         """Whether a request that comes now may wait for more than a moment."""
-        if self._running < len(self._lanes):
+        if self._running < len(self._threads):
             return False
-        return max(time.monotonic() - self._taken_at, self._queued_seconds / len(self._lanes)) > _MOMENT_SECONDS
+        return max(time.monotonic() - self.last_batch_at, self._queued_seconds / len(self._threads)) > _MOMENT_SECONDS
 
     def check_room(self, deadline: float | None) -> None:
         """Refuses a request that the queue has no room or no time for. It is cheap, so it can come first."""
         if not self._queue:
             return
-        wait_seconds = self._queued_seconds / len(self._lanes)
+        wait_seconds = self._queued_seconds / len(self._threads)
         if len(self._queue) >= self._policy.max_queue_requests:
             cause = f"{len(self._queue)} requests are waiting (--max-queue)"
         elif wait_seconds > self._policy.max_queue_seconds:
@@ -100,17 +82,19 @@ class Batcher:
             return
         raise ResourceExhaustedError(f"The server is overloaded: {cause}. Send less, or add capacity.")
 
-    def submit(self, job: Job, is_followed: bool = False) -> None:
+    def submit(self, request: Request, is_followed: bool = False) -> None:
         """`is_followed` says that another request has arrived and is about to be submitted."""
         with self._changed:
             if self._stopping:
                 raise UnavailableError("The server is shutting down.")
-            self.check_room(job.deadline)
-            job.queued_at = time.monotonic()
-            job.expected_seconds = self._seconds_per_unit.get((job.model.name, job.request.call), 0) * _units(job)
-            self._queue.append(job)
-            self._queued_samples += job.request.sparse.samples
-            self._queued_seconds += job.expected_seconds
+            if self._queue:
+                self.check_room(request.deadline)
+            units = request.ids + request.samples + _UNITS_A_REQUEST
+            request.queued_at = time.monotonic()
+            request.expected_seconds = units * self._seconds_per_unit.get((request.model, request.kind), 0)
+            self._queue.append(request)
+            self._queued_samples += request.samples
+            self._queued_seconds += request.expected_seconds
             self._more_coming = is_followed
             if not self._gathering:
                 self._changed.notify()
@@ -123,118 +107,100 @@ class Batcher:
             self._stopping = True
             self._changed.notify_all()
         deadline = time.monotonic() + _STOP_SECONDS
-        for lane in self._lanes:
-            lane.join(max(0, deadline - time.monotonic()))
-        return not any(lane.is_alive() for lane in self._lanes)
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
 
-    def _run_lane(self) -> None:
-        while self._run_next():
-            pass
+    def _run_batches(self) -> None:
+        while True:
+            with self._changed:
+                while (pause := self._pause() if self._queue else None) != 0:
+                    if self._stopping and not self._queue:
+                        return
+                    # One thread watches the clock for the batch that is filling. The others sleep.
+                    if pause is None or self._gathering:
+                        self._changed.wait()
+                        continue
+                    self._gathering = True
+                    self._changed.wait(pause)
+                    self._gathering = False
+                requests = self._take()
+                self._running += 1
+                if self._queue:
+                    self._changed.notify()
+            self._run(requests)
+            del requests  # An idle thread must not keep a request's memory, or its model.
+            with self._changed:
+                self._running -= 1
+                # This thread looks at the queue next, and takes it at once if nothing else is running.
 
-    def _run_next(self) -> bool:
-        with self._changed:
-            while (pause := self._pause()) != 0:
-                if self._stopping and not self._queue:
-                    return False
-                # One lane watches the clock for the batch that is filling. The others sleep.
-                if pause is None or self._gathering:
-                    self._changed.wait()
-                    continue
-                self._gathering = True
-                self._changed.wait(pause)
-                self._gathering = False
-            jobs = self._take()
-            self._running += 1
-            if self._queue:
-                self._changed.notify()
-        self._run([job for job in jobs if not _drop_if_unwanted(job)])
-        with self._changed:
-            self._running -= 1
-            # This lane looks at the queue next, and takes it at once if nothing else is running.
-        return True
-
-    def _pause(self) -> float | None:
-        """How long the queue should go on filling. None if it is empty."""
-        if not self._queue:
-            return None
+    def _pause(self) -> float:
+        """How long the queue, which is not empty, should go on filling."""
         if not (self._running or self._more_coming) or self._queued_samples >= self._policy.max_batch_samples:
             return 0
         return max(0, self._queue[0].queued_at + self._policy.max_wait_seconds - time.monotonic())
 
-    def _take(self) -> list[Job]:
-        """The oldest job, and those behind it that can share its batch."""
+    def _take(self) -> list[Request]:
+        """The oldest request, and those behind it that can share its batch."""
         first = self._queue.popleft()
-        jobs, passed = [first], []
-        samples, ids = first.request.sparse.samples, first.request.ids
-        room_bytes = self._policy.max_batch_bytes - first.request.running_bytes
-        while self._queue and first.request.can_merge:
-            job = self._queue[0]
-            is_alike = job.request.call == first.request.call and job.request.sequence == first.request.sequence
-            if job.model is first.model and is_alike and job.request.can_merge:
-                samples, ids = samples + job.request.sparse.samples, ids + job.request.ids
-                room_bytes -= job.request.running_bytes
+        requests, passed = [first], []
+        samples, ids, room_bytes = first.samples, first.ids, self._policy.max_batch_bytes - first.running_bytes
+        while self._queue and first.batch_key is not None:
+            request = self._queue[0]
+            if request.batch_key == first.batch_key:
+                samples, ids = samples + request.samples, ids + request.ids
+                room_bytes -= request.running_bytes
                 if samples > self._policy.max_batch_samples or ids > MAX_BATCH_IDS or room_bytes < 0:
                     break
-                jobs.append(self._queue.popleft())
+                requests.append(self._queue.popleft())
             else:
                 passed.append(self._queue.popleft())
         self._queue.extendleft(reversed(passed))
 
-        now = self._taken_at = time.monotonic()
-        for job in jobs:
-            job.queue_seconds = now - job.queued_at
-            self._queued_samples -= job.request.sparse.samples
-            self._queued_seconds -= job.expected_seconds
+        now = self.last_batch_at = time.monotonic()
+        for request in requests:
+            request.queue_seconds = now - request.queued_at
+            self._queued_samples -= request.samples
+            self._queued_seconds -= request.expected_seconds
         if not self._queue:
             self._queued_seconds = 0.0
-        return jobs
+        return requests
 
-    def _run(self, jobs: list[Job]) -> None:
-        if not jobs:
+    def _run(self, taken: list[Request]) -> None:
+        started, requests, units = time.monotonic(), [], 0
+        for request in taken:
+            is_late = request.deadline is not None and started >= request.deadline
+            if is_late or (request.is_wanted and not request.is_wanted()):
+                _fail(request, DeadlineExceededError("The request was cancelled or ran out of time while it waited."))
+            else:
+                requests.append(request)
+                units += request.ids + request.samples + _UNITS_A_REQUEST
+        if not requests:
             return
-        started = time.monotonic()
+        first = requests[0]
+        assert first.run
         try:
-            requests, deadlines = [job.request for job in jobs], [job.deadline for job in jobs]
-            answers, cost = jobs[0].model.run(requests, self._dense_turns, deadlines)
+            first.run(requests, self._dense_gate)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They would keep the batch's memory.
-            if len(jobs) == 1 or isinstance(error, _OF_THE_WHOLE_BATCH):
-                for job in jobs:
-                    _deliver(job, error)
+            if len(requests) == 1 or isinstance(error, _OF_THE_WHOLE_BATCH):
+                for request in requests:
+                    _fail(request, error)
                 return
         else:
-            self._learn(jobs, time.monotonic() - started)
-            self._on_batch(jobs, cost)
-            for job, answer in zip(jobs, answers, strict=True):
-                job.cost, job.batch_requests = cost, len(jobs)
-                _deliver(job, answer)
+            # One stall must not close the door, so the estimate starts low and rises by bounded steps.
+            key, measured = (first.model, first.kind), (time.monotonic() - started) / units
+            known = self._seconds_per_unit.get(key, min(measured, 1e-6))
+            self._seconds_per_unit[key] = known + _SMOOTHING * (min(measured, 4 * known) - known)
             return
         # Something in the batch is at fault. Halving finds it, and the others get their answers.
-        for half in (jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]):
-            self._run([job for job in half if not _drop_if_unwanted(job)])
-
-    def _learn(self, jobs: list[Job], seconds: float) -> None:
-        rates = self._seconds_per_unit
-        key, measured = (jobs[0].model.name, jobs[0].request.call), seconds / sum(map(_units, jobs))
-        # One stall must not close the door, so the estimate starts low and rises by bounded steps.
-        known = rates.get(key, min(measured, 1e-6))
-        rates[key] = known + _SMOOTHING * (min(measured, 4 * known) - known)
+        self._run(requests[: len(requests) // 2])
+        self._run(requests[len(requests) // 2 :])
 
 
-def _units(job: Job) -> int:
-    """A request's size. The constant stands for the work that even the smallest one takes."""
-    return job.request.ids + job.request.sparse.samples + 100
-
-
-def _drop_if_unwanted(job: Job) -> bool:
-    if (job.deadline is None or time.monotonic() < job.deadline) and job.is_wanted():
-        return False
-    _deliver(job, DeadlineExceededError("The request was cancelled or ran out of time while it waited."))
-    return True
-
-
-def _deliver(job: Job, result: Result | Exception) -> None:
+def _fail(request: Request, error: Exception) -> None:
     try:
-        job.on_done(job, result)
+        if request.reply:
+            request.reply(request, error, None)
     except Exception:
         log.exception("a reply could not be sent")

@@ -1,100 +1,129 @@
-"""A batch's dense part: from its embeddings to each request's scores, within the memory that it may take."""
+"""Runs a batch through the model's graph, within the memory that it may take, and cuts the scores apart."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from .. import _native
-from ..bundle.manifest import DenseSpec
-from ..dense.dense_part import DenseProgram
+from ..bundle.manifest import Manifest, TensorSpec
+from ..dense.dense_part import DensePart
+from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.transfers import Transfers
 from ..errors import InternalError, InvalidArgumentError
-from ..kernels.slot import POOLED_OUTPUT
-from .check import Request
+from ..graph.stored import EMBEDDED_KINDS
+from .check import RequestChecker
+from .graph_inputs import GraphInputs
+from .request import Gate, Request
 from .request_memory import RequestMemory
+from .rounds import Round, TooLarge
 
 log = logging.getLogger(__name__)
 
 Answer = dict[str, np.ndarray]
 _MOST_KEPT_BYTES = 1 << 20
-_BY_ID = ("rows", "values", "weights")
+_GRAPH_ERRORS = (RuntimeError, IndexError, MemoryError)
 
 
 class DenseInputError(InvalidArgumentError):
     """The dense part fails on a request that has passed the checks, and runs on others."""
 
 
-class _TooLarge(Exception):
-    def __init__(self, wanted_bytes: int) -> None:
-        self.wanted_bytes = wanted_bytes
-
-
 class Scorer:
     def __init__(
         self,
-        program: DenseProgram,
-        spec: DenseSpec,
+        part: DensePart,
+        manifest: Manifest,
         engine: SparseEngine,
+        checker: RequestChecker,
         gpu: Transfers | None,
         memory: RequestMemory | None,
     ) -> None:
-        self.program, self._spec, self._engine, self._gpu, self._memory = program, spec, engine, gpu, memory
-        self._dense_index = {own.name: index for index, own in enumerate(spec.inputs)}
+        self.part, self._engine, self._gpu, self._memory = part, engine, gpu, memory
+        self._inputs = GraphInputs(manifest, engine, gpu)
+        self._rounds = [Round(stage.lookups, manifest, engine, checker, gpu) for stage, _ in part.id_stages]
+        self.computes_ids = bool(self._rounds)
+        self._sent = [item for item in part.inputs if item.kind not in EMBEDDED_KINDS]
+        self._embedded = [item for item in part.inputs if item.kind in EMBEDDED_KINDS]
+        # A model that ends in squeeze() drops the batch axis of a single sample, and a reshape brings it back.
+        self._is_by_sample = part.spec.batchable or bool(manifest.dense and manifest.dense.batchable)
         self._known_good: tuple[Sequence[torch.Tensor], int] | None = None
         self._has_run_in_parts = False
 
-    def score(self, embedded: list[Any], requests: list[Request]) -> tuple[list[Answer], str]:
-        """Also names the slower way that the batch has taken, if any."""
-        samples = sum([request.sparse.samples for request in requests])
-        inputs = [self._on_device(self._input(own.kind, own.source, embedded, requests)) for own in self.program.inputs]
-        try:
-            scores = self._run(inputs, samples, may_borrow=samples == 1 or not requests[0].can_merge)
-        except _TooLarge:
-            pass
-        else:
-            return self._answers(scores, requests), self.program.slow_path
+    def look_up(self, requests: list[Request], batch: Batch) -> None:
+        """For a graph that computes ids: runs it as far as its last stage. If that is too large, `score` does it."""
+        tensors = self._inputs.gather(self._sent, requests, batch)
+        values = {item.name: tensor for item, tensor in zip(self._sent, tensors, strict=True)}
+        limit_bytes = self._memory.batch_bytes if self._memory else None
+        with contextlib.suppress(TooLarge):
+            batch.staged = self._run_id_stages(values, sum(batch.samples), batch, limit_bytes, requests)
+        if self._embedded and not batch.outputs:
+            self._engine.run(batch)
+
+    def score(self, requests: list[Request], batch: Batch, dense_gate: Gate) -> list[Answer]:
+        samples, outputs = sum(batch.samples), self.part.spec.outputs
+        if not samples:
+            return [_empty_answer(outputs)]
+        with dense_gate:
+            started, batch.slow_path = time.perf_counter(), self.part.slow_path
+            try:
+                inputs = batch.staged or self._inputs.gather(self.part.inputs, requests, batch)
+                scores = self._run(inputs, samples, batch, may_borrow=samples == 1 or requests[0].batch_key is None)
+            except TooLarge:
+                scores = None
+            if scores is None:
+                scores, batch.slow_path = self._run_in_parts(requests, samples, batch), "in_parts"
+            batch.dense_seconds = time.perf_counter() - started
+
+        whole = {}
+        for spec, array in zip(outputs, scores, strict=True):
+            whole[spec.name] = array.reshape(spec.shape) if self._is_by_sample and spec.shape.count(-1) == 1 else array
+        if len(requests) == 1:
+            return [whole]
+        answers, first = [], 0
+        for count in batch.samples:
+            answers.append({name: array[first : first + count] for name, array in whole.items()})
+            first += count
+        return answers
+
+    def _run_in_parts(self, requests: list[Request], samples: int, batch: Batch) -> list[np.ndarray]:
+        """Requests that may be merged may also be cut between any two samples."""
         if not self._has_run_in_parts:
             self._has_run_in_parts = True
             log.info("a large batch runs in parts", extra={"samples": samples})
-        return self._answers(self._run_in_parts(inputs, samples, requests), requests), "in_parts"
-
-    def _run_in_parts(self, inputs: list[torch.Tensor], samples: int, requests: list[Request]) -> list[np.ndarray]:
-        """Requests that may be merged may also be cut between any two samples."""
-        starts = [self._starts(own.kind, own.source, requests) for own in self.program.inputs]
+        batch.staged, batch.ids, batch.ids_out_of_range = None, 0, 0
+        inputs = self._inputs.gather(self.part.inputs, requests, batch)
+        starts = [self._inputs.starts(item, requests) for item in self.part.inputs]
         parts, first, size = [], 0, samples // 2
         while first < samples:
             size = min(size, samples - first)
             part = [whole[start(first) : start(first + size)] for whole, start in zip(inputs, starts, strict=True)]
             try:
-                scores = self._run(part, size, may_borrow=size == 1)
-            except _TooLarge:
+                scores = self._run(part, size, batch, may_borrow=size == 1)
+            except TooLarge:
                 size //= 2
                 continue
-            parts.append([own.reshape(spec.shape) for own, spec in zip(scores, self._spec.outputs, strict=True)])
+            named = zip(scores, self.part.spec.outputs, strict=True)
+            parts.append([array.reshape(spec.shape) if spec.shape.count(-1) == 1 else array for array, spec in named])
             first += size
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
-    def _starts(self, kind: str, source: str, requests: list[Request]) -> Callable[[int], int]:
-        """Where each sample begins in an input."""
-        if kind not in _BY_ID:
-            return int
-        feature = self._engine.places[source].feature if kind == "rows" else source
-        return np.concatenate([[0], np.cumsum(self._input("lengths", feature, [], requests))]).item
-
-    def _run(self, inputs: Sequence[torch.Tensor], samples: int, may_borrow: bool) -> list[np.ndarray]:
-        """What cannot be cut smaller `may_borrow` from the request memory."""
+    def _run(self, inputs: Sequence[torch.Tensor], samples: int, batch: Batch, may_borrow: bool) -> list[np.ndarray]:
+        """`inputs` are the graph's, or `batch.staged`. What cannot be cut smaller `may_borrow` request memory."""
         memory, borrowed = self._memory, 0
         try:
             while True:
+                limit_bytes, last_inputs = memory.batch_bytes + borrowed if memory else None, inputs
                 try:
-                    outputs = self._run_within(inputs, samples, memory.batch_bytes + borrowed if memory else None)
-                    # A copy, as an output may be one of the model's own weights, and the caller may write to it.
-                    return [self._gpu.download(own) if self._gpu else own.numpy().copy() for own in outputs]
-                except _TooLarge as error:
+                    if self.computes_ids and inputs is not batch.staged:
+                        values = {item.name: tensor for item, tensor in zip(self.part.inputs, inputs, strict=True)}
+                        last_inputs = self._run_id_stages(values, samples, batch, limit_bytes, [])
+                    return self._run_last_stage(last_inputs, samples, limit_bytes)
+                except TooLarge as error:
                     if not (may_borrow and memory):
                         raise
                     lacking = error.wanted_bytes - memory.batch_bytes
@@ -107,64 +136,66 @@ class Scorer:
             if memory and borrowed:
                 memory.resize(borrowed, 0)
 
-    def _run_within(
+    def _run_id_stages(
+        self,
+        values: dict[str, torch.Tensor],
+        samples: int,
+        batch: Batch,
+        limit_bytes: int | None,
+        unread: list[Request],
+    ) -> list[torch.Tensor]:
+        """Returns the last stage's inputs. The features that the `unread` requests have sent join the first round."""
+        for (stage, compiled), lookups in zip(self.part.id_stages, self._rounds, strict=True):
+            if stage.results:
+                if limit_bytes is not None:
+                    _native.limit_tensors(limit_bytes)
+                try:
+                    results = compiled([values[name] for name in compiled.inputs], samples)
+                except _GRAPH_ERRORS as error:
+                    raise self._blamed(error) from error
+                finally:
+                    _native.unlimit_tensors()
+                values.update(zip(stage.results, results, strict=True))
+            with_requests = bool(unread and self._embedded and not batch.outputs)
+            lookups.run(values, batch, with_requests, limit_bytes)
+            if with_requests:
+                tensors = self._inputs.gather(self._embedded, unread, batch)
+                values.update({item.name: tensor for item, tensor in zip(self._embedded, tensors, strict=True)})
+        return [values[name] for name in self.part.last_stage.inputs]
+
+    def _run_last_stage(
         self, inputs: Sequence[torch.Tensor], samples: int, limit_bytes: int | None
-    ) -> Sequence[torch.Tensor]:
+    ) -> list[np.ndarray]:
         if limit_bytes is not None:
             _native.limit_tensors(limit_bytes)
         try:
-            outputs = self.program(inputs, samples)
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise
-        except (RuntimeError, IndexError, MemoryError) as error:
-            if wanted_bytes := _native.unlimit_tensors():
-                raise _TooLarge(wanted_bytes) from None
+            outputs = self.part(inputs, samples)
+        except _GRAPH_ERRORS as error:
             raise self._blamed(error) from error
         finally:
             _native.unlimit_tensors()
-        if self._known_good is None and sum(own.untyped_storage().nbytes() for own in inputs) <= _MOST_KEPT_BYTES:
+        if self._known_good is None and sum(x.untyped_storage().nbytes() for x in inputs) <= _MOST_KEPT_BYTES:
             self._known_good = (inputs, samples)
-        return outputs
+        # A copy, as an output may be one of the model's weights, and the caller may write to it.
+        return [self._gpu.download(output) if self._gpu else output.numpy().copy() for output in outputs]
 
     def _blamed(self, error: Exception) -> Exception:
         """PyTorch raises one type for an index out of range and for a broken library. A batch that ran once tells."""
+        if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+            return type(error)(*error.args)
+        if wanted_bytes := _native.unlimit_tensors():
+            return TooLarge(wanted_bytes)
         if isinstance(error, MemoryError):
             return MemoryError(*error.args)
         try:
             if self._known_good:
-                self.program(*self._known_good)
+                self.part(*self._known_good)
         except (RuntimeError, IndexError):
             return InternalError("The dense part fails even on inputs that it has run before. See the server's log.")
         return DenseInputError(f"The dense part cannot run on this request: {error}")
 
-    def _on_device(self, data: Any) -> torch.Tensor:
-        if type(data) is not np.ndarray:
-            return data
-        return self._gpu.upload(torch.from_numpy(data)) if self._gpu else torch.from_numpy(data)
 
-    def _input(self, kind: str, source: str, embedded: list[Any], requests: list[Request]) -> Any:
-        if kind == "pooled":
-            return embedded[POOLED_OUTPUT]
-        if kind == "rows":
-            return embedded[self._engine.places[source].output]
-        if kind == "dense":
-            index = self._dense_index[source]
-            return np.ascontiguousarray(np.concatenate([request.dense[index] for request in requests]))
-        stream, parts = self._engine.streams.index[source], []
-        for bags, samples, shared in (request.sparse for request in requests):
-            part = getattr(bags, "ids" if kind == "values" else kind)(stream)
-            parts.append(np.tile(part, samples) if source in shared else part)
-        return np.concatenate(parts)
-
-    def _answers(self, scores: list[np.ndarray], requests: list[Request]) -> list[Answer]:
-        named = list(zip(self._spec.outputs, scores, strict=True))
-        if not self._spec.batchable:
-            return [{spec.name: array for spec, array in named}]
-        # A model that ends in squeeze() drops the batch dimension of a single sample.
-        whole = [(spec.name, array.reshape(spec.shape)) for spec, array in named]
-        answers, first = [], 0
-        for request in requests:
-            end = first + request.sparse.samples
-            answers.append({name: array[first:end] for name, array in whole})
-            first = end
-        return answers
+def _empty_answer(outputs: list[TensorSpec]) -> Answer:
+    if not all(spec.shape[:1] == [-1] for spec in outputs):
+        raise InvalidArgumentError("The request has no samples, and this model needs at least one.")
+    return {spec.name: np.empty([max(0, size) for size in spec.shape], spec.dtype) for spec in outputs}

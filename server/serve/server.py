@@ -16,7 +16,7 @@ from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
 from ..kernels.store import RowStore
 from ..models.footprint import Budget, Provision
-from ..models.loaded_model import BatchCost, Host
+from ..models.loaded_model import Host
 from ..models.loader import Loader
 from ..models.repository import Repository
 from ..models.versions import VersionPolicy
@@ -28,7 +28,7 @@ from ..rpc.event_loop import EventLoop
 from ..rpc.metrics import Metrics
 from ..rpc.services import admin, health, inference, kserve, predictor, replication, shards, updates
 from ..rpc.threads import threaded_server
-from ..runtime.batcher import Batcher, BatchPolicy, Job
+from ..runtime.batcher import Batcher, BatchPolicy
 from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, StopSignal, exit_within
@@ -60,8 +60,7 @@ class Server:
     ) -> None:
         self._settings = settings
         if provision.batch_bytes:
-            limit_arenas(settings.lanes(has_gpu=False))
-        self._last_batch_at = 0.0
+            limit_arenas(settings.batch_threads(has_gpu=False))
         self._draining = self._has_started = False
         self._report_ready: ReportReady = lambda _: None
         self._metrics_port: int | None = None
@@ -78,11 +77,11 @@ class Server:
             log.warning("this PyTorch's tensors cannot be measured: the dense part does not count against the memory")
         if self._remote_servers and settings.is_front:
             host = dataclasses.replace(host, shard_servers=ShardServers(self._remote_servers, settings.hedge_ms / 1e3))
+        self._batcher = Batcher(_batch_policy(settings, host, capacity.memory.batch_bytes))
         loader = loader_type(host, settings.check_bytes, settings.state_dir, self._is_busy, writer)
         self._repository = Repository(
             settings.path, loader, self._first_policies(), settings.max_side_versions, settings.part
         )
-        self._batcher = Batcher(_batch_policy(settings, host, capacity.memory.batch_bytes), self._on_batch)
         self._admission = Admission(capacity.memory)
         self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer, self._admission)
         self._updates = updates.Updates(self._repository, writer, self._remote_servers)
@@ -164,7 +163,7 @@ class Server:
         return admin.Admin(self._repository, self._registry().text).methods() | self._updates.admin_methods()
 
     def _is_busy(self) -> bool:
-        return time.monotonic() - self._last_batch_at < 0.5
+        return time.monotonic() - self._batcher.last_batch_at < 0.5
 
     def _drain(self) -> None:
         exit_within(self._settings.drain_seconds + STOPPING_SECONDS)
@@ -231,10 +230,6 @@ class Server:
         is_open = self._has_started and not self._draining
         return is_open and any(served.serving for served in self._repository.models.values())
 
-    def _on_batch(self, jobs: list[Job], cost: BatchCost) -> None:
-        self._last_batch_at = time.monotonic()
-        self._metrics.count_batch(jobs, cost)
-
 
 def make_host(settings: Settings, memory: Memory | None = None, budget: Budget | None = None) -> Host:
     device = resolve_device(settings.device)
@@ -252,8 +247,8 @@ def make_host(settings: Settings, memory: Memory | None = None, budget: Budget |
 
 def _batch_policy(settings: Settings, host: Host, batch_bytes: int) -> BatchPolicy:
     return BatchPolicy(
-        dense_threads=settings.dense_turns(host.gpu is not None),
-        spare_lanes=settings.spare_lanes,
+        dense_threads=settings.dense_concurrency(host.gpu is not None),
+        spare_threads=settings.spare_threads,
         max_batch_samples=settings.max_batch,
         max_wait_seconds=settings.max_wait_ms / 1e3,
         max_queue_requests=settings.max_queue,

@@ -10,6 +10,7 @@ log = logging.getLogger(__name__)
 TESTED_VERSION = "2.13"
 # TorchScript's graph builder and interpreter. A dense part that they refuse runs operator by operator.
 jit: Any = torch._C
+inference_mode: Any = torch._C._InferenceMode  # It is `torch.inference_mode` without four calls of Python.
 
 
 def check_version(version: str = torch.__version__) -> None:

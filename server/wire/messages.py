@@ -1,7 +1,7 @@
 """Arrays and features to and from `coldrow.v1` messages. The server and the clients share it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ NUMPY_TYPES: dict[int, np.dtype] = {
 }
 DATA_TYPES: dict[np.dtype, Any] = {dtype: code for code, dtype in NUMPY_TYPES.items()}
 _MAX_RANK = 16
-_INDEX_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
+_NUMBER_TYPES = {code: dtype for code, dtype in NUMPY_TYPES.items() if dtype.kind != "b"}
+_INDEX_TYPES = {code: dtype for code, dtype in NUMPY_TYPES.items() if dtype in (np.int32, np.int64)}
 
 
 def from_bytes(data: bytes, dtype: np.dtype, shape: Sequence[int], what: str) -> np.ndarray:
@@ -50,14 +51,10 @@ def write_tensor(tensor: pb.Tensor, array: np.ndarray, flat: bool = False) -> No
     tensor.data = np.ascontiguousarray(array).tobytes()
 
 
-def write_tensors(tensors: Any, arrays: Mapping[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        write_tensor(tensors[name], array)
-
-
 def write_inputs(request: pb.PredictRequest | pb.LookupRequest, inputs: Inputs) -> None:
     if isinstance(request, pb.PredictRequest):
-        write_tensors(request.dense, inputs.dense)
+        for name, array in inputs.dense.items():
+            write_tensor(request.dense[name], array)
     request.shared.extend(inputs.shared)
     for group in inputs.groups:
         message = request.sparse.add(names=group.names)
@@ -70,30 +67,40 @@ def write_inputs(request: pb.PredictRequest | pb.LookupRequest, inputs: Inputs) 
 
 
 def read_inputs(request: pb.PredictRequest | pb.LookupRequest) -> Inputs:
+    """A well-formed tensor of a usual type is read here at once. The general readers take the rest, or explain."""
     dense = {}
-    if isinstance(request, pb.PredictRequest):
-        for name in request.dense:
-            dense[name] = read_tensor(request.dense[name], f"The dense input {quoted(name)}")
-    return Inputs(dense, [_read_group(group) for group in request.sparse], frozenset(request.shared))
-
-
-def _read_group(group: pb.FeatureGroup) -> FeatureGroup:
-    names = tuple(group.names[:])
-    try:
-        return FeatureGroup(
-            names,
-            _read_integers(group.values, "the ids"),
-            _read_integers(group.lengths, "the lengths"),
-            as_weights(read_flat(group.weights, "the weights"), "the weights") if group.HasField("weights") else None,
-            _read_integers(group.id_counts, "the id counts") if group.HasField("id_counts") else None,
-        )
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"In the feature(s) {listed(names)}, {error}") from None
+    for name in request.dense if isinstance(request, pb.PredictRequest) else ():
+        tensor = request.dense[name]  # type: ignore[union-attr]
+        dtype, shape, data = _NUMBER_TYPES.get(tensor.dtype), tensor.shape[:], tensor.data
+        if (
+            dtype is not None
+            and 0 < len(shape) <= _MAX_RANK
+            and min(shape) > 0
+            and math.prod(shape) * dtype.itemsize == len(data)
+        ):
+            dense[name] = np.ndarray(shape, dtype, data)
+        else:
+            dense[name] = read_tensor(tensor, f"The dense input {quoted(name)}")
+    groups = []
+    for group in request.sparse:
+        names, weights, id_counts = tuple(group.names[:]), None, None
+        try:
+            values, lengths = _read_integers(group.values, "the ids"), _read_integers(group.lengths, "the lengths")
+            if group.HasField("weights"):
+                weights = as_weights(read_flat(group.weights, "the weights"), "the weights")
+            if group.HasField("id_counts"):
+                id_counts = _read_integers(group.id_counts, "the id counts")
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"In the feature(s) {listed(names)}, {error}") from None
+        groups.append(FeatureGroup(names, values, lengths, weights, id_counts))
+    return Inputs(dense, groups, frozenset(request.shared))
 
 
 def _read_integers(tensor: pb.Tensor, what: str) -> np.ndarray:
-    array = read_flat(tensor, what)
-    return array if array.dtype in _INDEX_TYPES and array.ndim == 1 else as_integers(array, what)
+    dtype, data = _INDEX_TYPES.get(tensor.dtype), tensor.data
+    if dtype is not None and not (tensor.shape or len(data) % dtype.itemsize):
+        return np.frombuffer(data, dtype)
+    return as_integers(read_flat(tensor, what), what)
 
 
 def read_flat(tensor: pb.Tensor, what: str) -> np.ndarray:

@@ -50,13 +50,13 @@ def exported(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("is_scripted", [True, False])
-@pytest.mark.parametrize("turn", range(3))
-def test_every_layout_gives_torchrecs_answers(exported, monkeypatch, turn, is_scripted):
+@pytest.mark.parametrize("shift", range(3))
+def test_every_weight_format_gives_torchrecs_answers(exported, monkeypatch, shift, is_scripted):
     path, expected = exported
-    layouts = tuple((4 * linear.layouts_here())[turn:][: len(linear.BATCH_SIZES)])
-    monkeypatch.setattr(linear, "fastest_layouts", lambda *_: layouts)
+    formats = tuple((4 * linear.formats_here())[shift:][: len(linear.BATCH_SIZES)])
+    monkeypatch.setattr(linear, "fastest_formats", lambda *_: formats)
     if not is_scripted:
-        monkeypatch.setattr(dense, "scripted", lambda *_, **__: None)
+        monkeypatch.setitem(dense.BACK_ENDS, "cpu", [])
     with coldrow.load(path) as model:
         for samples in (1, 3, 4, 17, 64, 65):
             values, sparse = batch(samples)
@@ -66,4 +66,4 @@ def test_every_layout_gives_torchrecs_answers(exported, monkeypatch, turn, is_sc
 
 
 def test_these_models_run_in_one_call(exported):
-    assert dense.DenseProgram.load(ModelFolder.at(exported[0]).open(), torch.device("cpu")).is_scripted
+    assert not dense.DensePart.load(ModelFolder.at(exported[0]).open(), torch.device("cpu")).slow_path

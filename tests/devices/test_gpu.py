@@ -14,7 +14,7 @@ import coldrow
 from benchmarks import gpu as gpu_benchmark
 from coldrow.bundle.encoding import ROW_TYPES
 from coldrow.bundle.folder import ModelFolder
-from coldrow.dense.dense_part import DenseProgram
+from coldrow.dense.dense_part import DensePart
 from coldrow.devices.transfers import Transfers, resolve_device, row_ranges
 from coldrow.graph.stored import Graph
 from coldrow.kernels import fbgemm_kernel
@@ -128,10 +128,10 @@ def test_the_dense_part_puts_every_tensor_on_its_device(shop, name):
             torch.empty(shapes[item.kind], dtype=torch.int64 if item.kind == "lengths" else None, device=target)
             for item in graph.inputs
         ]
-        (scores,) = DenseProgram(graph, stored, target)(inputs)
+        (scores,) = DensePart(graph, stored, target)(inputs)
         assert (scores.device, scores.shape) == (target, (5,))
         with pytest.raises(RuntimeError, match=r"(?i)device"):
-            DenseProgram(graph, stored, torch.device("cpu"))(inputs)
+            DensePart(graph, stored, torch.device("cpu"))(inputs)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,9 +16,10 @@ from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
 from coldrow.models.repository import Repository
 from coldrow.protos import coldrow_v1_pb2, links_pb2, predictor_pb2
-from coldrow.rpc.calls import Call, Work
+from coldrow.rpc.calls import Call
 from coldrow.rpc.services import inference, predictor, shards
 from coldrow.runtime.check import Limits
+from coldrow.runtime.pipeline import run_alone
 from coldrow.updates.batch import Batch, checked_changes
 from coldrow.wire.inputs import gather_inputs
 from coldrow.wire.messages import write_inputs
@@ -59,12 +61,16 @@ class Requests:
         except DecodeError:
             raise InvalidArgumentError("protobuf refuses it") from None
         context = SimpleNamespace(invocation_metadata=lambda: [(predictor.MODEL_HEADER, name)])
-        work = handle(message, Call(None, context, None, self.repository, time.monotonic()))
-        if isinstance(work, Work):
-            request = work.model.check(work.kind, work.inputs)
-            _assert_well_formed(work.inputs, request.sparse.samples)
-            (answer,), _ = work.model.run([request])
-            work.reply(answer).SerializeToString()
+        call = Call(None, context, None, SimpleNamespace(repository=self.repository), time.monotonic())
+        handle(
+            message, SimpleNamespace(model=call.model, context=context, calls=call.calls, answer=partial(_answer, call))
+        )
+
+
+def _answer(call, kind, inputs, encode, sequence=LATEST):
+    request = call.held.pipeline.answer(kind, inputs, lambda request: request, None, sequence)
+    _assert_well_formed(inputs, request.samples)
+    encode(run_alone(request)).SerializeToString()
 
 
 def _assert_well_formed(inputs, samples):

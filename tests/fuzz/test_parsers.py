@@ -80,7 +80,7 @@ def test_shared_ids_that_the_dense_part_reads_count_for_each_sample():
         (lambda manifest: manifest.update(created="\ud800"), "not valid at created"),
         (lambda manifest: manifest["embeddings"][0].update(weighted=True), "weighted, and its feature is not"),
         (lambda manifest: manifest["tables"][1]["deltas"][0]["ids"].update(size_bytes=2**36), "more ids than"),
-        (lambda manifest: manifest["dense"]["inputs"][0].update(shape=[-1, -1]), "its first size alone"),
+        (lambda manifest: manifest["dense"]["inputs"][0].update(shape=[-1, -1]), "its first place alone"),
         (lambda manifest: manifest["dense"]["inputs"][0].update(name="other"), "which the manifest lacks"),
         (lambda manifest: manifest["dense"]["merge_rules"].append({"feature": "other"}), "the rule for merging"),
         (lambda manifest: manifest["dense"]["outputs"].clear(), "1 outputs, and the manifest has 0"),

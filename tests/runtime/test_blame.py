@@ -12,23 +12,24 @@ import torch
 
 import coldrow
 from coldrow import _native, errors
-from coldrow.kernels.store import storage_errors
+from coldrow.kernels.store import storage_error
 from coldrow.process import ServerProcess
-from coldrow.runtime.batcher import Batcher, BatchPolicy, Job
+from coldrow.runtime.batcher import Batcher, BatchPolicy
 from coldrow.wire.channels import ERROR_HEADER, is_from_server
+from tests.runtime.requests import made_up_request
 from tests.support import rude
 from tests.support.servers import Gate, events, eventually, lookup_request, metrics, rows_of, singles
 
 BREAKER = """
 import os
-from coldrow.runtime.dense import DenseProgram
+from coldrow.dense.dense_part import CompiledProgram
 
-def run(self, inputs, samples, whole=DenseProgram._run):
+def run(self, inputs, samples, whole=CompiledProgram.__call__):
     if os.path.exists(os.path.join(os.path.dirname(__file__), "broken")):
         raise RuntimeError("could not create a primitive")
     return whole(self, inputs, samples)
 
-DenseProgram._run = run
+CompiledProgram.__call__ = run
 """
 
 
@@ -75,13 +76,11 @@ def test_a_message_that_looks_like_the_servers_is_not_taken_for_it():
 
 
 def stalled():
-    with storage_errors():
-        raise _native.StallError("the disk has not answered")
+    raise storage_error(_native.StallError("the disk has not answered"))
 
 
 def damaged():
-    with storage_errors():
-        raise _native.ReadError("a page fails its checksum")
+    raise storage_error(_native.ReadError("a page fails its checksum"))
 
 
 def broken():
@@ -98,17 +97,15 @@ def test_a_batch_is_halved_only_for_what_one_request_may_have_caused(fault, runs
         fault()
 
     def submit(can_merge):
-        request = SimpleNamespace(call="lookup", sequence=None, can_merge=can_merge, ids=1, running_bytes=1)
-        request.sparse = SimpleNamespace(samples=1)
-        batcher.submit(Job(model, request, None, lambda: True, lambda _, outcome: outcomes.append(outcome)))
+        batcher.submit(made_up_request(run, outcomes, can_merge=can_merge))
 
-    batcher, model = Batcher(BatchPolicy(1, 256, 0, 100, math.inf), lambda *_: None), SimpleNamespace(name="m", run=run)
-    for _ in range(Gate.LANES):
+    batcher = Batcher(BatchPolicy(1, 256, 0, 100, math.inf))
+    for _ in range(Gate.BATCH_THREADS):
         submit(can_merge=False)
-    eventually(lambda: len(sizes) == Gate.LANES)
+    eventually(lambda: len(sizes) == Gate.BATCH_THREADS)
     for _ in range(32):
         submit(can_merge=True)
     may_run.set()
     assert batcher.stop()
-    assert len(sizes) == Gate.LANES + runs and len(outcomes) == Gate.LANES + 32
+    assert len(sizes) == Gate.BATCH_THREADS + runs and len(outcomes) == Gate.BATCH_THREADS + 32
     assert {outcome.status for outcome in outcomes} == {"INTERNAL" if fault is broken else "DATA_LOSS"}

@@ -84,7 +84,7 @@ def command(*arguments, **environment):
 class Gate:
     """Holds a server's batches before their first read, so that a test decides what is in the queue."""
 
-    LANES = 2  # Of a server with one dense thread.
+    BATCH_THREADS = 2  # Of a server with one dense thread.
 
     def __init__(self, folder):
         self._path = folder / "gate"
@@ -109,7 +109,7 @@ class Gate:
 
     @contextlib.contextmanager
     def shut(self, server, model, sparse):
-        """Fills every lane with a lookup. Gives a function that queues a call, and returns its future."""
+        """Fills every batch thread with a lookup. Gives a function that queues a call, and returns its future."""
         with coldrow.Client(server.target, model, retries=0) as client, ThreadPoolExecutor(64) as pool:
 
             def enqueue(call, *arguments, **keywords):
@@ -120,7 +120,7 @@ class Gate:
 
             plugs = []
             with self.sparse_shut() as held:
-                for _ in range(self.LANES):
+                for _ in range(self.BATCH_THREADS):
                     plugs.append(pool.submit(client.lookup, sparse))
                     eventually(lambda: held() == len(plugs))
                 yield enqueue

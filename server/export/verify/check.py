@@ -14,8 +14,9 @@ from ...bundle.manifest import DenseSpec, MergeRule, ShardSpec, TableSpec
 from ...bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
 from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ...kernels.store import RowStore
-from ...models.loaded_model import Answer, Host, LoadedModel
-from ...runtime.check import Call
+from ...models.loaded_model import Host, LoadedModel
+from ...runtime.request import Kind
+from ...runtime.scoring import Answer
 from ..capture.outputs import named_outputs
 from ..capture.samples import Samples, Sizes
 
@@ -37,7 +38,7 @@ _ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= doe
 class BundleCheck:
     def __init__(self, bundle: Bundle, example: Samples, untraced_sizes: Sequence[Sizes] = ()) -> None:
         self._model = LoadedModel(_read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
-        self._call: Call = "predict" if bundle.manifest.dense else "lookup"
+        self._call: Kind = "predict" if bundle.manifest.dense else "lookup"
         self._example = example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
         self._random = np.random.default_rng(0)
         limits = {name: self._model.engine.streams.id_limit(name) for name in example.sparse}

@@ -9,22 +9,25 @@ from ...bundle.manifest import TensorSpec
 from ...models.loaded_model import LoadedModel
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
-from ...runtime.check import Call as CallKind
-from ...wire.messages import DATA_TYPES, read_inputs, write_tensors
-from ..calls import Call, Method, Work
+from ...runtime.request import Kind
+from ...wire.messages import DATA_TYPES, read_inputs, write_tensor
+from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
-def _compute(kind: CallKind, response_type: Any, request: Any, call: Call) -> Work:
+def _compute(kind: Kind, response_type: Any, request: Any, call: Call) -> None:
     model = call.model(request.model, request.version)
 
-    def reply(answer: Result) -> Any:
+    def encode(answer: Result) -> Any:
         response = response_type(version=model.version, update_sequence=answer.update_sequence)
-        write_tensors(response.outputs, answer)
+        for name, array in answer.items():
+            write_tensor(response.outputs[name], array)
+        if kind == "predict" and len(answer) > 1:
+            response.output_order.extend(answer)
         return response
 
-    return Work(model, kind, read_inputs(request), reply)
+    call.answer(kind, read_inputs(request), encode)
 
 
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
@@ -54,15 +57,16 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
             size_bytes=table.size_bytes,
             virtual=table.virtual,
         )
-    if manifest.dense:
-        metadata.batchable = manifest.dense.batchable
-        metadata.dense_inputs.extend(map(_tensor_info, manifest.dense.inputs))
-        metadata.outputs.extend(map(_tensor_info, manifest.dense.outputs))
+    if dense := model.dense_spec:
+        metadata.batchable = dense.batchable
+        metadata.dense_inputs.extend(map(_tensor_info, dense.inputs))
+        metadata.outputs.extend(map(_tensor_info, dense.outputs))
     return metadata
 
 
 def _tensor_info(spec: TensorSpec) -> pb.ModelMetadata.TensorInfo:
-    return pb.ModelMetadata.TensorInfo(name=spec.name, dtype=DATA_TYPES[np.dtype(spec.dtype)], shape=spec.shape)
+    shape = [max(-1, size) for size in spec.shape]
+    return pb.ModelMetadata.TensorInfo(name=spec.name, dtype=DATA_TYPES[np.dtype(spec.dtype)], shape=shape)
 
 
 METHODS = {

@@ -9,13 +9,14 @@ import numpy as np
 
 from ... import __version__
 from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
-from ...models.loaded_model import Answer, LoadedModel
+from ...models.loaded_model import LoadedModel
 from ...models.repository import Repository
 from ...protos import kserve_pb2 as pb
+from ...result import Result
 from ...runtime.check import Limits
 from ...wire.inputs import LONE_DENSE_NAME, Inputs, gather_inputs
 from ...wire.messages import check_shape, from_bytes
-from ..calls import Call, Method, Work
+from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
@@ -70,10 +71,12 @@ def _version(text: str) -> int:
 def _metadata(model: LoadedModel) -> pb.ModelMetadataResponse:
     manifest = model.manifest
     metadata = pb.ModelMetadataResponse(name=model.name, platform="coldrow")
+    has_features = any(feature.required for feature in manifest.features)
     if manifest.dense:
         for spec in manifest.dense.inputs:
-            name = LONE_DENSE_NAME if len(manifest.dense.inputs) == 1 else spec.name
-            metadata.inputs.add(name=name, datatype=_DATATYPES[np.dtype(spec.dtype)], shape=spec.shape)
+            name = LONE_DENSE_NAME if len(manifest.dense.inputs) == 1 and has_features else spec.name
+            shape = [max(-1, size) for size in spec.shape]
+            metadata.inputs.add(name=name, datatype=_DATATYPES[np.dtype(spec.dtype)], shape=shape)
         for spec in manifest.dense.outputs:
             metadata.outputs.add(name=spec.name, datatype=_DATATYPES[np.dtype(spec.dtype)], shape=spec.shape)
     else:
@@ -85,16 +88,16 @@ def _metadata(model: LoadedModel) -> pb.ModelMetadataResponse:
     return metadata
 
 
-def _infer(request: pb.ModelInferRequest, call: Call) -> Work:
+def _infer(request: pb.ModelInferRequest, call: Call) -> None:
     """Predicts, or looks up if the model has no dense part."""
     call.request_id = request.id
     model = call.model(request.model_name, _version(request.model_version))
-    reply = functools.partial(_reply, request, model)
-    inputs = _inputs(request, model, call.repository.limits)
-    return Work(model, "predict" if model.manifest.dense else "lookup", inputs, reply)
+    encode = functools.partial(_encode, request, model)
+    inputs = _inputs(request, model, call.calls.repository.limits)
+    call.answer("predict" if model.manifest.dense else "lookup", inputs, encode)
 
 
-def _reply(request: pb.ModelInferRequest, model: LoadedModel, answer: Answer) -> pb.ModelInferResponse:
+def _encode(request: pb.ModelInferRequest, model: LoadedModel, answer: Result) -> pb.ModelInferResponse:
     response = pb.ModelInferResponse(model_name=model.name, model_version=str(model.version), id=request.id)
     names = list(dict.fromkeys(output.name for output in request.outputs)) or list(answer)
     if unknown := [name for name in names if name not in answer]:
@@ -111,7 +114,7 @@ def _inputs(request: pb.ModelInferRequest, model: LoadedModel, limits: Limits) -
     if len(raw) not in (0, len(request.inputs)):
         raise InvalidArgumentError(f"There are {len(request.inputs)} inputs but {len(raw)} raw contents.")
     spec = model.manifest.dense
-    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(own.name for own in spec.inputs)} if spec else set()
+    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(tensor.name for tensor in spec.inputs)} if spec else set()
     dense: dict[str, int] = {}  # Here and below, the input's place in the request.
     features: dict[str, dict[str, int]] = {}
     for index, tensor in enumerate(request.inputs):

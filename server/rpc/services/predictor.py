@@ -6,19 +6,19 @@ import numpy as np
 
 from ...bundle.manifest import Manifest
 from ...errors import InvalidArgumentError, listed, quoted
-from ...models.loaded_model import Answer
 from ...protos import predictor_pb2 as pb
+from ...result import Result
 from ...wire.inputs import FeatureGroup, Inputs
 from ...wire.messages import from_bytes
 from ..access import header
-from ..calls import Call, Method, Work
+from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Predictor"]
 MODEL_HEADER = "coldrow-model"
 _FLOAT32, _INT32, _INT64 = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.int64)
 
 
-def _predict(request: pb.PredictionRequest, call: Call) -> Work:
+def _predict(request: pb.PredictionRequest, call: Call) -> None:
     try:
         model = call.model(header(call.context, MODEL_HEADER))
     except InvalidArgumentError as error:
@@ -29,10 +29,10 @@ def _predict(request: pb.PredictionRequest, call: Call) -> Work:
     samples = len(groups[0].lengths) // len(groups[0].names)
     if request.batch_size not in (0, samples):
         raise InvalidArgumentError(f"batch_size is {request.batch_size}, but the lengths are for {samples} samples.")
-    return Work(model, "predict", Inputs(_dense(request, model.manifest, samples), groups), _reply)
+    call.answer("predict", Inputs(_dense(request, model.manifest, samples), groups), _encode)
 
 
-def _reply(answer: Answer) -> pb.PredictionResponse:
+def _encode(answer: Result) -> pb.PredictionResponse:
     response = pb.PredictionResponse()
     for name, array in answer.items():
         response.predictions[name].data.extend(array.astype(np.float32).ravel().tolist())

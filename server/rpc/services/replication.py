@@ -39,7 +39,7 @@ class Replication:
                 f"This server is {server.name}, and was taken for another. "
                 "Give every server the same --shard-servers or --replicas, and its own number."
             )
-        to.model = call.model_name = call.repository.find(to.model).folder.name
+        to.model = call.model_name = call.calls.repository.find(to.model).folder.name
         return handle(request, call)
 
     def _order(self, request: pb.OrderRequest, call: Call) -> pb.OrderResponse:

@@ -4,16 +4,17 @@ from typing import NoReturn
 
 import numpy as np
 
+from ...devices.batch import LATEST
 from ...errors import BundleError, InvalidArgumentError, UnavailableError
 from ...protos import links_pb2 as pb
 from ...result import Result
 from ...wire.inputs import FeatureGroup, Inputs
-from ..calls import Call, Method, Work
+from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Shards"]
 
 
-def _pool(request: pb.PoolRequest, call: Call) -> Work | pb.PoolResponse:
+def _pool(request: pb.PoolRequest, call: Call) -> pb.PoolResponse | None:
     model = call.model(request.model, request.version)
     part, sequence = model.manifest.part, request.sequence if request.HasField("sequence") else None
     assert part
@@ -42,13 +43,14 @@ def _pool(request: pb.PoolRequest, call: Call) -> Work | pb.PoolResponse:
         raise InvalidArgumentError("The ids, lengths or weights are no whole number of items.") from None
     pieces = FeatureGroup(tuple(model.engine.streams.features), ids, lengths, weights, None)
 
-    def reply(answer: Result) -> pb.PoolResponse:
+    def encode(answer: Result) -> pb.PoolResponse:
         pooled, *unpooled = answer.values()
         outputs = [model.engine.filled_bags.take(pooled, lengths.reshape(len(pieces.names), -1)), *unpooled]
         data = [rows.tobytes() for rows in outputs]
         return pb.PoolResponse(outputs=data, sequence=answer.update_sequence, keeps_updates=keeps_updates)
 
-    return Work(model, "pool", Inputs({}, [pieces], frozenset()), reply, sequence)
+    call.answer("pool", Inputs({}, [pieces], frozenset()), encode, LATEST if sequence is None else sequence)
+    return None
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -57,7 +59,7 @@ def _refuse(*_: object) -> NoReturn:
 
 def without_answers(methods: dict[str, Method]) -> dict[str, Method]:
     """Another protocol's methods, as a shard server has them: its answers would be partial sums."""
-    return {name: Method("read", _refuse) if own.level == "compute" else own for name, own in methods.items()}
+    return {name: Method("read", _refuse) if method.level == "compute" else method for name, method in methods.items()}
 
 
 METHODS = {"Pool": Method("compute", _pool)}

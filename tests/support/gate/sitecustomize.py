@@ -3,7 +3,7 @@
 import fcntl
 import os
 
-from coldrow.dense.dense_part import DenseProgram
+from coldrow.dense.dense_part import DensePart
 from coldrow.devices.engine import SparseEngine
 
 
@@ -18,4 +18,4 @@ def _behind_a_gate(function, name):
 
 
 SparseEngine.run = _behind_a_gate(SparseEngine.run, "gate")
-DenseProgram.__call__ = _behind_a_gate(DenseProgram.__call__, "dense-gate")
+DensePart.__call__ = _behind_a_gate(DensePart.__call__, "dense-gate")

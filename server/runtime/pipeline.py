@@ -1,0 +1,142 @@
+"""A request's way through one loaded model. `Pipeline.answer` is the whole of it."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from ..bundle.folder import Bundle
+from ..devices.batch import LATEST, Batch
+from ..devices.engine import SparseEngine
+from ..devices.transfers import Transfers
+from ..errors import InvalidArgumentError, UnavailableError
+from ..result import Result
+from ..wire.inputs import Inputs
+from .check import RequestChecker
+from .request import Gate, Kind, Reply, Request
+from .scoring import Answer, Scorer
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+NO_GATE = contextlib.nullcontext()
+
+
+class Pipeline:
+    """Many threads may call it at once."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        checker: RequestChecker,
+        engine: SparseEngine,
+        scorer: Scorer | None,
+        gpu: Transfers | None,
+    ) -> None:
+        self._name, self._version = bundle.name, bundle.version
+        self._checker, self._engine, self.scorer, self._gpu = checker, engine, scorer, gpu
+        self._is_closed = False
+        self._totals: Counter[str] = Counter()
+        self._totals_lock = threading.Lock()
+
+    def answer(
+        self,
+        kind: Kind,
+        inputs: Inputs,
+        enqueue: Callable[[Request], T],
+        reply: Reply | None = None,
+        sequence: int = LATEST,
+    ) -> T:
+        """Check, batch, look up, score, reply.
+
+        A server's `enqueue` hands the request to the batcher, one of whose threads later calls `run` on it and the
+        requests that it was merged with. In the caller's process, `enqueue` is `run_alone`.
+        """
+
+        def run(requests: list[Request], dense_gate: Gate) -> tuple[list[Result], Batch]:
+            batch = self._look_up(requests)
+            if kind == "predict" and self.scorer:
+                answers = self.scorer.score(requests, batch, dense_gate)
+            else:
+                answers = self._split_embeddings(requests, batch)
+            return self._reply(requests, answers, batch), batch
+
+        request = self._checker.check(kind, inputs, sequence)
+        request.model, request.version, request.run, request.reply = self._name, self._version, run, reply
+        return enqueue(request)
+
+    def close(self) -> None:
+        self._is_closed, self.scorer = True, None
+
+    def totals(self) -> Counter[str]:
+        with self._totals_lock:
+            return self._totals.copy()
+
+    def _look_up(self, requests: list[Request]) -> Batch:
+        if self._is_closed:
+            raise UnavailableError(f"Version {self._version} has been unloaded. Try again.")
+        started, first = time.perf_counter(), requests[0]
+        batch = Batch([], [], [], [], first.sequence)
+        for request in requests:
+            batch.bags.append(request.bags)
+            batch.samples.append(request.samples)
+            batch.shared.append(request.shared)
+            batch.deadlines.append(request.deadline)
+        if not first.samples:
+            batch.sequence = self._engine.sequence()
+        elif first.kind == "predict" and self.scorer and self.scorer.computes_ids:
+            self.scorer.look_up(requests, batch)
+        else:
+            self._engine.run(batch)
+        batch.sparse_seconds = time.perf_counter() - started
+        return batch
+
+    def _split_embeddings(self, requests: list[Request], batch: Batch) -> list[Answer]:
+        places = self._engine.places
+        if not requests[0].samples:
+            spans = {name: places[name].columns for name in requests[0].embeddings}
+            if requests[0].kind == "pool":
+                raise InvalidArgumentError("The request has no samples.")
+            return [{name: np.empty((0, span.stop - span.start), np.float32) for name, span in spans.items()}]
+        outputs = [self._gpu.download(matrix) for matrix in batch.outputs] if self._gpu else batch.outputs
+        answers, used = [], [0] * len(outputs)
+        for request in requests:
+            parts = []
+            for index, rows in enumerate(self._engine.heights_of(request.bags, request.samples, request.shared)):
+                parts.append(outputs[index][used[index] : used[index] + rows])
+                used[index] += rows
+            if request.kind == "pool":
+                answers.append({str(index): rows for index, rows in enumerate(parts)})
+            else:
+                answers.append(
+                    {name: parts[places[name].output][:, places[name].columns] for name in request.embeddings}
+                )
+        return answers
+
+    def _reply(self, requests: list[Request], answers: list[Answer], batch: Batch) -> list[Result]:
+        results = [Result(answer, self._version, batch.sequence) for answer in answers]
+        for request in requests:
+            batch.ids += request.ids
+            batch.ids_out_of_range += request.ids_out_of_range
+        with self._totals_lock:
+            self._totals["requests"] += len(requests)
+            self._totals["ids"] += batch.ids
+            self._totals["out_of_range_ids"] += batch.ids_out_of_range
+        for request, result in zip(requests, results, strict=True):
+            try:
+                if request.reply:
+                    request.reply(request, result, batch)
+            except Exception:  # The batch must not run again, as the requests before this one have their replies.
+                log.exception("a reply could not be sent")
+        return results
+
+
+def run_alone(request: Request) -> Result:
+    """Answers a request on the calling thread, as a batch of one."""
+    assert request.run
+    return request.run([request], NO_GATE)[0][0]
