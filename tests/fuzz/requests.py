@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from coldrow import InvalidArgumentError
 from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.updates import update_request
+from coldrow.devices.batch import LATEST
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from coldrow.models.loader import Loader
