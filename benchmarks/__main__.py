@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from . import cache, curves, export, hosts, layout, lookup, operations, planner, plots, serving, updates, virtual
-from .measure import Spread, hardware
+from .measure import MedianRange, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
-    **{name: functools.partial(serving.against_peer, name) for name in ("single", "rank", "dcn", "multihot")},
+    **{name: functools.partial(serving.against_baseline, name) for name in ("single", "rank", "dcn", "multihot")},
     "full": serving.full,
     "curves": curves.curves,
     "workers": operations.workers,
@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     file = options.out / "results.json"
     results = json.loads(file.read_text()) if file.exists() else {}
-    if any(own["scale"] != options.scale for own in results.values()):
+    if any(result["scale"] != options.scale for result in results.values()):
         parser.error(f"{file} has results of another --scale. Give another --out")
     if not shutil.which("fio"):
         print("fio is not installed, so nothing is compared with the disk's limit.")
@@ -93,7 +93,7 @@ def _lines(figures: dict[str, Any], depth: int) -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, Spread):
+    if isinstance(value, MedianRange):
         return "{} ({} to {})".format(*map(_text, value))
     if isinstance(value, list):
         return ", ".join(map(_text, value))

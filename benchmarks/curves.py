@@ -1,4 +1,4 @@
-"""`rank` against the size of the cache and the skew of the ids, each point in turns with TorchRec in DRAM."""
+"""`rank` against the size of the cache and the skew of the ids, each point interleaved with TorchRec in DRAM."""
 
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,15 @@ import numpy as np
 import coldrow
 from coldrow.process import ServerProcess
 
+from .baseline import started_baseline
 from .driving import Contender, metadata_of, serve, warm_up
-from .measure import compared, in_turns
-from .peer import started_peer
-from .serving import largest_difference, peer_settings
+from .measure import compared, interleaved
+from .serving import baseline_settings, largest_difference
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload, workload_named
 
 CACHE_SHARES = (0.01, CACHE_SHARE, 0.2, 1.0)
 EXPONENTS = (1.2, ZIPF_EXPONENT, 0.9, 0.6, 0.0)
-# Latency is taken at this share of the peer's saturated rate on the usual traffic, at every point.
+# Latency is taken at this share of the baseline's saturated rate on the usual traffic, at every point.
 _LOAD = 0.3
 _SWEEP_IDS = 1 << 16
 _SHARE_FOR_ALL_ROWS = 1.7
@@ -28,14 +28,17 @@ def curves(
 ) -> dict[str, Any]:
     workload = workload_named("rank", scale)
     path = workload.export(folder)
-    with serve(workload, path) as usual, started_peer(workload, metadata_of(usual)) as peer:
-        settings = peer_settings(peer, workload)
-        target, rate = peer.targets[max(settings, key=settings.__getitem__)], _LOAD * max(settings.values())
+    with serve(workload, path) as usual, started_baseline(workload, metadata_of(usual)) as baseline:
+        settings = baseline_settings(baseline, workload)
+        target, rate = baseline.targets[max(settings, key=settings.__getitem__)], _LOAD * max(settings.values())
 
         def point(server: ServerProcess, zipf: float) -> dict[str, Any]:
             result = {"warm-up": warm_up(server, workload, zipf, _WARM_UP_SECONDS)}
             result |= {"largest difference": largest_difference(server, target, workload)}
-            with Contender.of(server, workload, zipf) as ours, Contender(target, peer.pid, workload, zipf) as theirs:
+            with (
+                Contender.of(server, workload, zipf) as ours,
+                Contender(target, baseline.pid, workload, zipf) as theirs,
+            ):
                 return result | _measure({"coldrow": ours, "TorchRec": theirs}, rate, rounds)
 
         by_skew = {f"{zipf:g}": point(usual, zipf) for zipf in exponents}
@@ -53,12 +56,14 @@ def curves(
 
 
 def _measure(contenders: dict[str, Contender], rate: float, rounds: int) -> dict[str, Any]:
-    speeds = in_turns({name: lambda own=own: own.saturate(0.5) for name, own in contenders.items()}, rounds)
+    speeds = interleaved(
+        {name: lambda contender=contender: contender.saturate(0.5) for name, contender in contenders.items()}, rounds
+    )
     results: dict[str, Any] = {"saturated": compared(speeds)}
-    for name, own in contenders.items():
-        step = own.at_rate(rate)
+    for name, contender in contenders.items():
+        step = contender.at_rate(rate)
         latency = {f"{quantile} ms": step.latency_ms[quantile] for quantile in ("p50", "p99")}
-        results[name] = own.summary() | latency | {"failed requests": sum(step.errors.values())}
+        results[name] = contender.summary() | latency | {"failed requests": sum(step.errors.values())}
     return results
 
 

@@ -18,7 +18,7 @@ from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.workload.traffic import Requests, Traffic
 
-from .measure import Spread, cpu_seconds
+from .measure import MedianRange, cpu_seconds
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload
 
 P99_BOUND_MS = 60
@@ -31,7 +31,7 @@ def step_seconds(workload: Workload) -> float:
 
 
 def traffic_of(workload: Workload, zipf: float = ZIPF_EXPONENT) -> Traffic:
-    """With a new seed each time, so that no request is ever sent twice."""
+    """Returns traffic with a new seed each time, so that no request is ever sent twice."""
     return Traffic(batch=workload.samples, zipf=zipf, bag_lengths=workload.lengths)
 
 
@@ -109,13 +109,13 @@ class Contender(LoadRunner):
         return (best and best.rate) or 0
 
     def _best_of_two(self, rate: float) -> Step:
-        """On a shared host, one stall of a tenth of a second fails a step at any rate."""
+        """Gives a failed step a second try, as on a shared host one stall of a tenth of a second fails any rate."""
         step = self.at_rate(rate)
-        may_be_chance = not step.within(P99_BOUND_MS) and rate < 0.9 * max(own.throughput for own in self.saturated)
+        may_be_chance = not step.within(P99_BOUND_MS) and rate < 0.9 * max(each.throughput for each in self.saturated)
         return self.at_rate(rate) if may_be_chance else step
 
     def summary(self) -> dict[str, float | None]:
-        """Medians. Latency is at the highest rate within the bound, and the rest is when saturated."""
+        """Returns medians. Latency is taken at the highest rate within the bound, and the rest at saturation."""
         return {
             "hit rate": _median(step.server.hit_rate for step in self.saturated),
             "reads a request": _median(step.server.reads_per_request for step in self.saturated),
@@ -128,8 +128,8 @@ class Contender(LoadRunner):
         }
 
 
-def p99_of(steps: list[Step]) -> Spread:
-    return Spread.of([step.latency_ms["p99"] or 0 for step in steps])
+def p99_of(steps: list[Step]) -> MedianRange:
+    return MedianRange.of([step.latency_ms["p99"] or 0 for step in steps])
 
 
 def _share(flags: Iterable[object]) -> float:

@@ -78,7 +78,7 @@ def _save_checkpoint(folder: Path, rows: dict[str, int]) -> None:
         for first in range(0, count, len(pattern)):
             weights[first : first + len(pattern)] = pattern[: count - first]
         state[f"sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"] = torch.from_numpy(weights)
-    with warnings.catch_warnings(action="ignore"):  # That there is only one process.
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that there is only one process.
         dcp.save({"model": state}, checkpoint_id=folder / "checkpoint")
     for path in (folder / "checkpoint").iterdir() if hasattr(os, "posix_fadvise") else ():
         with path.open("rb") as file:
@@ -107,7 +107,7 @@ def _unreclaimable_bytes(pid: int) -> int:
 
 
 def _max_error(path: Path, rows: dict[str, int]) -> float:
-    """Of served rows from all over the tables, against FBGEMM's quantizer."""
+    """Compares served rows from all over the tables with FBGEMM's quantizer, and returns the largest difference."""
     import torch
 
     import coldrow
@@ -117,8 +117,8 @@ def _max_error(path: Path, rows: dict[str, int]) -> float:
     expected = packed[:, :DIM] * scale + bias
     ids = {name: np.linspace(0, count - 1, 1000).astype(np.int64) for name, count in rows.items()}
     with coldrow.load(path, cache_size="1MiB") as model:
-        served = model.lookup({name: (own, np.ones_like(own)) for name, own in ids.items()})
-    return max(float(np.abs(served[name] - expected[own % _PATTERN_ROWS]).max()) for name, own in ids.items())
+        served = model.lookup({name: (asked, np.ones_like(asked)) for name, asked in ids.items()})
+    return max(float(np.abs(served[name] - expected[asked % _PATTERN_ROWS]).max()) for name, asked in ids.items())
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ import coldrow
 from coldrow.process import ServerProcess
 
 from .driving import Contender, serve, step_seconds
-from .measure import compared, cpu_seconds, in_turns
+from .measure import compared, cpu_seconds, interleaved
 from .serving import largest_difference
 from .workloads import CACHE_SHARE, Workload, workload_named
 
@@ -42,13 +42,13 @@ def hop(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         front, *_, alone = [server.wait() for servers in setups.values() for server in servers]
         results: dict[str, Any] = {"largest difference": largest_difference(front, alone.target, workloads[1])}
         results |= {workload.name: _race(setups, workload, rounds) for workload in workloads}
-        updates = {name: functools.partial(_update_ms, own[0], workloads[0]) for name, own in setups.items()}
-        return results | {f"ms an update of {_UPDATED_ROWS} rows": compared(in_turns(updates, rounds), "sharded")}
+        updates = {name: functools.partial(_update_ms, servers[0], workloads[0]) for name, servers in setups.items()}
+        return results | {f"ms an update of {_UPDATED_ROWS} rows": compared(interleaved(updates, rounds), "sharded")}
 
 
 def _race(setups: dict[str, list[ServerProcess]], workload: Workload, rounds: int) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        loads = {name: stack.enter_context(Contender.of(own[0], workload)) for name, own in setups.items()}
+        loads = {name: stack.enter_context(Contender.of(servers[0], workload)) for name, servers in setups.items()}
         cpu_ms: dict[str, list[float]] = {name: [] for name in setups}
         fronts_share = []
 
@@ -65,8 +65,8 @@ def _race(setups: dict[str, list[ServerProcess]], workload: Workload, rounds: in
 
         for load in loads.values():
             load.saturate()
-        rates = in_turns({name: functools.partial(saturate, name) for name in setups}, rounds)
-        latencies = in_turns({name: functools.partial(alone_ms, name) for name in setups}, rounds)
+        rates = interleaved({name: functools.partial(saturate, name) for name in setups}, rounds)
+        latencies = interleaved({name: functools.partial(alone_ms, name) for name in setups}, rounds)
     return {
         "p50 ms, one request at a time": compared(latencies, "sharded"),
         "requests a second, saturated": compared(rates, "sharded"),

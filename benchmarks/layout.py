@@ -48,10 +48,10 @@ def clustered(random: np.random.Generator, rows: int, samples: int) -> np.ndarra
 def _histories(path: Path, random: np.random.Generator) -> np.ndarray:
     """A user's last films, at every fourth rating. The last quarter is of other users than the rest."""
     films = defaultdict(list)
-    for rating in sorted(read_movielens(path)[0], key=lambda own: own.time):
+    for rating in sorted(read_movielens(path)[0], key=lambda each: each.time):
         films[rating.user].append(rating.item)
     users = [films[user] for user in random.permutation(sorted(films))]
-    bags = np.array([own[end - BAG_IDS : end] for own in users for end in range(BAG_IDS, len(own) + 1, 4)])
+    bags = np.array([history[end - BAG_IDS : end] for history in users for end in range(BAG_IDS, len(history) + 1, 4)])
     return np.concatenate([random.permutation(part) for part in np.split(bags, [len(bags) * 3 // 4])])
 
 
@@ -85,5 +85,7 @@ def _reads(
     with coldrow.load(path, cache_size, version=version) as model:
         for part in (warm, bags):
             before, requests = model.stats()["ssd_reads"], np.array_split(part, len(part) // batch)
-            answers = [model.lookup({"t": (own.ravel(), np.full(len(own), BAG_IDS))})["t"] for own in requests]
+            answers = [
+                model.lookup({"t": (request.ravel(), np.full(len(request), BAG_IDS))})["t"] for request in requests
+            ]
         return (model.stats()["ssd_reads"] - before) / len(requests), np.concatenate(answers)

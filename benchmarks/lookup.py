@@ -18,7 +18,7 @@ import coldrow
 from coldrow.bundle.encoding import decode, encode, row_bytes
 from coldrow.workload.ids import IdSampler
 
-from .measure import compared, drop_from_page_cache, fio_reads_per_second, in_turns, largest_table_file, rate
+from .measure import compared, drop_from_page_cache, fio_reads_per_second, interleaved, largest_table_file, rate
 from .workloads import CACHE_SHARE, FEATURES, ZIPF_EXPONENT, RandomRows, Workload, fill_quantized, workload_named
 
 DIM = 128
@@ -32,21 +32,21 @@ def hot(folder: Path, scale: float = 1.0, rounds: int = 7) -> dict[str, Any]:
     """Rows a second, with every row asked for in the cache, against FBGEMM with every table in DRAM."""
     torch.set_num_threads(1)
     workload = workload_named("dcn", scale)
-    peer, random = _fbgemm_tables(workload), np.random.default_rng(0)
+    baseline, random = _fbgemm_tables(workload), np.random.default_rng(0)
     results = {}
     with coldrow.load(workload.export(folder), max(workload.ssd_bytes // 5, 64 << 20)) as model:
         for samples in (64, 512):
             batches = _batches(workload, samples, max(1, int(_HOT_SAMPLES * scale) // samples), random)
             _bring_in(model, workload, batches, random)
             ready = [(batch.values().int(), batch.offsets().int()) for batch in batches]
-            assert np.array_equal(np.hstack(list(model.lookup(batches[0]).values())), peer(*ready[0]).numpy())
+            assert np.array_equal(np.hstack(list(model.lookup(batches[0]).values())), baseline(*ready[0]).numpy())
 
             ids, reads = sum(len(batch.values()) for batch in batches), model.stats()["ssd_reads"]
             contenders = {
                 "coldrow": functools.partial(rate_over, model.lookup, batches, ids),
-                "fbgemm": functools.partial(rate_over, lambda batch: peer(*batch), ready, ids),
+                "fbgemm": functools.partial(rate_over, lambda batch: baseline(*batch), ready, ids),
             }
-            results[f"batch {samples}"] = compared(in_turns(contenders, rounds))
+            results[f"batch {samples}"] = compared(interleaved(contenders, rounds))
             results[f"batch {samples}"]["reads a round"] = (model.stats()["ssd_reads"] - reads) / rounds
     return results
 
@@ -59,46 +59,51 @@ def cpu_kernels(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, 
     batches = [batch.permute(resident) for batch in _batches(workload, 64, 50, np.random.default_rng(0))]
     ids, path = sum(len(batch.values()) for batch in batches), workload.export(folder)
     with coldrow.load(path, 0) as native, coldrow.load(path, 0, cpu_kernel="fbgemm") as other:
-        expected = other.lookup(batches[0])
-        assert all(np.array_equal(rows, expected[name]) for name, rows in native.lookup(batches[0]).items())
+        ours, theirs = (_side_by_side(model.lookup(batches[0])) for model in (native, other))
+        assert np.array_equal(ours, theirs)
         kernels = {"native": native, "fbgemm": other}
-        contenders = {name: functools.partial(rate_over, own.lookup, batches, ids) for name, own in kernels.items()}
-        return compared(in_turns(contenders, rounds), ours="native")
+        contenders = {name: functools.partial(rate_over, model.lookup, batches, ids) for name, model in kernels.items()}
+        checks = {"ids a round": ids, "values compared": ours.size, "largest difference": _difference(ours, theirs)}
+        return compared(interleaved(contenders, rounds), ours="native") | checks
 
 
 def cold(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
     """Rows a second for uniform ids, none of them cached. Only coldrow's time includes dequantizing."""
     weights = RandomRows(max(4 * _COLD_BATCH, int(_COLD_ROWS * scale)), DIM)
-    rows, own = weights.shape[0], folder / "cold"
+    rows, scratch = weights.shape[0], folder / "cold"
     cache_bytes = int(rows * ROW_BYTES * CACHE_SHARE)
     random, lengths = np.random.default_rng(0), np.ones(_COLD_BATCH, np.int32)
-    coldrow.export_tables(own / "model", [coldrow.Table("t", weights)])
-    _write_peers(own, weights)
+    coldrow.export_tables(scratch / "model", [coldrow.Table("t", weights)])
+    _write_other_stores(scratch, weights)
 
-    def timed(opened: Callable[[], Any], batches: int) -> float:
+    differences: dict[str, float] = {}
+
+    def timed(name: str, opened: Callable[[], Any], batches: int) -> float:
         """Each round opens its store anew, so that it starts empty, and asks for no id twice."""
         batches = max(1, int(batches * scale))
         ids = random.choice(rows, (batches, _COLD_BATCH), replace=False)
         with opened() as (get, as_floats):
             speed = rate_over(get, list(ids), ids.size)
-            assert np.allclose(as_floats(get(ids[0, :16])), weights.dequantized(ids[0, :16]), atol=1e-6)
+            served, expected = as_floats(get(ids[0, :16])), weights.dequantized(ids[0, :16])
+            assert np.allclose(served, expected, atol=1e-6)
+            differences[name] = max(differences.get(name, 0), _difference(served, expected))
         return speed
 
     @contextlib.contextmanager
     def ours() -> Iterator[Any]:
-        with coldrow.load(own / "model", cache_bytes) as model:
+        with coldrow.load(scratch / "model", cache_bytes) as model:
             yield lambda ids: model.lookup({"t": (ids, lengths[: len(ids)])})["t"], np.asarray
 
     contenders = {
-        "coldrow": lambda: timed(ours, 40),
-        "fio": lambda: fio_reads_per_second(largest_table_file(own / "model"), max(0.05, scale)),
-        "rocksdict": lambda: timed(lambda: _rocksdict(own / "rocks", cache_bytes), 6),
-        "mmap": lambda: timed(lambda: _mapped(own / "flat"), 4),
+        "coldrow": lambda: timed("coldrow", ours, 40),
+        "fio": lambda: fio_reads_per_second(largest_table_file(scratch / "model"), max(0.05, scale)),
+        "rocksdict": lambda: timed("rocksdict", lambda: _rocksdict(scratch / "rocks", cache_bytes), 6),
+        "mmap": lambda: timed("mmap", lambda: _mapped(scratch / "flat"), 4),
     }
     try:
-        return compared(in_turns(contenders, rounds))
+        return compared(interleaved(contenders, rounds)) | {"largest difference": differences}
     finally:
-        shutil.rmtree(own)
+        shutil.rmtree(scratch)
 
 
 def rate_over(call: Callable[[Any], object], batches: list[Any], ids: int) -> float:
@@ -107,6 +112,14 @@ def rate_over(call: Callable[[Any], object], batches: list[Any], ids: int) -> fl
             call(batch)
 
     return rate(ids, work)
+
+
+def _side_by_side(embeddings: dict[str, np.ndarray]) -> np.ndarray:
+    return np.hstack([embeddings[name] for name in sorted(embeddings)])
+
+
+def _difference(served: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(served - expected).max())
 
 
 def _batches(workload: Workload, samples: int, count: int, random: np.random.Generator) -> list[KeyedJaggedTensor]:
@@ -120,7 +133,7 @@ def _batches(workload: Workload, samples: int, count: int, random: np.random.Gen
 
 
 def _bring_in(model: Any, workload: Workload, batches: list[KeyedJaggedTensor], random: np.random.Generator) -> None:
-    """In shuffled order, or the rows would lie in the cache in the order in which they are then asked for."""
+    """Caches the rows in shuffled order, or they would lie in the cache in the order in which they are asked for."""
     for name in workload.ssd_tables:
         ids = random.permutation(np.unique(np.concatenate([batch[name].values() for batch in batches])))
         for part in np.array_split(ids, len(ids) // 256 + 1):
@@ -139,7 +152,7 @@ def _fbgemm_tables(workload: Workload) -> Any:
     return tables
 
 
-def _write_peers(folder: Path, weights: RandomRows) -> None:
+def _write_other_stores(folder: Path, weights: RandomRows) -> None:
     rows, step = weights.shape[0], 1 << 14
     store = rocksdict.Rdict(str(folder / "rocks"), _rocks_options(1 << 20))
     writer = rocksdict.SstFileWriter(_rocks_options(1 << 20))

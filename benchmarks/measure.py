@@ -1,4 +1,4 @@
-"""What the benchmarks share: taking turns, spreads, and the disk's limit."""
+"""What the benchmarks share: interleaved rounds, medians with their ranges, and the disk's limit."""
 
 import contextlib
 import json
@@ -15,18 +15,18 @@ from typing import Any, NamedTuple
 import psutil
 
 
-class Spread(NamedTuple):
+class MedianRange(NamedTuple):
     median: float
     low: float
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
+    def of(cls, values: Sequence[float]) -> "MedianRange":
         return cls(statistics.median(values), min(values), max(values))
 
 
-def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Runs each contender once a round, so that the machine's moods hit them alike."""
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Runs each contender once a round, so that changes in the machine's speed affect them alike."""
     results: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
@@ -35,11 +35,11 @@ def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict
 
 
 def compared(results: Mapping[str, Sequence[float]], ours: str = "coldrow") -> dict[str, Any]:
-    """Each contender's spread, and that of our ratio to it, round by round."""
-    summary: dict[str, Any] = {name: Spread.of(values) for name, values in results.items()}
+    """Returns each contender's median and range, and those of the ratio of `ours` to it, taken round by round."""
+    summary: dict[str, Any] = {name: MedianRange.of(values) for name, values in results.items()}
     for name, values in results.items():
         if name != ours and all(values):
-            summary[f"{ours} / {name}"] = Spread.of([a / b for a, b in zip(results[ours], values, strict=True)])
+            summary[f"{ours} / {name}"] = MedianRange.of([a / b for a, b in zip(results[ours], values, strict=True)])
     return summary
 
 
@@ -99,14 +99,17 @@ def peak_resident_bytes(pid: int) -> int:
 
 
 def family_memory(pid: int) -> int:
-    """Of a process and its children. A mapped file counts once, and the page cache of scratch files not at all."""
+    """Returns the memory of a process and its children.
+
+    A mapped file counts once, and the page cache of scratch files not at all.
+    """
     private, mapped = 0, {}
     for process in family(pid):
         with contextlib.suppress(psutil.Error, OSError):
-            for own in process.memory_maps():
-                private += own.anonymous
-                if own.path.startswith("/") and not Path(own.path).name.startswith("#"):
-                    mapped[own.path] = max(mapped.get(own.path, 0), own.rss - own.anonymous)
+            for mapping in process.memory_maps():
+                private += mapping.anonymous
+                if mapping.path.startswith("/") and not Path(mapping.path).name.startswith("#"):
+                    mapped[mapping.path] = max(mapped.get(mapping.path, 0), mapping.rss - mapping.anonymous)
     return private + sum(mapped.values())
 
 

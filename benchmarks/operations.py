@@ -15,7 +15,7 @@ import psutil
 from coldrow.clients.admin import AdminClient
 
 from .driving import Contender, p99_of, serve, warm_up
-from .measure import Spread, compared, in_turns
+from .measure import MedianRange, compared, interleaved
 from .serving import largest_difference
 from .workloads import Workload, workload_named
 
@@ -23,7 +23,7 @@ from .workloads import Workload, workload_named
 def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
     """Useful requests a second when three times the peak is offered, and memory after each round of it.
 
-    Offering that much takes the client most of a core, so it runs once on the server's cores and once on its own.
+    Offering that much takes the client most of a core, so the client runs once on the server's cores and once apart.
     """
     workload, cores = workload_named("rank", scale), sorted(os.sched_getaffinity(0))
     half = max(1, len(cores) // 2)
@@ -49,9 +49,9 @@ def _overload(workload: Workload, folder: Path, rounds: int, servers: list[int],
             resident.append(psutil.Process(load.pid).memory_info().rss / 2**20)
             return steps[-1].throughput
 
-        speeds = compared(in_turns({"overloaded": overloaded, "peak": load.saturate}, rounds), ours="overloaded")
+        speeds = compared(interleaved({"overloaded": overloaded, "peak": load.saturate}, rounds), ours="overloaded")
     return speeds | {
-        "offered": Spread.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
+        "offered": MedianRange.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
         "statuses": sorted({status for step in steps for status in step.errors}),
         "p99 ms": p99_of(steps),
         "resident MiB": resident,
@@ -90,7 +90,9 @@ def swap(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         "version served": version,
         "failed requests": sum(sum(step.errors.values()) for steps in phases.values() for step in steps),
         "p99 ms": {name: p99_of(steps) for name, steps in phases.items()},
-        "hit rate": {name: Spread.of([step.server.hit_rate or 0 for step in steps]) for name, steps in phases.items()},
+        "hit rate": {
+            name: MedianRange.of([step.server.hit_rate or 0 for step in steps]) for name, steps in phases.items()
+        },
     }
 
 
@@ -124,7 +126,7 @@ def workers(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]
             Contender.of(one, workload, connections=16) as second,
         ):
             loads = dict(zip(servers, (first, second), strict=True))
-            speeds = in_turns({name: own.saturate for name, own in loads.items()}, rounds)
+            speeds = interleaved({name: load.saturate for name, load in loads.items()}, rounds)
         results = {"saturated": compared(speeds, ours="2 workers")}
         results["largest difference"] = largest_difference(two, one.target, workload)
         for name, server in servers.items():

@@ -22,7 +22,7 @@ from coldrow.workload.ids import IdSampler
 from coldrow.workload.traffic import Traffic
 
 from .driving import Contender, step_seconds, warm_up
-from .measure import Spread, family, family_memory
+from .measure import MedianRange, family, family_memory
 from .updates import Batches, at_a_steady_rate
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows, workload_named
 
@@ -169,7 +169,7 @@ def _served_hit_rate(path: Path, cache_size: int, ids: np.ndarray) -> float:
         for half in np.array_split(ids, 2):
             before = client.metrics()
             for first in range(0, len(half), _TRACE_BATCH):
-                client.lookup({"t": (own := half[first : first + _TRACE_BATCH], [len(own)])})
+                client.lookup({"t": (part := half[first : first + _TRACE_BATCH], [len(part)])})
         gained = client.metrics().since(before)
     return gained.total("cache_hits_total") / gained.total("lookups_total")
 
@@ -177,7 +177,10 @@ def _served_hit_rate(path: Path, cache_size: int, ids: np.ndarray) -> float:
 def speed(
     folder: Path, scale: float = 1.0, rounds: int = 3, names: Sequence[str] = ("rank", "multihot")
 ) -> dict[str, Any]:
-    """Saturated. A plan is for cores that the server has to itself, so it is tried on one as well as on all."""
+    """Compares the estimated speed with a saturated server's.
+
+    A plan assumes that the server has its cores to itself, so the server is tried on one core as well as on all.
+    """
     results, cores = {}, sorted(os.sched_getaffinity(0))
     for workload in (workload_named(name, scale) for name in names):
         path, cache_size = workload.export(folder), int(workload.ssd_bytes * CACHE_SHARE)
@@ -187,21 +190,23 @@ def speed(
             "one core, the client on another": (cores[:1], cores[1:] or cores),
             "all cores, with the client": (cores, cores),
         }
-        for way, (own, others) in ways.items() if scale == 1 else list(ways.items())[1:]:
-            with ServerProcess(path, cache_size=cache_size, dense_threads=len(own)) as server:
+        for way, (server_cores, others) in ways.items() if scale == 1 else list(ways.items())[1:]:
+            with ServerProcess(path, cache_size=cache_size, dense_threads=len(server_cores)) as server:
                 warm_up(server, workload, seconds=5 * step_seconds(workload))
                 ratios, measured = [], []
                 with Contender.of(server, workload) as load:
                     for _ in range(rounds):
-                        plan = coldrow.plan(path, cache_size=cache_size, storage=storage, cores=len(own), **traffic)
+                        plan = coldrow.plan(
+                            path, cache_size=cache_size, storage=storage, cores=len(server_cores), **traffic
+                        )
                         _pin(os.getpid(), others)
-                        _pin(server.process.pid, own)
+                        _pin(server.process.pid, server_cores)
                         measured.append(load.saturate())
                         _pin(os.getpid(), cores)
                         ratios.append(plan.estimate.expected.requests_a_second / measured[-1])
                     results[f"{workload.name}, {way}"] = {
-                        "measured": Spread.of(measured),
-                        "estimate / measured": Spread.of(ratios),
+                        "measured": MedianRange.of(measured),
+                        "estimate / measured": MedianRange.of(ratios),
                         "the client's CPU ms": load.summary()["client CPU ms a request"],
                         "limit": plan.estimate.expected.limit,
                         "reads a request": [plan.estimate.expected.reads_a_request, load.summary()["reads a request"]],

@@ -13,7 +13,7 @@ _LABELS = {"coldrow": "coldrow, from SSD", "TorchRec": "TorchRec, all in DRAM"}
 
 def draw(results: dict[str, Any], folder: Path) -> None:
     figures = {}
-    if workloads := {name: own for name, own in results.items() if "TorchRec" in own.get("saturated", {})}:
+    if workloads := {name: result for name, result in results.items() if "TorchRec" in result.get("saturated", {})}:
         figures["headline"] = _headline(workloads)
     if curves := results.get("curves"):
         figures["cache"] = _curve(curves["by cache %"], "Cache, % of the SSD tables", curves["rate for latency"])
@@ -27,9 +27,13 @@ def draw(results: dict[str, Any], folder: Path) -> None:
 
 def _headline(workloads: dict[str, Any]) -> Figure:
     figure = Figure((8, 3), layout="constrained")
-    for axes, (name, own) in zip(figure.subplots(1, len(workloads), squeeze=False)[0], workloads.items(), strict=True):
-        kind = "within p99" if "coldrow / TorchRec" in own["within p99"] and own["within p99"]["coldrow"][0] else ""
-        speeds = own[kind or "saturated"]
+    for axes, (name, result) in zip(
+        figure.subplots(1, len(workloads), squeeze=False)[0], workloads.items(), strict=True
+    ):
+        kind = (
+            "within p99" if "coldrow / TorchRec" in result["within p99"] and result["within p99"]["coldrow"][0] else ""
+        )
+        speeds = result[kind or "saturated"]
         for place, (server, colour) in enumerate(_COLOURS.items()):
             axes.bar(place, speeds[server][0], yerr=_whiskers([speeds[server]]), color=colour, label=_LABELS[server])
         axes.set_xticks([])
@@ -45,9 +49,9 @@ def _curve(points: dict[str, Any], title: str, rate: float) -> Figure:
     figure = Figure((8, 3), layout="constrained")
     speed, latency = figure.subplots(1, 2)
     for server, colour in _COLOURS.items():
-        spreads = [point["saturated"][server] for point in points.values()]
-        medians = [spread[0] for spread in spreads]
-        speed.errorbar(list(points), medians, _whiskers(spreads), color=colour, marker="o", label=_LABELS[server])
+        ranges = [point["saturated"][server] for point in points.values()]
+        medians = [median for median, _, _ in ranges]
+        speed.errorbar(list(points), medians, _whiskers(ranges), color=colour, marker="o", label=_LABELS[server])
         for quantile, line in (("p50", "-"), ("p99", "--")):
             values = [point[server][f"{quantile} ms"] for point in points.values()]
             latency.plot(list(points), values, line, color=colour, marker="o")
@@ -57,6 +61,6 @@ def _curve(points: dict[str, Any], title: str, rate: float) -> Figure:
     return figure
 
 
-def _whiskers(spreads: list[list[float]]) -> np.ndarray:
-    median, low, high = np.array(spreads).T
+def _whiskers(ranges: list[list[float]]) -> np.ndarray:
+    median, low, high = np.array(ranges).T
     return np.array([median - low, high - median])

@@ -18,9 +18,9 @@ from coldrow.protos import coldrow_v1_pb2_grpc as stubs
 from coldrow.wire.messages import read_tensor
 from coldrow.workload.traffic import Requests
 
+from .baseline import Baseline, started_baseline
 from .driving import Contender, metadata_of, serve, traffic_of, warm_up
-from .measure import compared, fio_reads_per_second, in_turns, largest_table_file, peak_resident_bytes
-from .peer import Peer, started_peer
+from .measure import compared, fio_reads_per_second, interleaved, largest_table_file, peak_resident_bytes
 from .workloads import Workload, workload_named
 
 TOLERANCE = 1e-5
@@ -28,15 +28,15 @@ _CHECKED_REQUESTS = 50
 _FULL_WARM_UP_SECONDS = 200
 
 
-def against_peer(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+def against_baseline(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
     workload = workload_named(name, scale)
     path = workload.export(folder)
-    with serve(workload, path) as server, started_peer(workload, metadata_of(server)) as peer:
-        settings = peer_settings(peer, workload)
-        target = peer.targets[max(settings, key=settings.__getitem__)]
-        results = {"peer's settings": settings, "warm-up": warm_up(server, workload)}
+    with serve(workload, path) as server, started_baseline(workload, metadata_of(server)) as baseline:
+        settings = baseline_settings(baseline, workload)
+        target = baseline.targets[max(settings, key=settings.__getitem__)]
+        results = {"baseline's settings": settings, "warm-up": warm_up(server, workload)}
         results["largest difference"] = largest_difference(server, target, workload)
-        with Contender.of(server, workload) as ours, Contender(target, peer.pid, workload) as theirs:
+        with Contender.of(server, workload) as ours, Contender(target, baseline.pid, workload) as theirs:
             results |= race({"coldrow": ours, "TorchRec": theirs}, rounds)
             if name == "multihot":
                 results["disk"] = _against_the_disk(ours, largest_table_file(path), scale, rounds)
@@ -59,39 +59,45 @@ def full(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
         results["warm-up"] = warm_up(server, large, seconds=_FULL_WARM_UP_SECONDS)
         warm_up(other, small)
         results["largest difference"] = _difference_from_fbgemm(server, large)
-        ours, theirs = (stack.enter_context(Contender.of(*own)) for own in ((server, large), (other, small)))
+        ours, theirs = (stack.enter_context(Contender.of(*pair)) for pair in ((server, large), (other, small)))
         return results | race({"full": ours, "dcn": theirs}, rounds)
 
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
-    """Requests a second, in turns. The first contender is ours."""
+    """Measures requests a second in interleaved rounds. The first contender is ours."""
     ours = next(iter(contenders))
-    saturated = in_turns({name: own.saturate for name, own in contenders.items()}, rounds)
-    bounded = in_turns({name: own.search for name, own in contenders.items()}, rounds)
+    saturated = interleaved({name: contender.saturate for name, contender in contenders.items()}, rounds)
+    bounded = interleaved({name: contender.search for name, contender in contenders.items()}, rounds)
     missed = [f"{name} in {rates.count(0)} round(s)" for name, rates in bounded.items() if 0 in rates]
     return {
         "saturated": compared(saturated, ours),
         "within p99": compared(bounded, ours),
         "the bound was met at no rate by": missed or None,
     } | {
-        name: own.summary() | {"peak resident GB": peak_resident_bytes(own.pid) / 1e9}
-        for name, own in contenders.items()
+        name: contender.summary() | {"peak resident GB": peak_resident_bytes(contender.pid) / 1e9}
+        for name, contender in contenders.items()
     }
 
 
-def peer_settings(peer: Peer, workload: Workload) -> dict[str, float]:
-    """Saturated requests a second with each, once TorchScript has compiled."""
+def baseline_settings(baseline: Baseline, workload: Workload) -> dict[str, float]:
+    """Returns the baseline's saturated requests a second with each of its settings, once TorchScript has compiled."""
     with contextlib.ExitStack() as stack:
-        loads = {name: stack.enter_context(Contender(own, peer.pid, workload)) for name, own in peer.targets.items()}
-        speeds = in_turns({name: functools.partial(own.saturate, 0.25) for name, own in loads.items()}, rounds=3)
-    return {name: statistics.fmean(own[1:]) for name, own in speeds.items()}
+        loads = {
+            name: stack.enter_context(Contender(target, baseline.pid, workload))
+            for name, target in baseline.targets.items()
+        }
+        speeds = interleaved({name: functools.partial(load.saturate, 0.25) for name, load in loads.items()}, rounds=3)
+    return {name: statistics.fmean(rates[1:]) for name, rates in speeds.items()}
 
 
-def largest_difference(server: ServerProcess, peer_target: str, workload: Workload) -> float:
-    """Between the two servers' scores. The requests go together, so that coldrow merges them as under load."""
+def largest_difference(server: ServerProcess, baseline_target: str, workload: Workload) -> float:
+    """Returns the largest difference between two servers' scores.
+
+    The requests are sent together, so that coldrow merges them as it does under load.
+    """
     requests = list(itertools.islice(Requests(metadata_of(server), traffic_of(workload)).messages(), _CHECKED_REQUESTS))
     scores = []
-    for target in (server.target, peer_target):
+    for target in (server.target, baseline_target):
         with grpc.insecure_channel(target) as channel:
             calls = list(map(stubs.InferenceStub(channel).Predict.future, requests))
             scores.append(np.concatenate([read_tensor(call.result().outputs["default"], "") for call in calls]))
@@ -102,8 +108,8 @@ def _difference_from_fbgemm(server: ServerProcess, workload: Workload) -> float:
     """TorchRec cannot hold these tables, so rows from all over each are compared with its quantizer's."""
     ids = {name: np.linspace(0, rows - 1, 100).astype(np.int64) for name, rows in workload.rows.items()}
     with coldrow.Client(server.target) as client:
-        served = client.lookup({name: (own, np.ones_like(own)) for name, own in ids.items()})
-    expected = [workload.weights(name).dequantized(own) for name, own in ids.items()]
+        served = client.lookup({name: (asked, np.ones_like(asked)) for name, asked in ids.items()})
+    expected = [workload.weights(name).dequantized(asked) for name, asked in ids.items()]
     return _checked(np.concatenate([served[name] for name in ids]), np.concatenate(expected))
 
 
@@ -115,10 +121,10 @@ def _checked(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def _against_the_disk(ours: Contender, file: Path, scale: float, rounds: int) -> dict[str, Any]:
-    """Reads a second. Their ratio is that of the throughput to the disk's bound."""
+    """Compares coldrow's reads a second with fio's. The ratio is also that of the throughput to the disk's bound."""
 
     def reads_per_second() -> float:
         return ours.saturate() * (ours.saturated[-1].server.reads_per_request or 0)
 
     contenders = {"coldrow": reads_per_second, "fio": lambda: fio_reads_per_second(file, max(0.05, 1.5 * scale))}
-    return compared(in_turns(contenders, rounds))
+    return compared(interleaved(contenders, rounds))

@@ -18,7 +18,7 @@ from coldrow.clients.admin import AdminClient
 from coldrow.workload.ids import IdSampler
 
 from .driving import Contender, p99_of, serve, step_seconds, warm_up
-from .measure import Spread, compared, in_turns, rate
+from .measure import MedianRange, compared, interleaved, rate
 from .workloads import ZIPF_EXPONENT, Workload, workload_named
 
 ROWS_A_SECOND = 5000
@@ -76,12 +76,12 @@ def live(folder: Path, scale: float = 1.0, rounds: int = 4) -> dict[str, Any]:
             compacting.result()
             seconds = time.monotonic() - started
         phases["quiet"] += [load.at_rate(half) for _ in range(rounds)]
-        ingested = Spread.of([_ingest(client, batches, workload) for _ in range(rounds)])
+        ingested = MedianRange.of([_ingest(client, batches, workload) for _ in range(rounds)])
     return {
         "rate": half,
         "failed requests": sum(sum(step.errors.values()) for steps in phases.values() for step in steps),
         "p99 ms": {name: p99_of(steps) for name, steps in phases.items()},
-        "acknowledgement ms": Spread.of([1e3 * own for own in took]),
+        "acknowledgement ms": MedianRange.of([1e3 * each for each in took]),
         "compaction s": seconds,
         "rows ingested a second": ingested,
     }
@@ -97,13 +97,14 @@ def streamer(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any
         with serve(workload, path, state_dir=Path(scratch) / "state", update_index_size="1GiB") as server:
 
             def timed(threads: int) -> float:
-                with coldrow.Streamer(server.target, copy_threads=threads) as own:
-                    return rate(count, lambda: own.send({"t": (ids, rows)}))
+                with coldrow.Streamer(server.target, copy_threads=threads) as sender:
+                    return rate(count, lambda: sender.send({"t": (ids, rows)}))
 
-            speeds = in_turns({f"{n} thread(s)": lambda n=n: timed(n) for n in (4, 2, 1)}, rounds)
+            speeds = interleaved({f"{n} thread(s)": lambda n=n: timed(n) for n in (4, 2, 1)}, rounds)
             with coldrow.Client(server.target) as client:
-                _check(client, "t", ids[:100], rows[:100])
-    return compared(speeds, ours="4 thread(s)")
+                difference, batches = _check(client, "t", ids[:100], rows[:100]), client.metadata().update_sequence
+    checks = {"rows a send": count, "batches applied": batches, "largest difference": difference}
+    return compared(speeds, ours="4 thread(s)") | checks
 
 
 class Batches:
@@ -123,7 +124,8 @@ class Batches:
         ids = self._sampler.draw(np.repeat(np.arange(len(self._tables)), each), self._random).reshape(-1, each)
         firsts = self._random.integers(_INGESTED_BATCH_ROWS, size=len(ids))
         return {
-            name: (own, self._pool[at : at + each]) for name, own, at in zip(self._tables, ids, firsts, strict=True)
+            name: (table_ids, self._pool[at : at + each])
+            for name, table_ids, at in zip(self._tables, ids, firsts, strict=True)
         }
 
 
@@ -138,6 +140,9 @@ def _ingest(client: coldrow.Client, batches: Batches, workload: Workload) -> flo
     return speed
 
 
-def _check(client: coldrow.Client, table: str, ids: np.ndarray, rows: np.ndarray) -> None:
+def _check(client: coldrow.Client, table: str, ids: np.ndarray, rows: np.ndarray) -> float:
+    """Asserts that the server has these rows, and returns the largest difference."""
     served = client.lookup({table: (ids, np.ones_like(ids))})[table]
-    assert np.allclose(served, decode(encode(rows, "int8"), "int8"), atol=1e-6)
+    expected = decode(encode(rows, "int8"), "int8")
+    assert np.allclose(served, expected, atol=1e-6)
+    return float(np.abs(served - expected).max())

@@ -21,7 +21,7 @@ from coldrow.process import ServerProcess
 from coldrow.workload.ids import IdSampler
 
 from .lookup import DIM, ROW_BYTES, rate_over
-from .measure import compared, in_turns
+from .measure import compared, interleaved
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows
 
 POLICIES = {
@@ -55,7 +55,7 @@ def lookups(folder: Path, scale: float = 1.0, rounds: int = 9) -> dict[str, Any]
 
     def speed(model: Any, table: str, numbers: np.ndarray) -> float:
         ids = raw_ids(numbers) if table == "virtual" else numbers
-        return rate_over(model.lookup, [{table: (own, lengths)} for own in ids], ids.size)
+        return rate_over(model.lookup, [{table: (batch, lengths)} for batch in ids], ids.size)
 
     def cold(table: str) -> float:
         with coldrow.load(path, int(rows * ROW_BYTES * CACHE_SHARE)) as model:
@@ -78,9 +78,9 @@ def lookups(folder: Path, scale: float = 1.0, rounds: int = 9) -> dict[str, Any]
         assert np.array_equal(*answer.values())
         results = {
             "hot": compared(
-                in_turns({t: functools.partial(speed, models[t], t, hot) for t in tables}, rounds), "virtual"
+                interleaved({t: functools.partial(speed, models[t], t, hot) for t in tables}, rounds), "virtual"
             ),
-            "cold": compared(in_turns({t: functools.partial(cold, t) for t in tables}, rounds), "virtual"),
+            "cold": compared(interleaved({t: functools.partial(cold, t) for t in tables}, rounds), "virtual"),
         }
         reads, unknown = virtual.stats()["ssd_reads"], rows + np.arange(hot.size).reshape(hot.shape)
         speed(virtual, "virtual", unknown)
@@ -144,13 +144,13 @@ def _drive(server: ServerProcess, ids: np.ndarray, written_every: int, seconds: 
     latencies: list[float] = []
 
     def call(_: int) -> None:
-        for number, own in batches:
+        for number, batch_ids in batches:
             if (began := time.monotonic()) > started + seconds:
                 return
-            assert np.isfinite(client.predict(None, {"t": (own, lengths)})["default"]).all()
+            assert np.isfinite(client.predict(None, {"t": (batch_ids, lengths)})["default"]).all()
             latencies.append(time.monotonic() - began)
             if number % written_every == 0:
-                distinct, counts = np.unique(own, return_counts=True)
+                distinct, counts = np.unique(batch_ids, return_counts=True)
                 client.update({"t": (distinct, fresh[: len(distinct)], counts)})
 
     with AdminClient(server.target) as client, ThreadPoolExecutor(_CALLERS) as pool:

@@ -6,17 +6,29 @@ import pytest
 
 from benchmarks import cache, lookup
 from benchmarks.__main__ import main
-from tests.benchmarks.conftest import SCALE
+from benchmarks.workloads import workload_named
+from tests.benchmarks.conftest import SCALE, assert_ratio
 
 
 def test_hot_lookups_read_nothing(folder):
     results = lookup.hot(folder, SCALE, rounds=1)
-    assert [own["reads a round"] for own in results.values()] == [0, 0]
+    assert [result["reads a round"] for result in results.values()] == [0, 0]
 
 
-def test_the_kernels_and_the_cold_peers_agree(folder):
-    assert "native / fbgemm" in lookup.cpu_kernels(folder, SCALE, rounds=1)
-    assert {"coldrow / rocksdict", "coldrow / mmap"} <= lookup.cold(folder, SCALE, rounds=1).keys()
+def test_the_kernels_agree_on_every_table_in_dram(folder):
+    results, workload = lookup.cpu_kernels(folder, SCALE, rounds=1), workload_named("dcn", SCALE)
+    lengths = [length for name, length in workload.lengths.items() if name not in workload.ssd_tables]
+    assert results["ids a round"] == 50 * 64 * sum(lengths) > 0
+    assert (results["values compared"], results["largest difference"]) == (64 * len(lengths) * lookup.DIM, 0)
+    assert_ratio(results, "native", "fbgemm")
+
+
+def test_every_cold_store_returns_the_quantizers_rows(folder):
+    results = lookup.cold(folder, SCALE, rounds=1)
+    assert results["largest difference"] == pytest.approx({"coldrow": 0, "rocksdict": 0, "mmap": 0}, abs=1e-6)
+    for other in ("rocksdict", "mmap"):
+        assert_ratio(results, "coldrow", other)
+    assert not (folder / "cold").exists()
 
 
 def test_a_larger_table_takes_no_more_memory(folder):

@@ -8,5 +8,5 @@ def test_the_memory_of_a_server_under_updates_is_foreseen(folder):
 
 
 def test_a_layout_saves_reads_on_clusters_alone(folder):
-    ratios = [own["after / before"] for own in layout.run(folder, SCALE).values()]
+    ratios = [result["after / before"] for result in layout.run(folder, SCALE).values()]
     assert ratios[0] < 0.6 and max(ratios) <= 1.02

@@ -7,8 +7,8 @@ from tests.benchmarks.conftest import SCALE
 
 
 @pytest.mark.parametrize("name", ["single", "rank", "dcn", "multihot"])
-def test_a_workload_gets_the_peers_answers(name, folder, tmp_path):
-    results = serving.against_peer(name, folder, SCALE, rounds=1)
+def test_a_workload_gets_the_baselines_answers(name, folder, tmp_path):
+    results = serving.against_baseline(name, folder, SCALE, rounds=1)
     assert results["largest difference"] <= 1e-5
     assert 0 < results["coldrow"]["hit rate"] < 1 and results["coldrow"]["reads a request"] > 0
     assert ("disk" in results) == (name == "multihot")

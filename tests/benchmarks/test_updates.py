@@ -3,7 +3,7 @@ import lzma
 import numpy as np
 
 from benchmarks import updates, virtual
-from tests.benchmarks.conftest import SCALE
+from tests.benchmarks.conftest import SCALE, assert_ratio
 
 
 def test_updates_and_a_compaction_fail_no_request(folder):
@@ -11,7 +11,12 @@ def test_updates_and_a_compaction_fail_no_request(folder):
 
 
 def test_the_streamer_delivers_on_any_number_of_threads(folder):
-    assert "4 thread(s) / 1 thread(s)" in updates.streamer(folder, SCALE, rounds=1)
+    results = updates.streamer(folder, SCALE, rounds=1)
+    # Each of the three streamers sends the rows once, and so few rows fit in one batch.
+    assert (results["rows a send"], results["batches applied"]) == (200, 3)
+    assert results["largest difference"] <= 1e-6
+    for other in ("2 thread(s)", "1 thread(s)"):
+        assert_ratio(results, "4 thread(s)", other)
 
 
 def test_virtual_lookups(folder):
@@ -22,4 +27,4 @@ def test_virtual_lookups(folder):
 def test_the_mixed_workload_learns_a_traces_ids(folder, tmp_path):
     (tmp_path / "keys.xz").write_bytes(lzma.compress((np.arange(20_000) % 300).astype(">i8").tobytes()))
     results = virtual.mixed(folder, SCALE, [f"{tmp_path / 'keys.xz'}:>i8"], {"count": virtual.POLICIES["count"]})
-    assert all(0 < own["unknown share"] < 1 for ways in results.values() for own in ways.values())
+    assert all(0 < result["unknown share"] < 1 for ways in results.values() for result in ways.values())

@@ -1,4 +1,4 @@
-"""The peer: quantized TorchRec with every table in DRAM, behind a plain threaded grpcio server.
+"""The baseline: quantized TorchRec with every table in DRAM, behind a plain threaded grpcio server.
 
 It speaks `coldrow.v1`, so that one client drives both. To give it its best settings, it listens
 once for each of them, and the benchmark keeps the fastest.
@@ -32,7 +32,7 @@ _CORES = len(os.sched_getaffinity(0))
 _THREADS = ((_CORES, 1), (2 * _CORES, 1), (max(1, _CORES // 2), 2))
 
 
-class Peer(NamedTuple):
+class Baseline(NamedTuple):
     pid: int
     targets: dict[str, str]  # By setting.
 
@@ -67,7 +67,7 @@ def quantized_model(workload: Workload) -> Any:
 
 
 @contextlib.contextmanager
-def started_peer(workload: Workload, metadata: pb.ModelMetadata) -> Iterator[Peer]:
+def started_baseline(workload: Workload, metadata: pb.ModelMetadata) -> Iterator[Baseline]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(workload, metadata.SerializeToString(), theirs), daemon=True)
@@ -95,7 +95,7 @@ def _serve(workload: Workload, metadata: bytes, parent: Connection) -> None:
             targets[f"{form}, {takers} × {inner} threads"] = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             server.start()
             servers.append(server)
-    parent.send(Peer(multiprocessing.current_process().pid or 0, targets))
+    parent.send(Baseline(multiprocessing.current_process().pid or 0, targets))
     with contextlib.suppress(EOFError):
         parent.recv()
 
