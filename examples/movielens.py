@@ -69,15 +69,15 @@ def split(ratings: list[Rating], genres: dict[int, list[int]]) -> tuple[list[Sam
         by_user[rating.user].append(rating)
     training: list[Sample] = []
     held_out: list[Sample] = []
-    for own in by_user.values():
+    for user_ratings in by_user.values():
         liked: list[int] = []
         stars = 0
-        for count, rating in enumerate(own):
+        for count, rating in enumerate(user_ratings):
             dense = [np.log1p(count) / 5, (stars + 3.5) / (count + 1) - 3.5]
             sample = Sample(
                 [rating.user], [rating.item], genres[rating.item], liked[-HISTORY:], dense, rating.stars >= LIKED
             )
-            (training if count < len(own) * (1 - HELD_OUT) else held_out).append(sample)
+            (training if count < len(user_ratings) * (1 - HELD_OUT) else held_out).append(sample)
             stars += rating.stars
             if sample.liked:
                 liked.append(rating.item)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-# The ratings and the movies, in GroupLens's layout and in RecBole's.
-_LAYOUTS = [("u.data", "u.item"), ("ml-100k.inter", "ml-100k.item")]
+# The ratings and the movies, in GroupLens's format and in RecBole's.
+_FILE_NAMES = [("u.data", "u.item"), ("ml-100k.inter", "ml-100k.item")]
 _RATING_COLUMNS = ["user_id", "item_id", "rating", "timestamp"]
 # The order of the flags that end each line of u.item.
 _GENRES = (
@@ -48,7 +48,7 @@ def read_movielens(path: Path) -> tuple[list[Rating], dict[int, list[int]]]:
 
 
 def _read(path: Path, files: dict[str, File]) -> tuple[list[Rating], dict[int, list[int]]]:
-    for ratings_name, movies_name in _LAYOUTS:
+    for ratings_name, movies_name in _FILE_NAMES:
         if ratings_name in files and movies_name in files:
             genres = _read_genres(files[movies_name])
             return _read_ratings(files[ratings_name], genres), genres

@@ -88,5 +88,5 @@ if __name__ == "__main__":
         results = run(Path(scratch))
     print("The largest difference from the trainer's scores:")
     print(f"{'Round':>5} {'No updates':>12} {'Rows streamed':>14} {'Dense published':>16}")
-    for number, own in enumerate(results, 1):
-        print(f"{number:>5} {own.frozen:>12.2g} {own.with_rows:>14.2g} {own.with_dense:>16.2g}")
+    for number, result in enumerate(results, 1):
+        print(f"{number:>5} {result.frozen:>12.2g} {result.with_rows:>14.2g} {result.with_dense:>16.2g}")

@@ -106,7 +106,7 @@ def listed(names: Iterable[object], most: int = 40) -> str:
 
 
 def suggestion(name: object, choices: Iterable[str]) -> str:
-    """' Did you mean ...?' if `name` looks like a slip for one of `choices`."""
+    """Returns ' Did you mean ...?' if `name` looks like a misspelling of one of `choices`."""
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(str(name)[:100].casefold(), by_folded, n=1, cutoff=0.75)
     return f" Did you mean {quoted(by_folded[close[0]])}?" if close else ""

@@ -20,7 +20,7 @@ class Cluster(contextlib.ExitStack):
 
     def start(self):
         folder, port = self.folder, free_port()
-        store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        store, raft = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         issue(folder, "server", issue(folder, "ca"))
         (folder / "tokens.csv").write_text(f"{self._token},admin,admin,system:masters\n")
         self._url, self._tls = f"https://127.0.0.1:{port}", ssl.create_default_context(cafile=folder / "ca.pem")
@@ -40,7 +40,7 @@ class Cluster(contextlib.ExitStack):
             data_dir=folder / "etcd",
             listen_client_urls=store,
             advertise_client_urls=store,
-            listen_peer_urls=peer,
+            listen_peer_urls=raft,
         )
         server = self._start(
             "kube-apiserver",

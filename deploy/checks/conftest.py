@@ -56,9 +56,9 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("cluster")) as own:
-        own.start()
-        yield own
+    with Cluster(tmp_path_factory.mktemp("cluster")) as started:
+        started.start()
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -68,15 +68,19 @@ class Release(contextlib.ExitStack):
 
     def start(self):
         count = sum(
-            own["spec"]["replicas"] for kind in ("statefulsets", "deployments") for own in self.all(kind).values()
+            resource["spec"]["replicas"]
+            for kind in ("statefulsets", "deployments")
+            for resource in self.all(kind).values()
         )
         self.pods = eventually(lambda: len(pods := self.all("pods")) == count and pods)
-        for step in [self._run(pod, own) for pod in self.pods.values() for own in pod["spec"]["initContainers"]]:
+        for step in [
+            self._run(pod, container) for pod in self.pods.values() for container in pod["spec"]["initContainers"]
+        ]:
             assert step.process.wait() == 0, step.log.read_text()
         self.running = {
-            (name, own["name"]): self._run(pod, own)
+            (name, container["name"]): self._run(pod, container)
             for name, pod in self.pods.items()
-            for own in pod["spec"]["containers"]
+            for container in pod["spec"]["containers"]
         }
         for name in self.pods:
             for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
@@ -99,7 +103,7 @@ class Release(contextlib.ExitStack):
         with ThreadPoolExecutor() as pool:
             test = pool.submit(self.cluster.helm, "test", "coldrow", "-n", self.namespace, "--timeout=120s")
             pod = eventually(lambda: self.all("pods").get("coldrow-test"))
-            steps = [self._run(pod, own) for own in pod["spec"]["containers"]]
+            steps = [self._run(pod, container) for container in pod["spec"]["containers"]]
             phase = "Failed" if any(step.process.wait() for step in steps) else "Succeeded"
             self.cluster.call(self._path("pods/coldrow-test/status"), {"status": {"phase": phase}}, "PATCH")
             assert test.exception() is None, [step.log.read_text() for step in steps]
@@ -126,7 +130,7 @@ class Release(contextlib.ExitStack):
                 for file, data in self.all("secrets")[volume["secret"]["secretName"]]["data"].items():
                     (folders[path] / file).write_bytes(base64.b64decode(data))
 
-        variables = {own["name"]: _value_of(own, pod, container) for own in container.get("env", ())}
+        variables = {variable["name"]: _value_of(variable, pod, container) for variable in container.get("env", ())}
         if ports := [port["name"] for port in container.get("ports", ())]:
             settings = {"grpc": "COLDROW_PORT", "metrics": "COLDROW_METRICS_PORT", "health": "COLDROW_HEALTH_PORT"}
             variables |= {settings[port]: str(self.ports[name, port]) for port in ports} | {"COLDROW_HOST": "127.0.0.1"}

@@ -17,7 +17,9 @@ ROW = np.full((1, DIM), 0.5, np.float32)
 
 def rendered(*values, release="coldrow"):
     text = run("helm", "template", release, CHART, *LEAST, *(f"--set={value}" for value in values))
-    return {(own["kind"], own["metadata"]["name"]): own for own in yaml.safe_load_all(text) if own}
+    return {
+        (resource["kind"], resource["metadata"]["name"]): resource for resource in yaml.safe_load_all(text) if resource
+    }
 
 
 @pytest.mark.parametrize("example", ["single", "replicas", "sharded"])
@@ -100,7 +102,7 @@ def test_replicas_share_updates(deploy):
         assert "dlrm" in release.helm_test()
 
 
-def test_fronts_serve_from_shards_that_hold_only_their_own_files(sharded):
+def test_fronts_serve_from_shards_that_hold_only_their_files(sharded):
     release, source, connect = sharded
     (front,) = release.behind("coldrow")
     source.check(connect(front, "read-token"), 1)
@@ -119,7 +121,7 @@ def test_policies_select_the_pods_that_they_are_meant_for(sharded):
     fronts, policies = release.behind("coldrow"), release.all("networkpolicies")
     assert release.selected(policies["coldrow"]["spec"]["podSelector"]["matchLabels"]) == sorted(release.pods)
     assert release.selected(policies["coldrow-clients"]["spec"]["podSelector"]["matchLabels"]) == fronts
-    budgets = [own["spec"]["selector"]["matchLabels"] for own in release.all("poddisruptionbudgets").values()]
+    budgets = [budget["spec"]["selector"]["matchLabels"] for budget in release.all("poddisruptionbudgets").values()]
     assert sorted(len(release.selected(labels)) for labels in budgets) == [1, 2, 2]
     (scaler,) = release.all("horizontalpodautoscalers").values()
     assert scaler["spec"]["scaleTargetRef"]["name"] in release.all("deployments")

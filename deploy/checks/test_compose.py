@@ -30,9 +30,12 @@ def test_the_services_fit_together(source, tmp_path):
     (provider,) = yaml.safe_load(mounts["/etc/grafana/provisioning/dashboards/coldrow.yaml"].read_text())["providers"]
     assert f"{provider['options']['path']}/coldrow.json" in mounts
 
-    own = services["coldrow"]
-    _, path, *flags = (mounts.get(word, word) for word in own["command"])
+    service = services["coldrow"]
+    _, path, *flags = (mounts.get(word, word) for word in service["command"])
     settings = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)} | {"host": "127.0.0.1"}
-    with ServerProcess(path, memory=own["mem_limit"], **settings) as server, coldrow.Client(server.target) as client:
+    with (
+        ServerProcess(path, memory=service["mem_limit"], **settings) as server,
+        coldrow.Client(server.target) as client,
+    ):
         source.check(client, 1)
-        assert command(*own["healthcheck"]["test"][2:], COLDROW_TARGET=server.target).returncode == 0
+        assert command(*service["healthcheck"]["test"][2:], COLDROW_TARGET=server.target).returncode == 0

@@ -23,7 +23,7 @@ class Prometheus:
         return fetch(f"{self._url}/{path}?{urllib.parse.urlencode(parameters)}")["data"]
 
     def has_data(self, query):
-        return any(own["value"][1] != "NaN" for own in self.ask("query", query=query)["result"])
+        return any(series["value"][1] != "NaN" for series in self.ask("query", query=query)["result"])
 
     def rules(self):
         return {rule["name"]: rule for group in self.ask("rules")["groups"] for rule in group["rules"]}
@@ -39,12 +39,12 @@ def prometheus(sharded, tmp_path_factory):
     release, folder, port = sharded[0], tmp_path_factory.mktemp("prometheus"), free_port()
     monitor = release.all("servicemonitors")["coldrow"]["spec"]
     ((name, service),) = (
-        (name, own)
-        for name, own in release.all("services").items()
-        if monitor["selector"]["matchLabels"].items() <= own["metadata"]["labels"].items()
+        (name, candidate)
+        for name, candidate in release.all("services").items()
+        if monitor["selector"]["matchLabels"].items() <= candidate["metadata"]["labels"].items()
     )
     target = next(
-        own["targetPort"] for own in service["spec"]["ports"] if own["name"] == monitor["endpoints"][0]["port"]
+        entry["targetPort"] for entry in service["spec"]["ports"] if entry["name"] == monitor["endpoints"][0]["port"]
     )
     labels = {
         "job": service["metadata"]["labels"][monitor["jobLabel"]],
@@ -59,9 +59,9 @@ def prometheus(sharded, tmp_path_factory):
     (folder / "alerts.yaml").write_text(json.dumps(release.all("prometheusrules")["coldrow"]["spec"]))
     line = [tool("prometheus"), "--config.file=prometheus.yml", f"--web.listen-address=127.0.0.1:{port}"]
     with Daemon(folder / "log", *line, cwd=folder) as daemon:
-        own = Prometheus(port)
-        daemon.wait_for(lambda: own.has_data(f"sum(up) == {len(targets)}"))
-        yield own
+        client = Prometheus(port)
+        daemon.wait_for(lambda: client.has_data(f"sum(up) == {len(targets)}"))
+        yield client
 
 
 def until_none_left(wanted, is_met, step):
@@ -82,12 +82,12 @@ def test_every_query_has_data(sharded, prometheus):
     release, _, connect = sharded
     client, random = connect(*release.behind("coldrow")), np.random.default_rng(0)
     dashboard = json.loads(release.all("configmaps")["coldrow-dashboard"]["data"]["coldrow.json"])
-    variables = [own for own in dashboard["templating"]["list"] if own["type"] == "query"]
+    variables = [variable for variable in dashboard["templating"]["list"] if variable["type"] == "query"]
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
     for variable in variables:
         selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         queries.append(selector.replace("}", f', {label}!=""}}'))
-    values = {own["name"]: own["allValue"] for own in variables} | {"__rate_interval": "1m"}
+    values = {variable["name"]: variable["allValue"] for variable in variables} | {"__rate_interval": "1m"}
     queries = [re.sub(r"\$(\w+)", lambda match: values[match[1]], query) for query in queries]
     # The alerts that the next test cannot raise, without their thresholds.
     for name in ("SlowRequests", "SlowReads", "VersionsDiffer", "CompactionBehind", "ReplicaBehind"):

@@ -223,11 +223,13 @@ class Settings(BaseModel):
             raise ValueError(f"The server {listed(sorted(twice))} is listed twice. Give each one place")
         if self.shard is not None and self.shard >= len(self.shard_servers):
             raise ValueError(f"--shard counts from 0, and --shard-servers lists {len(self.shard_servers)} shard(s)")
-        peers = self.replicas if self.shard is None else self.shard_servers[self.shard]
-        if self.replica is not None and not peers:
+        replicas = self.replicas if self.shard is None else self.shard_servers[self.shard]
+        if self.replica is not None and not replicas:
             raise ValueError("--replica needs --replicas, or --shard-servers and --shard")
-        if peers and (self.replica is None or self.replica >= len(peers)):
-            raise ValueError(f"Give --replica, this server's place in {listed(peers)}, from 0 to {len(peers) - 1}")
+        if replicas and (self.replica is None or self.replica >= len(replicas)):
+            raise ValueError(
+                f"Give --replica, this server's place in {listed(replicas)}, from 0 to {len(replicas) - 1}"
+            )
         if self.replicas and not self.state_dir:
             raise ValueError("--replicas share their updates, so each needs a --state-dir")
         is_open = is_loopback(self.host) and not self.read_token_file
@@ -281,7 +283,7 @@ def gather_settings(
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
-    """A warning for each `COLDROW_*` variable that means nothing."""
+    """Returns a warning for each `COLDROW_*` variable that is no setting."""
     known = [ENV_PREFIX + name.upper() for name in Settings.model_fields]
     return [
         f"{quoted(variable)} is no setting of coldrow's.{suggestion(variable, known)}"
@@ -293,7 +295,7 @@ def unknown_variables(environment: Mapping[str, str]) -> list[str]:
 
 
 def read_text(path: Path, what: str, most_bytes: int = _MAX_CONFIG_BYTES) -> str:
-    """A small text file, as any usual editor saves it."""
+    """Reads a small text file in any encoding that a usual editor saves."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(most_bytes + 1)
@@ -331,7 +333,8 @@ class _YamlLoader(yaml.BaseLoader):
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    text = read_text(path, "The config file").replace("\N{NO-BREAK SPACE}", " ")  # As pasted from a web page.
+    # Text pasted from a web page has such spaces.
+    text = read_text(path, "The config file").replace("\N{NO-BREAK SPACE}", " ")
     is_toml = path.suffix.lower() == ".toml"
     if text.lstrip().startswith("{"):  # JSON is YAML, except that it may be indented with tabs.
         text = text.replace("\t", " ")

@@ -144,7 +144,7 @@ def run_demo(size_bytes: int, seconds: float, parent: Path | None, keep: bool, s
         model.export(path)
 
         say(f"Starting a server with a cache of {format_size(cache_bytes)}")
-        # Settings meant for the user's own server, such as its address or tokens, do not apply to this one.
+        # Settings meant for the user's server, such as its address or tokens, do not apply to this one.
         environment = {name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)}
         with (
             ServerProcess(path, cache_size=cache_bytes, environment=environment) as server,
@@ -250,5 +250,5 @@ def _is_in_memory(folder: Path) -> bool:
         mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
     except OSError:
         return False
-    own = [line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}"]
-    return any(line.partition(" - ")[2].startswith(("tmpfs ", "ramfs ")) for line in own)
+    matching = [line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}"]
+    return any(line.partition(" - ")[2].startswith(("tmpfs ", "ramfs ")) for line in matching)

@@ -56,11 +56,12 @@ class FbgemmKernel:
             for slot in slots:
                 check_fits_gpu(slot)
             _check_cuda_build()
-        # One of FBGEMM's modules has one pooling mode, weights for all or none, and unpooled one width.
+        # Slots can share an FBGEMM module if they agree in pooling mode, in having weights and, when unpooled, in row
+        # type and width.
         alike: dict[tuple[object, ...], list[Slot]] = {}
         for slot in slots:
-            layout = (slot.dtype, slot.dim) if slot.pooling == "none" else ()
-            alike.setdefault((slot.pooling, slot.weighted, *layout), []).append(slot)
+            row_format = (slot.dtype, slot.dim) if slot.pooling == "none" else ()
+            alike.setdefault((slot.pooling, slot.weighted, *row_format), []).append(slot)
         self._batches = [_TableBatch(members, device) for members in alike.values()]
 
     def run(self, requests: list[_native.Bags], samples: list[int], sequence: int) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""Memory for rows: a process's own, or shared between the workers of a server."""
+"""Memory for rows, which is private to a process or shared between the workers of a server."""
 
 import contextlib
 import fcntl
@@ -16,27 +16,27 @@ from ..sizes import format_size
 from ..system import memory_files
 
 _HUGE_PAGE_BYTES = 2 << 20
-_FILLING_SECONDS = 600  # For another worker to read a table in.
+_FILLING_SECONDS = 600  # A worker waits this long for another one to read a table in.
 Fill = Callable[[np.ndarray], object]
 
 
 class Memory(Protocol):
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
-        """The bytes called `key`. If nobody has them yet, `fill` makes them from zeros."""
+        """Returns the memory named `key`. If no process has it yet, it starts as zeros and `fill` writes it."""
 
     def release(self, memory: np.ndarray) -> None:
-        """Once for each `obtain`. The bytes stay mapped for as long as an array of them is in use."""
+        """Call this once for each `obtain`. The bytes stay mapped for as long as an array of them is in use."""
 
 
 class PrivateMemory:
-    """In huge pages where the system allows. Untouched pages cost nothing."""
+    """Private memory, in huge pages where the system allows. Untouched pages cost nothing."""
 
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
         with _refusal_explained(size_bytes, purpose):
             mapping = mmap.mmap(-1, size_bytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
         memory = np.frombuffer(mapping, np.uint8)
         start = -memory.ctypes.data % _HUGE_PAGE_BYTES
-        # Whole huge pages only: a partial one would take memory beyond the size that was asked for.
+        # Only whole huge pages are asked for, as a partial one would take memory beyond the requested size.
         if whole_bytes := size_bytes - size_bytes % _HUGE_PAGE_BYTES:
             with contextlib.suppress(OSError, AttributeError):
                 mapping.madvise(mmap.MADV_HUGEPAGE, start, whole_bytes)
@@ -45,19 +45,21 @@ class PrivateMemory:
         return memory
 
     def release(self, memory: np.ndarray) -> None:
-        """There is nothing but the mapping."""
+        """Does nothing, because the mapping ends with its last array."""
 
 
 class SharedMemory:
-    """Anonymous files, since a container's /dev/shm is small.
+    """Shared memory in anonymous files, since a container's /dev/shm is small.
 
-    Each worker that holds one leaves a link to its descriptor in `folder`, where the others find
-    it. The memory goes with its last holder, and one that dies while filling it has left no link.
+    Each worker that holds a file puts a symlink to its descriptor in `folder`, where the other workers find it. The
+    memory is freed with its last holder. A worker that dies while filling a file has made no symlink yet.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._links: dict[int, tuple[Path, int]] = {}  # With its descriptor, by the address of each mapping.
+        self._symlinks: dict[
+            int, tuple[Path, int]
+        ] = {}  # Each mapping's address maps to its symlink and its descriptor.
 
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
         name = f"coldrow-{key}-{size_bytes}"
@@ -65,31 +67,31 @@ class SharedMemory:
             _wait_for(lock)
             found = self._find(name)
             fd = memory_files.create(name) if found is None else found
-            link = self._folder / f"{name}.{os.getpid()}.{fd}"
+            symlink = self._folder / f"{name}.{os.getpid()}.{fd}"
             try:
                 with _refusal_explained(size_bytes, purpose):
                     os.ftruncate(fd, size_bytes)
                     memory = np.frombuffer(mmap.mmap(fd, size_bytes), np.uint8)
                 if found is None:
                     fill(memory)
-                link.unlink(missing_ok=True)
-                link.symlink_to(f"/proc/{os.getpid()}/fd/{fd}")
+                symlink.unlink(missing_ok=True)
+                symlink.symlink_to(f"/proc/{os.getpid()}/fd/{fd}")
             except BaseException:
                 os.close(fd)
                 raise
-            self._links[memory.ctypes.data] = (link, fd)
+            self._symlinks[memory.ctypes.data] = (symlink, fd)
             return memory
 
     def release(self, memory: np.ndarray) -> None:
-        link, fd = self._links.pop(memory.ctypes.data)
-        link.unlink(missing_ok=True)
+        symlink, fd = self._symlinks.pop(memory.ctypes.data)
+        symlink.unlink(missing_ok=True)
         os.close(fd)
 
     def _find(self, name: str) -> int | None:
-        for link in self._folder.glob(f"{name}.*"):
-            if (fd := memory_files.reopen(link, name, os.O_RDWR)) is not None:
+        for symlink in self._folder.glob(f"{name}.*"):
+            if (fd := memory_files.reopen(symlink, name, os.O_RDWR)) is not None:
                 return fd
-            link.unlink(missing_ok=True)
+            symlink.unlink(missing_ok=True)
         return None
 
 

@@ -15,7 +15,10 @@ ShardList = tuple[tuple[int, OpenShard], ...]
 
 
 class Layer(NamedTuple):
-    """Changed rows of one band, which hide those below. The index numbers them through the shards."""
+    """Changed rows of one band, which hide the rows of older layers and of the base.
+
+    The index numbers the rows consecutively across the layer's shards.
+    """
 
     changes: _native.ChangeIndex
     table: int
@@ -31,9 +34,10 @@ class Slot:
     weighted: bool
     dtype: RowType
     dim: int
-    # Where the result goes: the matrix of all pooled embeddings, or an unpooled embedding's own.
+    # This numbers the output that gets the result: the matrix of all pooled embeddings, or that of one unpooled
+    # embedding.
     output: int
     column: int
     # The first row, or the first hash, of each shard that this kernel holds, in order. Other ids add nothing.
     shards: ShardList
-    layers: tuple[Layer, ...] = ()  # Oldest first.
+    layers: tuple[Layer, ...] = ()  # The oldest layer comes first.

@@ -41,7 +41,7 @@ def cached_row_bytes(table: TableSpec, shard: ShardSpec) -> int:
 
 
 def mean_row_bytes(manifests: Iterable[Manifest]) -> int:
-    """Of the rows on SSD, as they are cached. Zero if there are none."""
+    """Returns the mean size of the SSD rows as they are cached, or zero if there are none."""
     files = [(t, s) for m in manifests for t in m.tables for s in t.held_shards() if s.storage == "ssd"]
     return sum(s.rows * cached_row_bytes(t, s) for t, s in files) // (sum(s.rows for _, s in files) or 1)
 
@@ -107,7 +107,7 @@ class RowStore:
     def shared_bytes(
         self, key: str, size_bytes: int, purpose: str, fill: Fill, owner: contextlib.ExitStack
     ) -> np.ndarray:
-        """Versions and workers that ask with one key get the same memory. It goes when its last owner closes."""
+        """Versions and workers that ask with one key get the same memory, which is freed when its last owner closes."""
         if not size_bytes:
             return np.empty(0, np.uint8)
         name = (key, size_bytes)
@@ -170,7 +170,7 @@ class RowStore:
         with self._lock:
             if self._cache is None:
                 size_bytes = _native.RowCache.mapping_bytes(min(self.cache_bytes, 2**60))
-                # The first call lays the cache out, and later ones join it.
+                # The first `RowCache` on a mapping initializes it, and later ones attach to it.
                 mapping = self._memory.obtain("cache", size_bytes, "the row cache. Give a smaller cache size", cache_in)
                 self._cache = cache_in(mapping)
             return self._cache

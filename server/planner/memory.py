@@ -22,8 +22,8 @@ _MIB = 1 << 20
 _CHANGE_BYTES = _native.ChangeIndex.bytes_for(2) - _native.ChangeIndex.bytes_for(1)
 # Allowances. The `plan-memory` benchmark checks the total, not each of them.
 _SERVING_BYTES = 24 * _MIB  # gRPC's threads, buffers and metrics, in each worker.
-_TRACKER_BYTES = 7 * _MIB  # multiprocessing's own helper process.
-_SORTING_SHARE = 1.6  # Of the overlay's index, when half of it is folded in.
+_TRACKER_BYTES = 7 * _MIB  # This is the resource tracker process of multiprocessing.
+_SORTING_SHARE = 1.6  # Sorting takes this multiple of the overlay's index, when half of the index is folded in.
 _FOLDING_BYTES = 16 * _MIB
 _REPACKING_BYTES = 40  # The memory that compaction takes for each row that a layout copies.
 _DENSE_RUNTIME_BYTES = 40 * _MIB  # PyTorch's operators, where there is no dense part to try.

@@ -93,7 +93,7 @@ class Replay:
         return Outcome(float(hit_rate), float(reads / share / self._requests), is_sure)
 
     def reads_by_file(self, cache_bytes: int) -> dict[str, float]:
-        """Reads a request, by the shards' file ids."""
+        """Returns the disk reads per request for each shard, by its file id."""
         (_, pages, _, requests, _), misses, share = self._misses(cache_bytes)
         missed = misses & (requests >= self._first)
         reads = np.bincount(_pages_read(pages[missed], requests[missed]) // _KEYS_A_FILE, minlength=len(self._file_ids))

@@ -106,7 +106,7 @@ def share_of_hottest(tables: list[tuple[int, float]], exponent: float, count: fl
     rows, rates = np.array([table for table in tables if table[0] and table[1]], float).reshape(-1, 2).T
     totals = np.array([_zipf_total(int(row_count), exponent) for row_count in rows])
     low, high, kept = -1e3, 1e3, 0 * rows
-    for _ in range(60):  # For the log of the chance of the last row that is kept.
+    for _ in range(60):  # This bisects for the logarithm of the probability of the last row that is kept.
         middle = (low + high) / 2
         kept = np.minimum(rows, np.exp(np.minimum(50, (np.log(rates / totals) - middle) / max(exponent, 1e-3))))
         low, high = (middle, high) if kept.sum() > count else (low, middle)

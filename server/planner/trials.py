@@ -137,7 +137,7 @@ def _seconds(work: Callable[[], object], limit: float = _TRIAL_SECONDS) -> float
 
 
 def _disk(bundle: Bundle, store: RowStore) -> tuple[float, float]:
-    """CPU seconds a read, and the reads a second of all disks together, through the server's own reader."""
+    """CPU seconds a read, and the reads a second of all disks together, through the server's reader."""
     largest: dict[int, tuple[TableSpec, ShardSpec]] = {}
     shards = [(table, shard) for table in bundle.manifest.tables for shard in table.held_shards() if shard.rows]
     for table, shard in sorted(shards, key=lambda pair: pair[0].shard_bytes(pair[1])):

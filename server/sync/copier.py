@@ -33,8 +33,9 @@ from .source import Entry, Source
 
 log = logging.getLogger(__name__)
 
-_WORK = ".sync"  # In a model's folder: the lock, the pins, and copies under way.
-_MARK = ".synced"  # In each version that was copied. No other is ever replaced or removed.
+_WORK = ".sync"  # This subfolder of a model's folder holds the lock, the pins and the copies under way.
+# This file marks each version that sync has copied. A version without it is never replaced or removed.
+_MARK = ".synced"
 _STAGED = "staged-"
 _RETRY_SECONDS = 3600
 
@@ -43,12 +44,12 @@ Content = Geometry | FileSpec
 
 @dataclass(frozen=True)
 class Wanted:
-    models: Sequence[str] = ()  # Of a folder of models. None are all.
+    models: Sequence[str] = ()  # These are the models to copy from a folder of models. If empty, all are copied.
     pins: Mapping[str, int] = field(default_factory=dict)
     keep: int = 2
-    shards: int = 0  # 0 is the whole model.
-    shard: int | None = None  # None is a front.
-    startup: bool = False  # Only the version to serve.
+    shards: int = 0  # With 0, this host gets the whole model.
+    shard: int | None = None  # With None, this host is a front.
+    startup: bool = False  # If True, only the version to serve is copied.
 
     def contents(self, manifest: Manifest) -> dict[str, Content]:
         """The files that this host needs."""
@@ -58,7 +59,7 @@ class Wanted:
 
 
 class _Pins(Document):
-    """While pods move to a new pin, the others still ask for the one before."""
+    """The pinned version and the one before it, which some pods still ask for while others move to the new pin."""
 
     pinned: int | None = None
     before: int | None = None
@@ -79,7 +80,7 @@ class Sync:
         self._models: dict[str, _Model] = {}
 
     def run(self) -> list[str]:
-        """One round. Returns what went wrong, a line each. One model's fault does not hold up the others."""
+        """Runs one round, and returns a line for each fault. One model's fault does not hold up the others."""
         try:
             names = self._model_names()
         except InvalidArgumentError:
@@ -108,14 +109,14 @@ class Sync:
         return bool(folders) and pinned and all(name in present for name in self._wanted.models)
 
     def _model_names(self) -> list[str]:
-        """A source that is one model has the name ''."""
+        """Lists the source's models. A source that is a single model has the name ''."""
         source = self._source
         if self._wanted.models:
             return list(dict.fromkeys(self._wanted.models))
         entries = source.list()
         if MANIFEST_NAME in entries:
             raise InvalidArgumentError(f"{source.name_of()} is one version. Give the folder above it, and --pin.")
-        # A numbered folder that has versions of its own is a model named by a number.
+        # A numbered folder that contains versions is not a version, but a model whose name is a number.
         if not all(map(source.versions, source.versions().values())):
             return [""]
         names = [name for name in sorted(entries) if is_model_name(name) and name != "lost+found"]
@@ -130,7 +131,7 @@ class Sync:
             if len(names) == 1 and name in ("", names[0] or self._destination.name):
                 name = names[0]
             if name not in names:
-                known = listed(own or self._destination.name for own in names)
+                known = listed(each or self._destination.name for each in names)
                 raise InvalidArgumentError(
                     f"--pin takes MODEL=VERSION, and there is no model {quoted(name)}. There are {known}."
                 )
@@ -174,8 +175,10 @@ class _Model:
             self._save(pins, path)
 
         newest: list[int] = []
-        # A restart does not wait for a download, while updates wait for it.
-        has_one = startup and any(_manifest_in(version_folder(self.folder, own)) for own in had if own in offered)
+        # A restart that already has a version does not wait for a download, because updates wait for the restart.
+        has_one = startup and any(
+            _manifest_in(version_folder(self.folder, version)) for version in had if version in offered
+        )
         for version, remote in offered.items():
             if len(newest) < ((0 if pinned or has_one else 1) if startup else self._wanted.keep):
                 newest += [version] if self._try(version, remote, faults) else []
@@ -218,7 +221,7 @@ class _Model:
             return
         if target.exists() and not (target / _MARK).exists():
             raise BundleError(f"{target} differs from {shown}, and `coldrow sync` did not make it. Move it away.")
-        # Other hosts' files too, so that all hosts take the same versions for complete.
+        # Other hosts' files are checked too, so that all hosts agree on which versions are complete.
         for file, content in _contents(manifest).items():
             if file not in entries or entries[file].size_bytes not in (None, _bytes(content)):
                 raise _IncompleteError(f"{shown}/{file} is missing, or does not have its {_bytes(content)} bytes yet.")
@@ -247,7 +250,10 @@ class _Model:
         log.info("synced version", extra=self._fields(version, bytes=size, copied_bytes=copied, seconds=seconds))
 
     def _stage(self, version: int, remote: str, staging: Path, contents: dict[str, Content]) -> int:
-        """A file has a dot before its name until it is verified. Returns the bytes copied."""
+        """Copies files into `staging`, and returns the bytes copied.
+
+        A file's name starts with a dot until the file is verified.
+        """
         staging.mkdir(exist_ok=True)
         for path in staging.iterdir():
             if path.name.removeprefix(".") not in contents:
@@ -256,7 +262,7 @@ class _Model:
         lacking = {
             file: content
             for file, content in contents.items()
-            if not ((staging / file).exists() or _link(known.get(_identity(content)), staging / file, content))
+            if not ((staging / file).exists() or _hard_link(known.get(_identity(content)), staging / file, content))
         }
         needed = sum(_bytes(content) - _size_of(staging / f".{file}") for file, content in lacking.items())
         if needed > (free := shutil.disk_usage(staging).free):
@@ -268,7 +274,7 @@ class _Model:
         copied = 0
         for file, content in lacking.items():
             partial = staging / f".{file}"
-            # What an earlier run left may be damaged, by a power cut for one, so that gets a second try.
+            # A partial file from an earlier run may be damaged, as by a power cut, so its copy gets a second try.
             for _ in range(2 if partial.exists() else 1):
                 copied += max(0, self._source.copy(f"{remote}/{file}", partial, _bytes(content)))
                 if _is_sound(partial, content, every_page=True):
@@ -287,7 +293,11 @@ class _Model:
         return files
 
     def _prune(self, newest: list[int], offered: dict[int, str], pinned: set[int | None]) -> None:
-        """A newer version that has left the source was withdrawn. An older one may have merely expired there."""
+        """Removes the versions that this host no longer needs.
+
+        A version that has left the source counts as withdrawn if it is newer than those left there. An older one may
+        merely have expired.
+        """
         local = version_folders(self.folder)
         standing = [v for v in reversed(local) if v in newest or v < newest[0]][: self._wanted.keep]
         kept = {*standing, *newest, *pinned, *(v for v in offered if v > newest[0])}
@@ -300,7 +310,7 @@ class _Model:
                 shutil.rmtree(path)
 
     def _set_aside(self, version: Path) -> Path:
-        """With one rename, so that no server sees half of it."""
+        """Moves a version away with one rename, so that no server sees half of it."""
         return version.rename(self._work / f"old-{time.time_ns()}")
 
     def _save(self, pins: _Pins, path: Path) -> None:
@@ -349,8 +359,12 @@ def _manifest_in(folder: Path) -> Manifest | None:
         return None
 
 
-def _link(original: Path | None, target: Path, content: Content) -> bool:
-    """Its pages were verified when it came. Reading them again would make a small delta cost as much as the model."""
+def _hard_link(original: Path | None, target: Path, content: Content) -> bool:
+    """Reuses a file that this host already has.
+
+    Its pages were verified when it was copied, and reading them again would make a small delta cost as much as the
+    model.
+    """
     if not (original and _is_sound(original, content, every_page=False)):
         return False
     try:
@@ -364,7 +378,8 @@ def _link(original: Path | None, target: Path, content: Content) -> bool:
 def _is_sound(path: Path, content: Content, every_page: bool) -> bool:
     if isinstance(content, FileSpec):
         checksum = 0
-        with path.open("rb") as file:  # In pieces: an index may be larger than this process's memory.
+        # The file is read in pieces, as an index may be larger than this process's memory.
+        with path.open("rb") as file:
             while piece := file.read(1 << 20):
                 checksum = _native.crc32c(np.frombuffer(piece, np.uint8), checksum)
         return (_size_of(path), checksum) == _identity(content)

@@ -24,8 +24,8 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 
 class Entry(NamedTuple):
-    size_bytes: int | None  # A web server's index does not tell.
-    stamp: str  # Changes when the file does.
+    size_bytes: int | None  # This is None for a web server's index, which lists no sizes.
+    stamp: str  # The stamp changes when the file does.
 
 
 class Source:
@@ -54,7 +54,7 @@ class Source:
         return f"{self._shown}/{path}".rstrip("/")
 
     def list(self, path: str = "") -> dict[str, Entry]:
-        """Empty for what is not there, or is no folder."""
+        """Lists a folder. The result is empty if the path is missing or is no folder."""
         folder = f"{self._root}/{path}".rstrip("/")
         with self._reading(path):
             try:
@@ -62,13 +62,13 @@ class Source:
             except (FileNotFoundError, NotADirectoryError):
                 return {}
         return {
-            own.rpartition("/")[2]: Entry(info["size"], str([info.get(key) for key in _STAMPS]))
+            entry_path.rpartition("/")[2]: Entry(info["size"], str([info.get(key) for key in _STAMPS]))
             for info in found
-            if (own := info["name"].rstrip("/")) != folder
+            if (entry_path := info["name"].rstrip("/")) != folder
         }
 
     def versions(self, path: str = "") -> dict[int, str]:
-        """The path of each, newest first, whether complete or not."""
+        """Returns the path of each version, newest first, whether it is complete or not."""
         names = numbered(self.list(path), self.name_of(path))
         return {version: f"{path}/{names[version]}".lstrip("/") for version in reversed(names)}
 
@@ -126,11 +126,11 @@ class Source:
     def _reading(self, path: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Each store's library has errors of its own.
+        except Exception as error:  # Each store's library raises different errors.
             cause = _public(getattr(error, "strerror", None) or str(error) or type(error).__name__)
             raise UnavailableError(f"{self.name_of(path)} cannot be read: {cause.rstrip('.')}.") from None
 
 
 def _public(text: str) -> str:
-    """Without the user and password of a URL."""
+    """Returns the text without the user and password of any URL in it."""
     return re.sub(r"://[^/\s]*@", "://", text)

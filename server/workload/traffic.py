@@ -31,11 +31,11 @@ class Traffic:
     """Describes the requests to make: their size, and where their ids come from."""
 
     batch: int = 1  # Samples a request.
-    zipf: float = 1.05  # 0 is uniform.
+    zipf: float = 1.05  # An exponent of 0 gives uniform ids.
     # Mean ids a bag, by feature, with "" for all others. The default is that of the model's example batch.
     bag_lengths: Mapping[str, float] = field(default_factory=dict)
     shared: tuple[str, ...] = ()  # Features and dense inputs that are sent once a request.
-    trace: Path | None = None  # Features that it lacks are drawn.
+    trace: Path | None = None  # Ids are drawn for the features that the trace lacks.
     trace_format: str = "auto"
     trace_columns: str = ""
     seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))

@@ -26,7 +26,7 @@ ROWS_IN_A_PAGE = 4092 // (4 + 64)
 def bundle(tmp_path):
     """Two tables on SSD and one in DRAM, all of one shape."""
     storages = {"a": "ssd", "b": "ssd", "dram": "cpu"}
-    tables = [coldrow.Table(name, weights(600, 64, len(name)), storage=own) for name, own in storages.items()]
+    tables = [coldrow.Table(name, weights(600, 64, len(name)), storage=storage) for name, storage in storages.items()]
     return coldrow.export_tables(tmp_path / "model", tables)
 
 

@@ -37,17 +37,17 @@ def test_two_ranks_keep_a_server_level_with_them(tmp_path):
 def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
     configs = [EmbeddingConfig(name=n, num_embeddings=20, embedding_dim=DIM, feature_names=["seen"]) for n in "ab"]
     model = EmbeddingCollection(configs).eval()  # As for fine-tuning with frozen statistics.
-    weights = {name: own.weight for name, own in model.embeddings.items()}
-    coldrow.export_tables(tmp_path / "models/m", [coldrow.Table(name, own) for name, own in weights.items()])
+    weights = {name: table.weight for name, table in model.embeddings.items()}
+    coldrow.export_tables(tmp_path / "models/m", [coldrow.Table(name, weight) for name, weight in weights.items()])
     with serve(tmp_path) as server, connect(server) as client:
         with coldrow.Streamer(server.target).follow(model) as streamer:
             rows = model(reference.kjt({"seen": (np.array([3, 3, 7]), np.array([3]))}))
-            sum(own.values().square().sum() for own in rows.values()).backward()
+            sum(jagged.values().square().sum() for jagged in rows.values()).backward()
             torch.optim.SGD(model.parameters(), 0.3).step()
             reference.run(model, reference.kjt({"seen": (np.array([9]), np.array([1]))}))
             streamer.step()
-        for name, own in weights.items():
-            Mirror(range(20), own.detach().numpy()).assert_served(client, name, range(20))
+        for name, weight in weights.items():
+            Mirror(range(20), weight.detach().numpy()).assert_served(client, name, range(20))
         assert client.metrics().total("update_upserts_total") == 4
 
 
@@ -121,9 +121,9 @@ def test_it_outlasts_a_small_batch_limit_and_a_version_of_another_row_type(tmp_p
             eventually(lambda: client.metadata().version == 2)
             with pytest.raises(coldrow.InvalidArgumentError, match="both given a row and deleted"):
                 streamer.send({"item": (ids, rows)}, deletes={"item": ids[:1]})
-            for own in (slice(0, 5), slice(5, 10)):
-                rows[own] += 1
-                streamer.send({"item": (ids[own], rows[own])}, deletes={"item": ids[-3:]})
+            for half in (slice(0, 5), slice(5, 10)):
+                rows[half] += 1
+                streamer.send({"item": (ids[half], rows[half])}, deletes={"item": ids[-3:]})
                 streamer.flush()
         Mirror(ids[:-3], rows[:-3]).assert_served(client, "item", ids)
 

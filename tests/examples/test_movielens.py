@@ -1,4 +1,4 @@
-"""The MovieLens example, on made-up ratings in the real files' layouts."""
+"""The MovieLens example, on made-up ratings in the real files' formats."""
 
 import re
 import shutil
@@ -29,28 +29,28 @@ def write(folder, files, encoding="latin-1", newline="\n"):
 
 
 def grouplens():
-    flags = {item: "|".join(str(int(genre in own)) for genre in range(19)) for item, own in GENRES_OF.items()}
+    flags = {item: "|".join(str(int(genre in genres)) for genre in range(19)) for item, genres in GENRES_OF.items()}
     return {
         "u.data": ["\t".join(map(str, rating)) for rating in RATINGS],
-        "u.item": [f"{item}|Misérables, Les; {item}|01-Jan-1995||link|{own}" for item, own in flags.items()],
+        "u.item": [f"{item}|Misérables, Les; {item}|01-Jan-1995||link|{line}" for item, line in flags.items()],
     }
 
 
 def recbole():
-    names = {item: " ".join(list(GENRES)[genre].title() for genre in own) for item, own in GENRES_OF.items()}
+    names = {item: " ".join(list(GENRES)[genre].title() for genre in genres) for item, genres in GENRES_OF.items()}
     return {
         "ml-100k.inter": ["user_id:token\titem_id:token\trating:float\ttimestamp:float", *grouplens()["u.data"]],
         "ml-100k.item": [
             "item_id:token\tmovie_title:token_seq\trelease_year:token\tclass:token_seq",
-            *(f"{item}\tMisérables, Les\t1995\t{own}" for item, own in names.items()),
+            *(f"{item}\tMisérables, Les\t1995\t{line}" for item, line in names.items()),
         ],
     }
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("latin-1", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])
-@pytest.mark.parametrize("layout", [grouplens, recbole])
-def test_both_layouts_as_a_folder_or_a_zip(tmp_path, layout, encoding, newline):
-    folder = write(tmp_path / "download" / "ml-100k", layout(), encoding, newline)
+@pytest.mark.parametrize("files_of", [grouplens, recbole])
+def test_both_formats_as_a_folder_or_a_zip(tmp_path, files_of, encoding, newline):
+    folder = write(tmp_path / "download" / "ml-100k", files_of(), encoding, newline)
     archive = Path(shutil.make_archive(tmp_path / "ml-100k", "zip", folder.parent))
     for path in (folder, folder.parent, archive):
         assert read_movielens(path) == (RATINGS, GENRES_OF)

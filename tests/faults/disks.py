@@ -290,7 +290,7 @@ def really_full(rig, disk, restart):
 
 def run_on_a_real_disk(folder, seed):
     """The state folder has a disk of its own."""
-    with Disk(folder / "own", 256 << 20) as disk, Rig(folder, seed, state=disk.path / "state") as rig:
+    with Disk(folder / "state-disk", 256 << 20) as disk, Rig(folder, seed, state=disk.path / "state") as rig:
         rounds = (0, 30, 300, 10, 100, 1000)
         for index, updates in enumerate(rounds):
             for _ in range(updates):

@@ -37,9 +37,9 @@ class Exporter:
 
 def export(model, rows, number, sequence, shard_dirs):
     slots, tables = np.arange(rows), []
-    for name, layout in TABLES.items():
+    for name, options in TABLES.items():
         ids = ids_of(name, slots) if name == "keyed" else None
-        tables.append(coldrow.Table(name, rows_of(name, slots, -number), dtype="fp32", ids=ids, **layout))
+        tables.append(coldrow.Table(name, rows_of(name, slots, -number), dtype="fp32", ids=ids, **options))
     coldrow.export_tables(model, tables, update_sequence=sequence, shard_dirs=shard_dirs)
 
 

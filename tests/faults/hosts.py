@@ -20,10 +20,10 @@ LOSSES = ("writer", "server", "disk")
 def crash(caller, deployment, place, loss):
     """The shard's other replica stands in, so no lookup may fail."""
     server = deployment.servers[place]
-    with connect(server, retries=0) as own, caller.busy(caller.look, allowed=()):
+    with connect(server, retries=0) as client, caller.busy(caller.look, allowed=()):
 
         def compact():
-            own.compact(MODEL)
+            client.compact(MODEL)
 
         writer, goal = writer_of(server), caller.counts["update"] + 5
         with caller.busy(caller.update, compact, pause={caller.update: 0.005, compact: 0.5}):
@@ -34,7 +34,7 @@ def crash(caller, deployment, place, loss):
                 deployment.kill(place, with_disk=loss == "disk")
                 deployment.start(place, **SMALL).wait()
         patiently(caller.update)
-    # Replicas take turns, so each answers for all of its rows.
+    # The front alternates between the replicas, so each of them answers for all of its rows.
     for _ in range(4):
         caller.look_at_all()
 

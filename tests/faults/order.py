@@ -20,23 +20,23 @@ def assert_durable(rig, action):
     unsynced, syncs = set(), 0  # Pairs of what to sync, and for whose sake.
     for line in rig.shim.trace.read_text().splitlines():
         verb, path, other = line.split("\t")
-        own = Path(path)
+        file = Path(path)
         if _PASSING.search(path):
             continue
         if verb == "WRITE":
-            if own.parent == rig.live / "log" and own.suffix == ".log":
+            if file.parent == rig.live / "log" and file.suffix == ".log":
                 _assert_none(unsynced, rig.live / "bases", "the log was written")
-            unsynced.add((own, own))
+            unsynced.add((file, file))
         elif verb == "NAME":
-            unsynced.add((own.parent, own))
+            unsynced.add((file.parent, file))
         elif verb == "SYNC":
-            unsynced, syncs = {pair for pair in unsynced if pair[0] != own}, syncs + 1
+            unsynced, syncs = {pair for pair in unsynced if pair[0] != file}, syncs + 1
         elif verb == "REMOVE":
-            unsynced = {pair for pair in unsynced if not pair[1].is_relative_to(own)}
+            unsynced = {pair for pair in unsynced if not pair[1].is_relative_to(file)}
         elif verb == "RENAME":
-            unsynced.discard((own.parent, own))
+            unsynced.discard((file.parent, file))
             if "/." not in other.removeprefix(str(rig.folder)):  # Hidden folders are drafts.
-                _assert_none(unsynced, own, f"it was renamed to {other}")
+                _assert_none(unsynced, file, f"it was renamed to {other}")
             unsynced = {tuple(Path(str(each).replace(path, other)) for each in pair) for pair in unsynced}
             if Path(other).parent == rig.model:
                 _assert_none(unsynced, rig.folder / "disk", "its version was published")
@@ -55,7 +55,9 @@ def check_order(rig):
         rig.exporter.run("export", rig.folder / "a/new/place/items", 10, 1, 0, [rig.folder / "a/new/disk"])
 
     def restore():
-        rig.exporter.run("restore", rig.snapshot(), rig.folder / "peer/models/items", rig.folder / "peer/own/state")
+        rig.exporter.run(
+            "restore", rig.snapshot(), rig.folder / "restored/models/items", rig.folder / "restored/nested/state"
+        )
 
     for action in (rig.update, rig.compact, rig.update, rig.evict, rig.snapshot, rig.snapshot, restore):
         assert_durable(rig, action)

@@ -115,7 +115,7 @@ class Rig(Caller):
 
     def swap(self):
         """To the newest version, or from that to the one before."""
-        self._evicted = {}  # They belong to a version, and need not outlive its turn.
+        self._evicted = {}  # Evictions belong to a version, and need not outlast it.
         serving, versions = self.serving(), versions_in(self.model)
         try:
             self.client.pin(MODEL, [version for version in versions if version != serving][-1])
@@ -131,7 +131,11 @@ class Rig(Caller):
         self.prune()
 
     def prune(self):
-        needed = {self.serving(), *versions_in(self.model)[-2:], *(own.version for own in self.client.snapshots())}
+        needed = {
+            self.serving(),
+            *versions_in(self.model)[-2:],
+            *(snapshot.version for snapshot in self.client.snapshots()),
+        }
         for version in set(versions_in(self.model)) - needed:
             for file in (self.model / str(version)).iterdir():
                 file.resolve().unlink()
@@ -169,15 +173,15 @@ class Rig(Caller):
             rows = table.narrow(0, 0, table.shape[0]).numpy()
             if table.ids is not None:
                 stored = dict(zip(np.asarray(table.ids).tolist(), rows, strict=True))
-                rows = np.array([stored.get(own, np.zeros(DIM)) for own in ids_of(name, slots).tolist()])
+                rows = np.array([stored.get(key, np.zeros(DIM)) for key in ids_of(name, slots).tolist()])
             self.history.check(name, slots, rows, snapshot.version, snapshot.update_sequence)
 
     def _leftovers(self):
-        with tempfile.TemporaryDirectory() as links:  # The writer has the log itself open.
+        with tempfile.TemporaryDirectory() as scratch:  # The writer has the log itself open.
             for file in (self.live / "log").iterdir():
-                Path(links, file.name).symlink_to(file)
+                Path(scratch, file.name).symlink_to(file)
             try:
-                with contextlib.closing(UpdateLog(Path(links), read_only=True)) as log:
+                with contextlib.closing(UpdateLog(Path(scratch), read_only=True)) as log:
                     recorded = {base.folder for base in log.state.bases}
             except coldrow.StorageError as error:
                 return [error]

@@ -30,7 +30,7 @@ def usage(rig):
     for process in rig.family():
         totals["descriptors"] += process.num_fds()
         totals["threads"] += process.num_threads()
-        totals["mappings"] += sum(own.path.startswith(ours) for own in process.memory_maps(grouped=False))
+        totals["mappings"] += sum(mapping.path.startswith(ours) for mapping in process.memory_maps(grouped=False))
     blocks = {}
     with contextlib.suppress(FileNotFoundError):
         for file in rig.state.rglob("*"):
@@ -52,8 +52,8 @@ def repeat_swaps(rig, times):
         rig.check_all()
 
     def held():
-        own = usage(rig)
-        return np.array([own["descriptors"], own["mappings"]])
+        used = usage(rig)
+        return np.array([used["descriptors"], used["mappings"]])
 
     swap(1)
     before = held()
@@ -101,9 +101,9 @@ def run(folder, seed):
         rig.check_all()
         figures = dict(rig.counts) | {"compactions": rig.client.metrics().total("update_compactions_total")}
 
-    quarters = {name: np.array_split([own[name] for own in samples], 4) for name in _SLACK}
-    medians = {name: [round(float(np.median(own))) for own in parts] for name, parts in quarters.items()}
-    peaks = {name: round(max(own[name] for own in samples)) for name in _SLACK}
+    quarters = {name: np.array_split([sample[name] for sample in samples], 4) for name in _SLACK}
+    medians = {name: [round(float(np.median(part))) for part in parts] for name, parts in quarters.items()}
+    peaks = {name: round(max(sample[name] for sample in samples)) for name in _SLACK}
     figures |= {name: f"medians by quarter {medians[name]}, peak {peaks[name]}" for name in _SLACK}
     assert peaks["memory MiB"] <= MEMORY_BYTES / 2**20, figures
     assert all(medians[name][3] <= medians[name][1] + slack for name, slack in _SLACK.items()), figures

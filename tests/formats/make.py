@@ -85,16 +85,16 @@ class Shop:
         return ids, rows
 
     def delete(self, name, place):
-        own = int(self.sparse[name][0][place])
-        del self.rows[name][own]
-        return [own]
+        key = int(self.sparse[name][0][place])
+        del self.rows[name][key]
+        return [key]
 
     def case(self, version):
         lookup = {}
         for table in self.tables:
             ids, *rest = self.sparse[table.name]
             zeros = np.zeros(table.weights.shape[1], np.float32)
-            rows = np.array([self.rows[table.name].get(own, zeros) for own in ids.tolist()])
+            rows = np.array([self.rows[table.name].get(key, zeros) for key in ids.tolist()])
             lookup[table.name] = torchrec_answer(dataclasses.replace(table, weights=rows), (np.arange(len(ids)), *rest))
         embedded = {name: torch.tensor(array) for name, array in lookup.items()}
         embedded["history"] = (embedded["history"], torch.tensor(self.sparse["history"][1]))
@@ -149,7 +149,7 @@ def export_remapped(path):
     pruned = reference.quantized(modules.set_pruning_data(Around(copy.deepcopy(pruned)), {"rare": 10})).collection
     pruned._emb_modules[0].set_index_remappings([torch.tensor(remapping, dtype=torch.int32)])
     narrow = reference.kjt({"rare": (sparse["rare"][0].astype(np.int32), sparse["rare"][1])})
-    managed_twins = [modules.quantize_managed(Around(own)).collection for own in (in_order, hashed)]
+    managed_twins = [modules.quantize_managed(Around(collection)).collection for collection in (in_order, hashed)]
     twin = Remapped([reference.quantized(placed), *managed_twins, lambda _: pruned(narrow)])
     predict = reference.run(twin, reference.kjt(sparse))
     return {"model": "remapped", "version": 1, "dense": None, "sparse": sparse, "predict": predict}

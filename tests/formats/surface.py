@@ -101,7 +101,7 @@ def protocols():
     # Only here: tritonclient, which other tests import, defines KServe's messages too.
     from coldrow.protos import coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2
 
-    # The links too, as servers of two releases meet in a rolling upgrade.
+    # The messages between servers count too, as servers of two releases meet in a rolling upgrade.
     for module in (coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2):
         file = module.DESCRIPTOR
         for method in (method for service in file.services_by_name.values() for method in service.methods):

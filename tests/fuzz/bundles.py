@@ -34,7 +34,7 @@ def sealed(content):
 
 
 def words_in(content):
-    return sorted({own[key] for own, key in mutate.places_in(content) if type(own[key]) is str})
+    return sorted({node[key] for node, key in mutate.places_in(content) if type(node[key]) is str})
 
 
 class Copy:
@@ -62,9 +62,9 @@ class Copy:
     def vouched(self, name, data):
         """The file, and a manifest that has its new size and checksum."""
         manifest = json.loads(self.files["manifest.json"])
-        for own, key in mutate.places_in(manifest):
-            if key == "crc32c" and own["file"] == name:
-                own.update(size_bytes=len(data), crc32c=crc32c(data))
+        for node, key in mutate.places_in(manifest):
+            if key == "crc32c" and node["file"] == name:
+                node.update(size_bytes=len(data), crc32c=crc32c(data))
         return {name: data, "manifest.json": sealed(manifest)}
 
     @contextlib.contextmanager
@@ -90,49 +90,51 @@ class Bundles:
 
 class Manifests(Bundles):
     def __call__(self, pick):
-        own = pick.choice(self.copies)
-        content = json.loads(own.files["manifest.json"])
+        bundle = pick.choice(self.copies)
+        content = json.loads(bundle.files["manifest.json"])
         for _ in mutate.times(pick):
-            mutate.document(pick, content, own.words)
+            mutate.document(pick, content, bundle.words)
         data = sealed(content)
-        with own.holding({"manifest.json": mutate.raw(pick, data) if pick.random() < 0.05 else data}):
-            own.serve(verify=pick.random() < 0.2)
+        with bundle.holding({"manifest.json": mutate.raw(pick, data) if pick.random() < 0.05 else data}):
+            bundle.serve(verify=pick.random() < 0.2)
 
 
 class Graphs(Bundles):
     def __init__(self, scratch):
         super().__init__(scratch)
-        self.graphs = [(own, json.loads(own.files["dense.json"])) for own in self.copies if "dense.json" in own.files]
+        self.graphs = [
+            (bundle, json.loads(bundle.files["dense.json"])) for bundle in self.copies if "dense.json" in bundle.files
+        ]
         self.words = sorted({*OPERATORS, "bfloat16", *(word for _, graph in self.graphs for word in words_in(graph))})
 
     def __call__(self, pick):
-        own, graph = pick.choice(self.graphs)
+        bundle, graph = pick.choice(self.graphs)
         graph = copy.deepcopy(graph)
         for _ in mutate.times(pick):
             mutate.document(pick, graph, self.words, SIZES_IN_A_GRAPH)
-        with own.holding(own.vouched("dense.json", sealed(graph))):
-            own.serve(verify=pick.random() < 0.1)
+        with bundle.holding(bundle.vouched("dense.json", sealed(graph))):
+            bundle.serve(verify=pick.random() < 0.1)
 
 
 class Files(Bundles):
     """Tables, indexes, layouts, deltas' ids and tensors. With a wrong checksum, an answer must still be right."""
 
     def __call__(self, pick):
-        own = pick.choice(self.copies)
-        name = pick.choice([name for name in own.files if not name.endswith(".json")])
-        data, is_sealed = own.files[name], pick.random() < 0.6
+        bundle = pick.choice(self.copies)
+        name = pick.choice([name for name in bundle.files if not name.endswith(".json")])
+        data, is_sealed = bundle.files[name], pick.random() < 0.6
         if not is_sealed:
             files = {name: mutate.raw(pick, data)}
         elif data.startswith(b"coldrow\0"):
             files = {name: _with_changed_page(pick, bytearray(data))}
         elif name.endswith(".safetensors") and b"dtype" in data and pick.random() < 0.7:
-            files = own.vouched(name, _with_changed_tensors(pick, data))
+            files = bundle.vouched(name, _with_changed_tensors(pick, data))
         else:
-            files = own.vouched(name, mutate.raw(pick, data))
-        with own.holding(files):
-            got = own.serve(verify=pick.random() < 0.2)
+            files = bundle.vouched(name, mutate.raw(pick, data))
+        with bundle.holding(files):
+            got = bundle.serve(verify=pick.random() < 0.2)
         for call in () if is_sealed else got:
-            assert all(np.array_equal(got[call][name], right) for name, right in own.right[call].items())
+            assert all(np.array_equal(got[call][name], right) for name, right in bundle.right[call].items())
 
 
 def _with_changed_page(pick, data):
@@ -156,7 +158,7 @@ def _with_changed_tensors(pick, data):
         spec["shape"] = [*pick.choice([[], [1]]), (last - first) // width]
     elif way < 0.7:
         spec["shape"], body = [0], body[:first] + body[last:]
-        for other in (own for name, own in header.items() if name != "__metadata__"):
+        for other in (entry for name, entry in header.items() if name != "__metadata__"):
             other["data_offsets"] = [at - (last - first) * (at >= last) for at in other["data_offsets"]]
     else:
         mutate.document(pick, header, words_in(header))

@@ -74,11 +74,11 @@ def listed(pick, items):
 def places_in(node):
     """Each container and key in a JSON value."""
     found, nodes = [], [node]
-    for own in nodes:
-        for key in own if type(own) is dict else range(len(own)):
-            found.append((own, key))
-            if type(own[key]) in (dict, list):
-                nodes.append(own[key])
+    for parent in nodes:
+        for key in parent if type(parent) is dict else range(len(parent)):
+            found.append((parent, key))
+            if type(parent[key]) in (dict, list):
+                nodes.append(parent[key])
     return found
 
 
@@ -107,27 +107,27 @@ def document(pick, content, words, edges=EDGES):
 
 def message(pick, root, words):
     """Changes one field, at any depth, whether it is set or not."""
-    own = root
+    part = root
     while True:
-        nested = [field for field, _ in own.ListFields() if field.message_type]
-        field = pick.choice(nested if nested and pick.random() < 0.75 else _fields_of(own.DESCRIPTOR))
-        value = getattr(own, field.name)
+        nested = [field for field, _ in part.ListFields() if field.message_type]
+        field = pick.choice(nested if nested and pick.random() < 0.75 else _fields_of(part.DESCRIPTOR))
+        value = getattr(part, field.name)
         if not field.message_type:
-            return _scalar_field(pick, own, field, words)
+            return _scalar_field(pick, part, field, words)
         if pick.random() < 0.04:
-            return own.ClearField(field.name)
+            return part.ClearField(field.name)
         if field.message_type.GetOptions().map_entry:
-            own = value[pick.choice(sorted(value)) if value and pick.random() < 0.8 else pick.choice(words)]
+            part = value[pick.choice(sorted(value)) if value and pick.random() < 0.8 else pick.choice(words)]
         elif not field.is_repeated:
-            own = value
+            part = value
         elif not value:
-            own = value.add()
+            part = value.add()
         elif (way := pick.random()) < 0.07:
             return value.pop(pick.randrange(len(value)))
         else:
-            own = pick.choice(value)
+            part = pick.choice(value)
             if way < 0.14:
-                return value.append(own)
+                return value.append(part)
 
 
 @functools.cache
@@ -135,10 +135,10 @@ def _fields_of(descriptor):
     return list(descriptor.fields)
 
 
-def _scalar_field(pick, own, field, words):
-    value = getattr(own, field.name)
+def _scalar_field(pick, part, field, words):
+    value = getattr(part, field.name)
     if not field.is_repeated:
-        return setattr(own, field.name, _scalar(pick, field, value, words))
+        return setattr(part, field.name, _scalar(pick, field, value, words))
     items, way = list(value), pick.random()
     if items and way < 0.25:
         listed(pick, items)

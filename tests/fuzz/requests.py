@@ -148,10 +148,10 @@ class Predictor(Requests):
         message = predictor_pb2.PredictionRequest()
         message.float_features.values = b"".join(array.tobytes() for array in dense.values())
         for field, parts in ((message.id_list_features, 2), (message.id_score_list_features, 3)):
-            own, width = [bags for bags in sparse.values() if len(bags) == parts], pick.choice(["i4", "i8"])
-            field.num_features = len(own)
-            field.values = b"".join(bags[0].astype(width).tobytes() for bags in own)
-            field.lengths, field.weights = (b"".join(a.tobytes() for b in own for a in b[n : n + 1]) for n in (1, 2))
+            chosen, width = [bags for bags in sparse.values() if len(bags) == parts], pick.choice(["i4", "i8"])
+            field.num_features = len(chosen)
+            field.values = b"".join(bags[0].astype(width).tobytes() for bags in chosen)
+            field.lengths, field.weights = (b"".join(a.tobytes() for b in chosen for a in b[n : n + 1]) for n in (1, 2))
         return message, predictor.METHODS["Predict"].handle, model.name
 
 
@@ -191,7 +191,7 @@ class Updates(Requests):
             assert Batch.from_bytes(1, data).to_bytes() == data
             for change in batch.changes:
                 table, ids = tables[change.table], [*change.ids.tolist(), *change.deleted_ids.tolist()]
-                assert table.virtual or all(0 <= own < table.rows for own in ids)
+                assert table.virtual or all(0 <= row < table.rows for row in ids)
                 values = decode(change.rows, change.dtype)
                 assert values.shape == (len(change.ids), table.dim) and np.isfinite(values).all()
 

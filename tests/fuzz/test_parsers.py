@@ -57,11 +57,11 @@ def test_the_engine_notices(target, report, monkeypatch):
 
 
 def test_a_layout_that_has_one_place_for_all_rows_stays_in_its_buffer(tmp_path):
-    own = Copy(tmp_path, "model", CASES["layout"])
-    layout = own.manifest["tables"][0]["shards"][0]["layout"]
+    copy = Copy(tmp_path, "model", CASES["layout"])
+    layout = copy.manifest["tables"][0]["shards"][0]["layout"]
     name, places_bytes = layout["index"]["file"], 4 * layout["rows"]
-    index = own.files[name][:-places_bytes] + bytes(places_bytes)
-    with own.holding(own.vouched(name, index)), coldrow.load(own.path, 0) as model:
+    index = copy.files[name][:-places_bytes] + bytes(places_bytes)
+    with copy.holding(copy.vouched(name, index)), coldrow.load(copy.path, 0) as model:
         rows = model.lookup({"user": (np.arange(1200), np.ones(1200, int))})["user"]
     assert len(np.unique(rows, axis=0)) == 1200 - layout["rows"] + 1
 
@@ -88,8 +88,8 @@ def test_shared_ids_that_the_dense_part_reads_count_for_each_sample():
     ],
 )
 def test_a_manifest_that_does_not_fit_its_bundle(tmp_path, change, fault):
-    own = Copy(tmp_path, "model", CASES["delta"])
-    manifest = json.loads(own.files["manifest.json"])
+    copy = Copy(tmp_path, "model", CASES["delta"])
+    manifest = json.loads(copy.files["manifest.json"])
     change(manifest)
-    with own.holding({"manifest.json": sealed(manifest)}), pytest.raises(coldrow.BundleError, match=fault):
-        own.serve()
+    with copy.holding({"manifest.json": sealed(manifest)}), pytest.raises(coldrow.BundleError, match=fault):
+        copy.serve()

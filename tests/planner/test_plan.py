@@ -43,7 +43,7 @@ def storages(plan):
 
 
 def item(plan, name):
-    return sum(own.bytes for own in plan.estimate.memory if own.name.startswith(name))
+    return sum(item.bytes for item in plan.estimate.memory if item.name.startswith(name))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def item(plan, name):
 def test_placement_keeps_to_the_budgets_and_to_what_is_fixed(options, expected):
     plan = coldrow.plan(CONFIGS, **options)
     assert list(storages(plan).values()) == expected.split()
-    assert sum(own.bytes for own in plan.estimate.memory) <= plan.memory
+    assert sum(item.bytes for item in plan.estimate.memory) <= plan.memory
     assert (plan.estimate.hbm_bytes or 0) <= 16 * GIB
     hit_rates = [point.hit_rate for point in plan.estimate.curve]
     assert hit_rates == sorted(hit_rates)
@@ -67,7 +67,7 @@ def test_placement_keeps_to_the_budgets_and_to_what_is_fixed(options, expected):
 
 def test_large_tables_are_cut_evenly_over_the_disks():
     plan = coldrow.plan(CONFIGS, "1GiB", disks=["100GB"] * 3, dtype={"small": "fp16"})
-    assert [(own.shards, own.dtype) for own in plan.tables.values()] == [(9, "int8"), (3, "int8"), (1, "fp16")]
+    assert [(choice.shards, choice.dtype) for choice in plan.tables.values()] == [(9, "int8"), (3, "int8"), (1, "fp16")]
     assert 2 * 68.68e9 < plan.estimate.disk_bytes < 2.02 * 68.68e9
 
 
@@ -162,7 +162,7 @@ def traced(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("traced"), np.random.default_rng(0)
     ids = random.permutation(50_000)[(50_000 * random.random(64_000) ** 6).astype(int)]
     coldrow.export_tables(folder / "<m>", [coldrow.Table("t", np.zeros((50_000, 64), np.float32))])
-    (folder / "trace.gz").write_bytes(gzip.compress("".join(f"{own:08x}\r\n" for own in ids).encode("utf-8-sig")))
+    (folder / "trace.gz").write_bytes(gzip.compress("".join(f"{row:08x}\r\n" for row in ids).encode("utf-8-sig")))
     return folder / "<m>", folder / "trace.gz", ids
 
 

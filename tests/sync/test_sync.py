@@ -124,10 +124,10 @@ def test_withdrawn_and_replaced_versions_follow_the_source_but_an_empty_source_r
 
 
 def test_versions_that_it_did_not_make_are_left_alone(source, copy):
-    own = [item_file(export_rows(copy, item=seed)) for seed in (8, 9)]
-    before = [file.read_bytes() for file in own]
+    local_files = [item_file(export_rows(copy, item=seed)) for seed in (8, 9)]
+    before = [file.read_bytes() for file in local_files]
     assert "did not make it" in sync(source, copy, keep=1, pins={"": 2})[0]
-    assert versions_in(copy) == [1, 2, 3] and [file.read_bytes() for file in own] == before
+    assert versions_in(copy) == [1, 2, 3] and [file.read_bytes() for file in local_files] == before
 
 
 @pytest.mark.parametrize(

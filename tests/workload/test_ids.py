@@ -6,7 +6,7 @@ from coldrow.workload.ids import IdSampler, fold_ids
 
 
 @pytest.mark.parametrize("exponent", [0, 0.5, 1, 1.05, 3])
-def test_ids_follow_the_distribution_of_their_own_table(exponent):
+def test_ids_follow_the_distribution_of_their_table(exponent):
     rows, draws = [1, 7, 1000], 200_000
     sampler, tables = IdSampler(rows, exponent), np.tile(np.arange(3), draws)
     ids = sampler.draw(tables, np.random.default_rng(0))
@@ -27,7 +27,7 @@ def test_scattering_is_a_permutation():
 
 
 @pytest.mark.parametrize("rows", [4_000_000, 5_000_000_000, 2**62 + 1])
-def test_hot_rows_are_spread_over_a_huge_table(rows):
+def test_hot_rows_are_scattered_over_a_huge_table(rows):
     sampler, tables = IdSampler([rows], 1.05), np.zeros(10_000, int)
     hot = sampler.scatter(tables, np.arange(len(tables)))
     assert np.histogram(hot, 10, (0, rows))[0].min() > 850

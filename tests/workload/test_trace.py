@@ -15,7 +15,6 @@ import pytest
 
 from coldrow.errors import InvalidArgumentError
 from coldrow.workload.traces import reader
-from coldrow.workload.traces import text as trace_text
 from coldrow.workload.traces.reader import BINARY_FORMATS, Trace
 from tests.support.servers import command
 
@@ -67,7 +66,7 @@ def test_any_mix_of_habits_gives_the_same_ids(saved, seed):
         lines = [*pick.choice([[], ["Clicks by user, week 12", ""], [f"sep={separator}"]]), header, *lines]
     text = pick.choice(["\n", "\r\n", "\r"]).join(lines) + pick.choice(["", "\n"])
     data = text.encode(pick.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
-    path = saved(pick.choice([bytes, gzip.compress, lzma.compress, lambda own: bz2.compress(own, 1)])(data))
+    path = saved(pick.choice([bytes, gzip.compress, lzma.compress, lambda raw: bz2.compress(raw, 1)])(data))
     assert read(path) == {"user": users, "item_id": items}
 
 
@@ -115,13 +114,13 @@ def test_any_mix_of_habits_gives_the_same_ids(saved, seed):
         ("1\t5\t\n2\t6\t\n", {"columns": "user=1,item_id=3"}, {"user": [[1], [2]], "item_id": [[], []]}),
         ("```csv\nuser,note\n1,a\0\n```\n", {}, {"user": [[1]]}),
         (
-            "0\t5\t68fd1e64\t00000010\n1\t\t\t12345678\n",  # Criteo's layout.
+            "0\t5\t68fd1e64\t00000010\n1\t\t\t12345678\n",  # This is Criteo's format.
             {"columns": "3-4"},
             {"user": [[0x68FD1E64], []], "item_id": [[0x10], [0x12345678]]},
         ),
     ],
 )
-def test_layouts(saved, text, options, expected):
+def test_text_formats(saved, text, options, expected):
     assert read(saved(text), **options) == expected
 
 
@@ -211,7 +210,7 @@ def test_parquet_with_a_name_twice_is_refused(tmp_path):
 
 
 def test_long_rows_make_short_blocks(saved, monkeypatch):
-    monkeypatch.setattr(trace_text, "_MAX_LINE", 1000)
+    monkeypatch.setattr("coldrow.workload.traces.text._MAX_LINE", 1000)
     path = saved("user\n" + "".join(f"{row} " * 100 + "\n" for row in range(1000, 1030)))
     assert {len(block["user"].lengths) for block in Trace(path, FEATURES).blocks()} == {3}
     assert read(path) == {"user": [[row] * 100 for row in range(1000, 1030)]}
@@ -227,7 +226,7 @@ def test_memory_does_not_follow_the_size_of_the_file(saved):
     assert peak < trace.path.stat().st_size / 5
 
 
-def test_avazus_layout(saved):
+def test_avazus_format(saved):
     pick, rows = random.Random(0), range(3000)
     columns = {
         "id": [10**19 + pick.getrandbits(62) for _ in rows],
@@ -237,17 +236,18 @@ def test_avazus_layout(saved):
         "device_ip": [0x28905E12, 0x07112233, *(pick.getrandbits(32) for _ in rows[2:])],
         "C20": [pick.choice([-1, 100084]) for _ in rows],
     }
-    texts = [[f"{n:08x}" if "_" in name else str(n) for n in own] for name, own in columns.items()]
+    texts = [[f"{n:08x}" if "_" in name else str(n) for n in numbers] for name, numbers in columns.items()]
     path = saved(gzip.compress("\n".join(map(",".join, [columns, *zip(*texts, strict=True)])).encode()))
-    assert read(path, list(columns), 500) == {name: [[n % 2**64] for n in own] for name, own in columns.items()}
+    assert read(path, list(columns), 500) == {name: [[n % 2**64] for n in numbers] for name, numbers in columns.items()}
 
 
-def test_criteos_layout(saved):
+def test_criteos_format(saved):
     pick, names = random.Random(0), [f"cat_{n}" for n in range(26)]
     bags = [[[pick.getrandbits(32)] * (pick.random() < 0.7) for _ in names] for _ in range(1500)]
     counts = [[pick.choice(["", "-1", "0", "1382"]) for _ in range(13)] for _ in bags]
     cells = [
-        ["0", *own, *("".join(map("{:08x}".format, b)) for b in row)] for own, row in zip(counts, bags, strict=True)
+        ["0", *counted, *("".join(map("{:08x}".format, b)) for b in row)]
+        for counted, row in zip(counts, bags, strict=True)
     ]
     found = read(saved("".join("\t".join(row) + "\n" for row in cells)), names, 400, columns="15-40")
     assert found == {name: [row[at] for row in bags] for at, name in enumerate(names)}
@@ -271,7 +271,8 @@ def test_the_command_shows_what_was_understood(saved):
     shown = json.loads(command("trace", path, *flags, "--json").stdout)
     assert shown["samples"] == 2
     assert {
-        name: [own[key] for key in ("column", "base", "ids", "first_ids")] for name, own in shown["features"].items()
+        name: [feature[key] for key in ("column", "base", "ids", "first_ids")]
+        for name, feature in shown["features"].items()
     } == {
         "id": ["ID", 10, 2, [2**64 - 2, 7]],
         "site": ["site", 16, 1, [0x9C1E77AB]],

@@ -18,7 +18,7 @@ _GAPS = pa.array([*_NOTHING, None])
 _INTEGER = re.compile(r"[+-]?[0-9]{1,40}|0x[0-9a-f]+")
 _HEX = re.compile(r"[0-9a-f]+")
 _HASH = re.compile(r"[0-9a-f]{8,16}")
-# As pandas writes a column that has gaps, and as numpy.savetxt writes any.
+# This matches a whole number written as a float, as by numpy.savetxt, or by pandas in a column that has gaps.
 _WHOLE_FLOAT = re.compile(r"[+-]?([0-9]{1,40}\.00?|[0-9](\.[0-9]+)?e\+[0-9]{1,2})")
 _FLOAT = re.compile(r"[+-]?[0-9]*(\.[0-9]*)?(e[+-]?[0-9]+)?")
 _ONE_NUMBER = re.compile(r"-?[1-9][0-9]{0,2}([,'\s][0-9]{3})+|-?[0-9]+,00?|[0-9],[0-9]+e\+?[0-9]{1,2}")
@@ -49,7 +49,10 @@ def words_in(column: pa.Array, feature: str, where: Place, may_be_grouped: bool)
 
 
 def hashes_in(words: list[str]) -> list[str]:
-    """Hashes without 0x are known by their fixed width. A word that is no number has no say, and is refused later."""
+    """Returns the words that are hashes without 0x, which their fixed width gives away.
+
+    A word that is no number is ignored here, and refused later.
+    """
     numbers = list(filter(_HEX.fullmatch, words))
     return numbers if len(set(map(len, numbers))) == 1 and 8 <= len(numbers[0]) <= 16 else []
 
@@ -85,7 +88,7 @@ def _values(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 
 def _plain_ids(words: pa.Array, base: int) -> np.ndarray | None:
-    """None unless each word is one integer as programs write them."""
+    """Converts the words in bulk, or returns None unless each is one integer as programs write them."""
     words = pc.binary_replace_slice(words, 0, 0, "0x") if base == 16 else words
     for kind in (pa.uint64(), pa.int64()):
         with contextlib.suppress(pa.ArrowInvalid):
@@ -114,7 +117,7 @@ def _stored_ids(values: pa.Array, rows: np.ndarray, where: Place) -> np.ndarray:
     if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or pa.types.is_null(values.type)):
         raise InvalidArgumentError(f"{where(0)} holds {values.type}, not ids. Choose others with --trace-columns.")
     ids = values.to_numpy(zero_copy_only=False)
-    if ids.dtype.kind == "f":  # As pandas saves integers that have gaps.
+    if ids.dtype.kind == "f":  # Pandas saves integers as floats in a column that has gaps.
         inexact = (ids != np.floor(ids)) | (np.abs(ids) >= 2.0 ** (np.finfo(ids.dtype).nmant + 1))
         if inexact.any():
             raise InvalidArgumentError(

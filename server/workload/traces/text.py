@@ -21,7 +21,8 @@ _MAX_LINE = 1 << 24
 _BLANK = ' \t\n,;|"`\ufeff\x1a\xa0'
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _LIBSVM = re.compile(r"([-+.,0-9]++)((?:\s++(?:qid|[0-9]++):[-+.0-9eE]++)*+)\s*+(?:#.*)?")
-_CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # A spreadsheet's, as in #DIV/0!, which starts no comment.
+# This matches a spreadsheet's error value, such as #DIV/0!, whose # starts no comment.
+_CELL_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _UNITS = re.compile(r'(?:[\s,;|"%$€£-]|[(\[][^\W\d][^\d()\[\]]{0,20}[)\]])+')  # A row such as ",,$,(ms)".
 Line = tuple[int, str]
 
@@ -37,7 +38,11 @@ def text_of(file: Any) -> io.TextIOWrapper:
 
 
 class TextColumns:
-    """`separator` is also "libsvm", or empty when a line is one cell. `spare` is a column that is no feature's."""
+    """The columns of a text trace.
+
+    `separator` is the text between cells, or "libsvm", or empty when a line is one cell. `spare` is a column that
+    belongs to no feature.
+    """
 
     unit = "line"
 
@@ -65,7 +70,10 @@ class TextColumns:
             yield [table[names[column]].combine_chunks() for column in columns], [number for number, _ in block]
 
     def _named_header(self, lines: list[Line], names: Collection[str]) -> int:
-        """Where the rows start, below the line that has the most of `names` and no ids. 0 without such a line."""
+        """Finds the header, which is the line with the most of `names` and no ids.
+
+        Returns the index of the first row below it, or 0 if there is no such line.
+        """
         known, choices = {folded(name) for name in names}, []
         for (at, (_, text)), separator in itertools.product(enumerate(lines[:_MAX_TITLE_LINES]), (*_SEPARATORS, "")):
             cells, below = _split(text, separator), [_split(line, separator) for _, line in lines[at + 1 : at + 2]]
@@ -80,7 +88,10 @@ class TextColumns:
         return start + any(_UNITS.fullmatch(text) for _, text in lines[start : start + 1])
 
     def _unnamed_table(self, lines: list[Line], by_number: bool) -> int:
-        """Where the rows start. The separator is the one that cuts nearly all of them into as many cells."""
+        """Returns the index of the first row of a table whose header names no feature.
+
+        The separator is the one that cuts nearly all rows into the same number of cells.
+        """
         start = next((at for at, (_, text) in enumerate(lines) if self._is_data(text)), None)
         if start is None:
             raise InvalidArgumentError(
@@ -116,14 +127,20 @@ class TextColumns:
         return start
 
     def _is_data(self, text: str) -> bool:
-        """A title may hold a number too, so words set apart by spaces alone must be mostly ids."""
+        """Whether a line is a row.
+
+        A title may hold a number too, so words set apart by spaces alone must be mostly ids.
+        """
         cells = re.split(r"[\t,;|]|::", text)
         words = [holds_ids(word, self._hex) for word in text.split()] if len(cells) == 1 else []
         has_ids = 2 * sum(words) > len(words) or any(holds_ids(cell, self._hex) for cell in cells)
         return not text.startswith("# ") and (has_ids or bool(":" in text and _LIBSVM.fullmatch(text)))
 
     def _starts_with_header(self, rows: list[list[str]]) -> bool:
-        """Some names may be numbers, but none is a hash, and one is a word with only ids below it."""
+        """Whether the first row is a header.
+
+        Some of its names may be numbers, but none may be a hash, and one must be a word with only ids below it.
+        """
         for top, *below in zip(*rows, strict=False):
             is_word = top.strip()[:1].isalpha() and words_of(top) and not holds_ids(top, self._hex)
             if is_word and {holds_ids(cell, self._hex) for cell in below if words_of(cell)} == {True}:
@@ -139,7 +156,7 @@ class TextColumns:
                 yield number, text.strip("\n\ufeff")
 
     def _rows(self, lines: Iterator[Line], columns: list[int]) -> Iterator[Line]:
-        """Each row as one line of strict CSV, which is all that pyarrow takes. Most are that already."""
+        """Yields each row as one line of strict CSV, which is all that pyarrow takes. Most rows are that already."""
         separator, delimiter, width = self.separator, self._delimiter, self.width
         header = [name for name in self.header if name]
         pairs = itertools.pairwise(itertools.chain(lines, [(0, "")]))
@@ -168,7 +185,10 @@ class TextColumns:
             yield number, row + delimiter * (width - len(cells))
 
     def _goes_on(self, text: str, following: str) -> bool:
-        """A quote that opens a cell is a stray one if this line and the next are both whole rows."""
+        """Whether a quoted cell continues on the next line.
+
+        An opening quote is a stray one if this line and the next are both whole rows.
+        """
         cells, below = _split(text, self.separator), _split(following, self.separator)
         is_above_row = not following or (len(below) == self.width and self._is_data(following))
         return any(cell.lstrip().startswith('"') for cell in cells) and not (len(cells) == self.width and is_above_row)
@@ -183,7 +203,7 @@ class TextColumns:
 
 
 def _take(lines: Iterator[Line], most: int) -> list[Line]:
-    """Fewer if they are long, since a small compressed file can hold gigabytes of text."""
+    """Takes up to `most` lines, or fewer long ones, since a small compressed file can hold gigabytes of text."""
     taken, length = [], 0
     for line in itertools.islice(lines, most):
         taken.append(line)
@@ -193,7 +213,7 @@ def _take(lines: Iterator[Line], most: int) -> list[Line]:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Quotes count only around a whole cell."""
+    """Splits a line into cells. Quotes count only around a whole cell."""
     if separator == "libsvm":
         row = _LIBSVM.fullmatch(text)
         return [row[1], " ".join(re.findall(r"\s([0-9]+):", row[2]))] if row else [text, text]
