@@ -36,8 +36,10 @@ class Placement:
         for number, table in enumerate(self.tables.values()):
             stacks = [_delta_layers(bundle, table, store, owner)] if table.deltas else []
             stacks += [_live_layers(overlay, number, table, store)] if overlay else []
-            self.layers[table.name] = [tuple(own[band] for own in stacks) for band in range(len(table.band_spans()))]
-            self.counted[table.name] = [shard for own in stacks for layer in own for _, shard in layer.shards]
+            self.layers[table.name] = [
+                tuple(layers[band] for layers in stacks) for band in range(len(table.band_spans()))
+            ]
+            self.counted[table.name] = [shard for layers in stacks for layer in layers for _, shard in layer.shards]
             if stacks or table.virtual or any(shard.storage == "ssd" and shard.rows for shard in table.shards):
                 on_host = [s.file for s in table.shards if s.file in self._open and self.storage_of(s) != "cuda"]
                 self.counted[table.name] += [self._open[file] for file in on_host]

@@ -51,8 +51,8 @@ class Streams:
 
     def max_length(self, feature: str) -> int | None:
         """The longest bag that the feature's position weights allow."""
-        own = [derived for derived in self._derived if derived.source == self.index[feature]]
-        return min((len(d.position_weights) for d in own if d.position_weights is not None), default=None)
+        derived = [stream for stream in self._derived if stream.source == self.index[feature]]
+        return min((len(d.position_weights) for d in derived if d.position_weights is not None), default=None)
 
     def prepare(self, bags: _native.Bags, zeros_allowed: bool) -> int:
         """Adds the derived streams. It refuses ids out of range, or else counts them, and the kernels give zeros."""

@@ -89,7 +89,7 @@ class Uploads:
 
     def _by_connection(self, tickets: Sequence[Arriving], counts: np.ndarray) -> list[Upload]:
         known, by_port = self._ports, defaultdict(list)
-        self._ports = {own: (known[own] or _port_of(own.context)) if own in known else 0 for own in tickets}
+        self._ports = {call: (known[call] or _port_of(call.context)) if call in known else 0 for call in tickets}
         for ticket, port in self._ports.items():
             if port:
                 by_port[port].append(ticket)
@@ -99,14 +99,14 @@ class Uploads:
             arrived[port] += size_bytes
 
         sizes = {}
-        for port, own in by_port.items():
-            if any(known[ticket] for ticket in own):
+        for port, calls in by_port.items():
+            if any(known[ticket] for ticket in calls):
                 sizes[port] = max(0, self._sizes[port] + _rise(self._counts[-1], counts, port) - arrived[port])
             else:  # What is left of an earlier count has gone with its calls.
                 sizes[port] = min(_rise(self._counts[0], counts, port), self._unexplained)
         self._sizes = sizes
         self._counts.append(counts)
-        return [Upload(port, sizes[port], own) for port, own in by_port.items()]
+        return [Upload(port, sizes[port], calls) for port, calls in by_port.items()]
 
 
 def _rise(before: np.ndarray, after: np.ndarray, port: int) -> int:

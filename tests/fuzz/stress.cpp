@@ -121,11 +121,11 @@ class Round {
       std::vector<int64_t> ids, rows;
       std::vector<Bytes> records;
       for (const auto& [id, versions] : table.history) {
-        const auto own = versions.find(batch);
-        if (own == versions.end()) continue;
+        const auto version = versions.find(batch);
+        if (version == versions.end()) continue;
         ids.push_back(id);
-        rows.push_back(own->second == kDeleted ? kNoRow : records.size());
-        if (own->second != kDeleted) records.push_back(table.record(id, batch, false));
+        rows.push_back(version->second == kDeleted ? kNoRow : records.size());
+        if (version->second != kDeleted) records.push_back(table.record(id, batch, false));
       }
       const int64_t first_row = overlays_[table.number].file->append(records);
       for (int64_t& row : rows) row += row == kNoRow ? 0 : first_row;

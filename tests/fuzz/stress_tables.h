@@ -38,9 +38,10 @@ struct Table {
 
   // The batch that wrote the row, 0 for the shards, or kDeleted.
   int64_t version_of(size_t place, int64_t sequence) const {
-    const auto own = history.find(id_of(place));
-    if (own != history.end()) {
-      if (auto after = own->second.upper_bound(sequence); after != own->second.begin()) return (--after)->second;
+    const auto changes = history.find(id_of(place));
+    if (changes != history.end()) {
+      auto after = changes->second.upper_bound(sequence);
+      if (after != changes->second.begin()) return (--after)->second;
     }
     return place < rows ? 0 : kDeleted;
   }

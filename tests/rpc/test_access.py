@@ -77,8 +77,8 @@ def with_certificates(files):
 
 
 def connect(server, files, token=None, name=None, ca="ca"):
-    own = (files / f"{name}.pem", files / f"{name}.key") if name else ()
-    tls = coldrow.Tls(files / f"{ca}.pem", *own) if ca else False
+    identity = (files / f"{name}.pem", files / f"{name}.key") if name else ()
+    tls = coldrow.Tls(files / f"{ca}.pem", *identity) if ca else False
     return AdminClient(server.target, token=token, tls=tls, retries=0)
 
 
@@ -151,8 +151,8 @@ def test_the_command_line_sends_credentials(with_tokens, with_certificates, file
     assert "valid admin token" in command(*load, with_tokens.target).stderr
     assert command(*load, with_tokens.target, "--token-file", files / "admin").returncode == 0
     assert command(*load, with_tokens.target, COLDROW_TOKEN="admin-secret").returncode == 0
-    own = ["--tls-cert", files / "deployer.pem", "--tls-key", files / "deployer.key"]
-    assert command(*load, with_certificates.target, *own).returncode == 0
+    identity = ["--tls-cert", files / "deployer.pem", "--tls-key", files / "deployer.key"]
+    assert command(*load, with_certificates.target, *identity).returncode == 0
 
 
 def test_a_load_test_sends_credentials(with_tokens, files):

@@ -86,9 +86,9 @@ def test_waiting_requests_are_merged_up_to_the_limit_and_get_their_own_answers(s
     client, before = connect("picks"), metrics(server)
     ids = np.split(np.arange(30), [1, 6, 10, 20, 22])
     with gate.shut(server, *PLUG) as enqueue:
-        futures = [pick(enqueue, client, own, column) for column, own in enumerate(ids)]
-    for column, (own, future) in enumerate(zip(ids, futures, strict=True)):
-        assert_close(future.result()["default"], rows_of(1)[own, column, None])
+        futures = [pick(enqueue, client, row, column) for column, row in enumerate(ids)]
+    for column, (row, future) in enumerate(zip(ids, futures, strict=True)):
+        assert_close(future.result()["default"], rows_of(1)[row, column, None])
     gained = metrics(server).since(before)
     assert [gained.total(f"batch_requests_{part}", model="picks") for part in ("count", "sum")] == [2, 6]
 

@@ -48,7 +48,7 @@ def quantized(model, dtype="int8"):
     config = QuantConfig(
         activation=observer(dtype=torch.float32),
         weight=observer(dtype=TORCH_TYPES["int8" if by_table else dtype]),
-        per_table_weight_dtype={name: TORCH_TYPES[own] for name, own in by_table.items()},
+        per_table_weight_dtype={name: TORCH_TYPES[dtype] for name, dtype in by_table.items()},
     )
     twins = {
         EmbeddingBagCollection: quant.EmbeddingBagCollection,

@@ -52,10 +52,10 @@ class Relay:
         return self
 
     def __exit__(self, *_):
-        for own in self._sockets:
+        for connection in self._sockets:
             with contextlib.suppress(OSError):
-                own.shutdown(socket.SHUT_RDWR)
-            own.close()
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):

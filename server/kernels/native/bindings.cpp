@@ -222,13 +222,13 @@ void bind_storage(py::module_& module) {
           found = cache.hot_rows(key_ranges(shards));
         }
         py::list arrays;
-        for (RowCache::HotRows& own : found) {
-          Array<int64_t> rows(own.size());
-          Array<uint8_t> uses(own.size());
-          std::transform(own.begin(), own.end(), rows.mutable_data(), [](auto hot) { return hot.row; });
-          std::transform(own.begin(), own.end(), uses.mutable_data(), [](auto hot) { return hot.uses; });
+        for (RowCache::HotRows& of_file : found) {
+          Array<int64_t> rows(of_file.size());
+          Array<uint8_t> uses(of_file.size());
+          std::transform(of_file.begin(), of_file.end(), rows.mutable_data(), [](auto hot) { return hot.row; });
+          std::transform(of_file.begin(), of_file.end(), uses.mutable_data(), [](auto hot) { return hot.uses; });
           arrays.append(py::make_tuple(rows, uses));
-          RowCache::HotRows().swap(own);
+          RowCache::HotRows().swap(of_file);
         }
         return arrays;
       })

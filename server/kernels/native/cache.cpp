@@ -351,9 +351,9 @@ std::vector<RowCache::HotRows> RowCache::hot_rows(const std::vector<KeyRange>& f
   for (size_t file = 0; file < files.size(); ++file)
     found[file].reserve(std::min({files[file].rows, bucket_count_ * kWays, stats().rows}));
   scan(files, [&](size_t file, int64_t row, uint8_t& uses) { found[file].push_back({row, uses_of(uses)}); });
-  for (HotRows& own : found) {
-    std::sort(own.begin(), own.end(), [](HotRow a, HotRow b) { return a.row < b.row; });
-    own.erase(std::unique(own.begin(), own.end(), [](HotRow a, HotRow b) { return a.row == b.row; }), own.end());
+  for (HotRows& rows : found) {
+    std::sort(rows.begin(), rows.end(), [](HotRow a, HotRow b) { return a.row < b.row; });
+    rows.erase(std::unique(rows.begin(), rows.end(), [](HotRow a, HotRow b) { return a.row == b.row; }), rows.end());
   }
   return found;
 }

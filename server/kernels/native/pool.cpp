@@ -83,8 +83,8 @@ struct EightLanes {
   static Vector unpack(uint32_t codes) {
     const __m256i shifts = _mm256_setr_epi32(0, kBits, 2 * kBits, 3 * kBits, 4 * kBits, 5 * kBits,
                                              6 * kBits, 7 * kBits);
-    const __m256i spread = _mm256_srlv_epi32(_mm256_set1_epi32(codes), shifts);
-    return _mm256_cvtepi32_ps(_mm256_and_si256(spread, _mm256_set1_epi32((1 << kBits) - 1)));
+    const __m256i unpacked = _mm256_srlv_epi32(_mm256_set1_epi32(codes), shifts);
+    return _mm256_cvtepi32_ps(_mm256_and_si256(unpacked, _mm256_set1_epi32((1 << kBits) - 1)));
   }
 
   template <RowType kType>
@@ -135,15 +135,15 @@ struct SixteenLanes {
       return widen(_mm_loadu_si128((const __m128i*)(values + column)));
     if constexpr (kType == RowType::int4) {
       const __m128i pairs = _mm_loadu_si64(values + column / 2);
-      const __m128i spread = _mm_unpacklo_epi8(pairs, _mm_srli_epi16(pairs, 4));
-      return widen(_mm_and_si128(spread, _mm_set1_epi8(15)));
+      const __m128i unpacked = _mm_unpacklo_epi8(pairs, _mm_srli_epi16(pairs, 4));
+      return widen(_mm_and_si128(unpacked, _mm_set1_epi8(15)));
     }
     if constexpr (kType == RowType::int2) {
       const __m512i shifts =
           _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
       const __m512i codes = _mm512_set1_epi32(unaligned<uint32_t>(values + column / 4));
-      const __m512i spread = _mm512_srlv_epi32(codes, shifts);
-      return _mm512_cvtepi32_ps(_mm512_and_si512(spread, _mm512_set1_epi32(3)));
+      const __m512i unpacked = _mm512_srlv_epi32(codes, shifts);
+      return _mm512_cvtepi32_ps(_mm512_and_si512(unpacked, _mm512_set1_epi32(3)));
     }
   }
 };
@@ -180,8 +180,8 @@ struct FourLanes {
   template <int kBits>
   static Vector unpack(uint32_t codes) {
     const int32x4_t shifts = {0, -kBits, -2 * kBits, -3 * kBits};
-    const uint32x4_t spread = vshlq_u32(vdupq_n_u32(codes), shifts);
-    return vcvtq_f32_u32(vandq_u32(spread, vdupq_n_u32((1 << kBits) - 1)));
+    const uint32x4_t unpacked = vshlq_u32(vdupq_n_u32(codes), shifts);
+    return vcvtq_f32_u32(vandq_u32(unpacked, vdupq_n_u32((1 << kBits) - 1)));
   }
 
   template <RowType kType>

@@ -58,17 +58,17 @@ uint64_t locate_in(const Slot::Range& range, const int64_t* ids, size_t count, c
 void locate_row(const Ranges& ranges, uint64_t place, const uint8_t*& row, uint64_t& key) {
   const Slot::Range& range = range_of(ranges, place);
   const Shard& shard = *range.shard;
-  const uint64_t own = place - range.first;
-  row = own < shard.rows && shard.resident ? shard.resident + own * shard.row_bytes : nullptr;
-  key = own < shard.rows && !shard.resident ? shard.first_key + own : 0;
+  const uint64_t number = place - range.first;
+  row = number < shard.rows && shard.resident ? shard.resident + number * shard.row_bytes : nullptr;
+  key = number < shard.rows && !shard.resident ? shard.first_key + number : 0;
 }
 
 void locate_id(const Ranges& ranges, int64_t id, const uint8_t*& row, uint64_t& key) {
   const uint64_t hash = hash_of(id);
   const Shard& shard = *range_of(ranges, hash).shard;
   key = shard.cache ? RowCache::key_of(shard.first_key, hash) : 0;
-  const int64_t own = key ? kNoRow : shard.index->find(hash);
-  row = own == kNoRow ? nullptr : shard.resident + own * shard.record_bytes;
+  const int64_t number = key ? kNoRow : shard.index->find(hash);
+  row = number == kNoRow ? nullptr : shard.resident + number * shard.record_bytes;
   if (row && id_at(row + shard.row_bytes) != id) row = nullptr;
 }
 
