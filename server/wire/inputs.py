@@ -86,6 +86,31 @@ def split_features(batch: Any) -> dict[str, Any]:
         ) from None
 
 
+def bags_by_sample(batch: Any, shared: Collection[str] = ()) -> dict[str, tuple[np.ndarray, np.ndarray, Any]]:
+    """Returns `(values, lengths, weights or None)` for each feature of a KeyedJaggedTensor.
+
+    A variable-batch one stores each distinct bag once. Each sample then gets the bag that its inverse index names.
+    """
+    keys, indices = batch.inverse_indices_or_none() or ([], [])
+    inverse = dict(zip(keys, indices, strict=False))
+    features = {}
+    for name, feature in split_features(batch).items():
+        values = as_integers(feature.values(), f"The ids of feature {quoted(name)}")
+        lengths = as_integers(feature.lengths(), f"The lengths of feature {quoted(name)}")
+        if (weights := feature.weights_or_none()) is not None:
+            weights = as_weights(weights, f"The weights of feature {quoted(name)}")
+        if keys and name not in shared:
+            what = f"The inverse_indices of feature {quoted(name)}"
+            chosen = as_integers(inverse.get(name, [-1]), what)
+            if not ((chosen >= 0) & (chosen < len(lengths))).all() or (lengths < 0).any():
+                raise InvalidArgumentError(f"{what} must name one of its {len(lengths)} bag(s) for each sample.")
+            starts, lengths = (lengths.cumsum() - lengths)[chosen], lengths[chosen]
+            places = np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+            values, weights = values[places], None if weights is None else weights[places]
+        features[name] = (values, lengths, weights)
+    return features
+
+
 def _dense_arrays(dense: Any) -> dict[str, np.ndarray]:
     if dense is None:
         return {}
@@ -102,13 +127,8 @@ def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
     if sparse is None:
         return []
     if hasattr(sparse, "variable_stride_per_key"):
-        if shared or sparse.variable_stride_per_key():
-            if sparse.inverse_indices_or_none():
-                raise InvalidArgumentError(
-                    "A KeyedJaggedTensor with inverse_indices is not supported. Give each sample its own bags, "
-                    "and name the features that all samples have in common in `shared`."
-                )
-            return _groups_of_mapping(split_features(sparse), shared)
+        if shared or sparse.variable_stride_per_key() or sparse.inverse_indices_or_none():
+            return _groups_of_mapping(bags_by_sample(sparse, shared), shared)
         weights = sparse.weights_or_none()
         return [
             FeatureGroup(

@@ -14,7 +14,7 @@ from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from coldrow.runtime.check import Limits
 from coldrow.sizes import format_size, parse_size
-from coldrow.wire.inputs import as_integers, gather_inputs
+from coldrow.wire.inputs import as_integers
 from tests.support import reference
 from tests.support.bundles import singles, torchrec_answer, weights
 
@@ -47,6 +47,21 @@ def test_a_list_of_keyed_jagged_tensors(shop, model):
     sparse = reference.random_bags(np.random.default_rng(0), shop.limits, 2, weighted=["tags"])
     parts = [reference.kjt({name: bags for name, bags in sparse.items() if len(bags) == size}) for size in (2, 3)]
     assert_array_equal(model.predict(DENSE, parts)["default"], model.predict(DENSE, sparse)["default"])
+
+
+def test_a_variable_batch_gives_each_sample_the_bag_that_it_names(model):
+    def deduplicated(inverse_indices):
+        parts = torch.tensor([1, 999, 5, 0, 49]), torch.tensor([1, 1, 1, 0.5, -2]), torch.tensor([1, 2, 2, 0])
+        return KeyedJaggedTensor(
+            ["user", "tags"], *parts, stride_per_key_per_rank=[[2], [2]], inverse_indices=inverse_indices
+        )
+
+    answer = model.lookup(deduplicated((["tags", "user"], torch.tensor([[1, 0, 0], [1, 0, 1]]))))
+    user, tags = ([999, 5, 1, 999, 5], [2, 1, 2]), ([0, 49, 0, 49], [0, 2, 2], [0.5, -2, 0.5, -2])
+    np.testing.assert_equal(dict(answer), dict(model.lookup({"user": user, "tags": tags})))
+    for wrong in [(["user", "tags"], torch.tensor([[0], [2]])), (["user"], torch.tensor([[0]]))]:
+        with pytest.raises(coldrow.InvalidArgumentError, match="inverse_indices of feature 'tags' must name one of"):
+            model.lookup(deduplicated(wrong))
 
 
 @pytest.mark.parametrize("cpu_kernel", ["native", "fbgemm"])
@@ -209,18 +224,6 @@ def test_other_bad_requests(model, dense, sparse, keywords, message):
 def test_a_wrong_keyed_jagged_tensor_with_shared_features(model, keys, ids, message):
     with pytest.raises(coldrow.InvalidArgumentError, match=message):
         model.lookup(KeyedJaggedTensor(keys, torch.tensor(ids), lengths=torch.tensor([1, 1])), shared=["user"])
-
-
-def test_a_batch_that_was_deduplicated_for_training_is_refused():
-    sparse = KeyedJaggedTensor(
-        ["user"],
-        torch.tensor([1, 2]),
-        lengths=torch.tensor([1, 1]),
-        stride_per_key_per_rank=[[2]],
-        inverse_indices=(["user"], torch.tensor([[0, 1, 0]])),
-    )
-    with pytest.raises(coldrow.InvalidArgumentError, match="inverse_indices"):
-        gather_inputs(None, sparse, None)
 
 
 @pytest.mark.parametrize("limit", ["max_samples", "max_ids", "max_reply_bytes"])
