@@ -12,8 +12,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest
+from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest, TableSpec
+from ..errors import listed
 from ..graph.stored import InputKind
+from ..sizes import format_size
 from .capture.samples import Samples
 from .capture.trace import TracedDense
 from .distributed.process_group import ProcessGroup
@@ -68,6 +70,7 @@ def assemble(
 
         if not lineage.base:
             tables = [t.model_copy(update={"fixed": p.fixed}) for t, p in zip(tables, contents.plans, strict=True)]
+        _warn_of_leaving_ssd(staging, tables)
         tensors, (tables, hot_set) = contents.tensors, inherit_layouts(staging, tables)
         draft = staging.draft(
             tables=tables,
@@ -84,6 +87,20 @@ def assemble(
         for source in sharded_sources:
             source.fetch_asked_rows()
         return group.all_gather(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
+
+
+def _warn_of_leaving_ssd(staging: Staging, tables: list[TableSpec]) -> None:
+    """An export that forgets `storage` makes a version that may not fit in the servers' memory."""
+    if (previous := staging.previous()) is None:
+        return
+    settled = {t.name for t in tables if t.fixed or any(shard.storage == "ssd" for shard in t.shards)}
+    left = [t for t in previous.manifest.tables if t.name not in settled and any(s.storage == "ssd" for s in t.shards)]
+    if left:
+        log.warning(
+            f"Version {previous.version} serves the table(s) {listed(t.name for t in left)} "
+            f"({format_size(sum(t.size_bytes for t in left))}) from SSD, and this version does not. Servers will hold "
+            "them in memory, if the model still has them. To keep them on SSD, name them in storage= on every export."
+        )
 
 
 def _checked(

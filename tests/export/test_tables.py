@@ -50,6 +50,13 @@ def stored_rows(path):
     return rows
 
 
+def test_a_table_that_leaves_the_ssd_unasked_gets_a_warning(tmp_path, caplog):
+    coldrow.export(Scorer(), tmp_path, kjt(bags()), fused_params=on_ssd("user", "item"))
+    assert "from SSD" not in caplog.text
+    coldrow.export(Scorer(), tmp_path, kjt(bags()), storage={"item": "cpu"})
+    assert "Version 1 serves the table(s) 'user' (600 B) from SSD, and this version does not" in caplog.text
+
+
 def test_rows_have_the_bytes_of_torchrecs_quantizer(tmp_path):
     model = bag_collection(*(table(dtype, 40, 16) for dtype in TORCH_TYPES))
     limits, dtypes = dict.fromkeys(TORCH_TYPES, 40), {dtype: dtype for dtype in TORCH_TYPES}
