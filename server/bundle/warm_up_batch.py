@@ -5,7 +5,7 @@ it. It holds no id and no dense value of the user's example.
 """
 
 import json
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -37,6 +37,7 @@ class WarmUpBatch(Document):
     sizes: Annotated[list[Annotated[int, Field(ge=1, le=MOST_SAMPLES)]], Field(min_length=1, max_length=MOST_SAMPLES)]
     dense_value: Literal[0, 1]
     bags: dict[str, Bag]  # The keys are features. A feature that is not listed has empty bags.
+    free_size: ClassVar[int] = 2  # Each free size of the inputs, such as a padded length, has this value.
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self | None:
@@ -57,11 +58,14 @@ class WarmUpBatch(Document):
 
     def inputs(self, manifest: Manifest, samples: int) -> Inputs:
         dense = {
-            spec.name: np.broadcast_to(np.array(self.dense_value, spec.dtype), [samples, *spec.shape[1:]])
+            spec.name: np.broadcast_to(
+                np.array(self.dense_value, spec.dtype),
+                [size if size >= 0 else samples if size == -1 else self.free_size for size in spec.shape],
+            )
             for spec in (manifest.dense.inputs if manifest.dense else ())
         }
         sparse = {}
-        for feature in manifest.features:
+        for feature in (feature for feature in manifest.features if not feature.computed):
             bag = self.bags.get(feature.name, _EMPTY)
             ids = np.full(samples * bag.length, bag.id)
             weights = np.ones(len(ids), np.float32) if feature.weighted else None

@@ -1,18 +1,20 @@
 """Every export ends with the same steps: it writes the bundle, checks it and publishes it."""
 
+import dataclasses
 import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
-import torch
 
-from ..bundle.manifest import DenseSpec, EmbeddingSpec, FeatureSpec, Manifest, TableSpec
+from ..bundle.folder import Bundle
+from ..bundle.manifest import Argument, DenseSpec, EmbeddingSpec, FeatureSpec, Manifest, TableSpec
 from ..errors import listed
 from ..graph.stored import InputKind
 from ..sizes import format_size
@@ -39,6 +41,8 @@ class BundleContents:
     reference: Reference
     dense: TracedDense | None
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
+    arguments: list[Argument] = field(default_factory=list)
+    merge: bool | None = None
 
 
 def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
@@ -68,19 +72,21 @@ def assemble(
                 source.fetch_asked_rows()
             return group.all_gather(Path())[0]
 
-        if not lineage.base:
-            tables = [t.model_copy(update={"fixed": p.fixed}) for t, p in zip(tables, contents.plans, strict=True)]
+        tables = [
+            t.model_copy(update={"fixed": t.fixed if lineage.base else p.fixed, "has_dense_copy": p.has_dense_copy})
+            for t, p in zip(tables, contents.plans, strict=True)
+        ]
         _warn_of_leaving_ssd(staging, tables)
         tensors, (tables, hot_set) = contents.tensors, inherit_layouts(staging, tables)
         draft = staging.draft(
             tables=tables,
             hot_set=hot_set,
             update_sequence=lineage.update_sequence,
-            features=_features(contents),
-            embeddings=contents.embeddings,
             tensors=staging.add("tensors.safetensors", safetensors.numpy.save(tensors)) if tensors else None,
-            dense=_write_dense(staging, contents.dense, contents.example) if contents.dense else None,
+            **_wiring(staging, contents),
         )
+        if contents.dense and contents.dense.sizes.has_conditions:
+            draft, contents = _with_size_conditions(staging, draft, contents, contents.dense)
         check = BundleCheck(draft, contents.example, contents.dense.untraced_sizes if contents.dense else ())
         if sharded_sources:
             check.rehearse(contents.reference)
@@ -103,13 +109,23 @@ def _warn_of_leaving_ssd(staging: Staging, tables: list[TableSpec]) -> None:
         )
 
 
+def _with_size_conditions(
+    staging: Staging, draft: Bundle, contents: BundleContents, dense: TracedDense
+) -> tuple[Bundle, BundleContents]:
+    """Makes the graph refuse the sizes that its trace does not hold for. The draft answers for the doubtful ones."""
+    check = BundleCheck(draft, contents.example)
+    graph = dense.sizes.with_conditions(
+        dense.graph, contents.example, lambda batches: check.is_exact(contents.reference, batches, dense.is_half)
+    )
+    contents = dataclasses.replace(contents, dense=dataclasses.replace(dense, graph=graph))
+    manifest = draft.manifest.model_copy(update=_wiring(staging, contents))
+    return dataclasses.replace(draft, manifest=manifest), contents
+
+
 def _checked(
     staging: Staging, manifest: Manifest, contents: BundleContents, check: BundleCheck, lineage: Lineage
 ) -> Manifest:
-    weights = contents.dense.weights.values() if contents.dense else ()
-    check.compare(
-        contents.reference, any(w.dtype in (torch.float16, torch.bfloat16) for w in weights), lineage.base is not None
-    )
+    check.compare(contents.reference, bool(contents.dense and contents.dense.is_half), lineage.base is not None)
     if not (contents.dense and manifest.dense):
         return manifest
     dense, unpooled = manifest.dense, _unpooled(contents)
@@ -143,13 +159,26 @@ def _features(contents: BundleContents) -> list[FeatureSpec]:
     ]
 
 
-def _write_dense(staging: Staging, dense: TracedDense, example: Samples) -> DenseSpec:
+def _wiring(staging: Staging, contents: BundleContents) -> dict[str, Any]:
+    """Writes the dense part, and returns the manifest's fields that connect it with the tables."""
+    computed = contents.dense.computed if contents.dense else []
+    own = [FeatureSpec(name=e.feature, required=False, weighted=e.weighted, computed=True) for e in computed]
+    return {
+        "features": _features(contents) + own,
+        "embeddings": contents.embeddings + computed,
+        "dense": _write_dense(staging, contents.dense, contents) if contents.dense else None,
+    }
+
+
+def _write_dense(staging: Staging, dense: TracedDense, contents: BundleContents) -> DenseSpec:
     used = {spec.name for spec in dense.inputs}
     return DenseSpec(
         graph=staging.add("dense.json", dense.graph.to_bytes()),
         weights=staging.add("dense.safetensors", safetensors.torch.save(dense.weights)),
         inputs=dense.inputs,
         outputs=dense.outputs,
-        ignored_inputs=[name for name in example.dense if name not in used],
+        ignored_inputs=[name for name in contents.example.dense if name not in used],
         batchable=False,
+        merge=contents.merge,
+        arguments=contents.arguments,
     )

@@ -1,36 +1,33 @@
-"""`coldrow.export` makes a bundle from a TorchRec model."""
+"""`coldrow.export` makes a bundle from a PyTorch model."""
 
-import functools
+import dataclasses
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..bundle.plan_file import choices_of
-from ..errors import ExportError
+from ..errors import ExportError, quoted
 from .assemble import BundleContents, assemble
+from .capture.batch_axis import with_batch_axes
+from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
 from .capture.samples import Samples
+from .capture.signature import Signature
+from .capture.sizes import axes_that_may_vary
 from .capture.trace import GraphValues, trace_dense
-from .distributed.process_group import export_group
+from .distributed.process_group import ProcessGroup, export_group
+from .options import TableOptions
+from .plain.lookups import PlainLookups
+from .plain.tables import PlainTable, find_embeddings, stand_ins, warn_of_large
+from .sharding import ssd_table_names
+from .sources.checkpoint import Checkpoint
 from .write.deltas import lineage_of
 
-try:
-    from .sources.checkpoint import Checkpoint
-    from .torchrec.collection import find_collections, training_group, unwrapped
-    from .torchrec.lookups import Lookups
-    from .torchrec.options import TableOptions
-    from .torchrec.signature import Signature
-    from .torchrec.stand_ins import DenseCopy, collections_in_use
-    from .torchrec.traced_features import TracedFeatures
-    from .torchrec.weights import Weights, table_key
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"coldrow.export needs TorchRec and FBGEMM ({error}). Export where the model was trained, "
-        "or use coldrow.export_tables, which needs neither.",
-        name=error.name,
-    ) from error
+if TYPE_CHECKING:
+    from .torchrec.part import TorchRecPart
 
 
 def export(
@@ -38,6 +35,7 @@ def export(
     path: str | os.PathLike[str],
     example_inputs: Any,
     *,
+    method: str = "forward",
     dtype: str | Mapping[str, str] | None = None,
     fused_params: Mapping[str, Any] | None = None,
     sharding: Any = None,
@@ -50,10 +48,13 @@ def export(
     changed: Mapping[str, Any] | None = None,
     update_sequence: int | None = None,
     plan: Any = None,
+    merge: bool | None = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
-    `example_inputs` are the arguments of one call of the model. `dtype` is the row type, for all
+    `example_inputs` are the arguments of one call of the model, or of its `method`. An nn.Embedding or
+    nn.EmbeddingBag becomes a table if the SSD list, `storage` or `plan` has its module path, or a pattern with
+    `*` that matches it. `dtype` is the row type, for all
     tables or by name; without it, float tables become int8 and quantized ones stay as they are.
     Tables named in `fused_params["__register_ssd_table_list"]` go to SSD, and the others to DRAM
     unless `storage` says otherwise. With `checkpoint`, all weights come from there. Every rank of
@@ -70,44 +71,127 @@ def export(
         )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
+    if not isinstance(merge, bool | None):
+        raise ExportError(f"merge= takes True, False or None, not {quoted(merge)}.")
     lineage = lineage_of(path, base, changed, update_sequence)
-    with export_group(training_group(model)) as group:
+    with export_group(_training_group(model)) as group:
         model = unwrapped(model)
-        found = find_collections(model)
-        signature = Signature(model, example_inputs)
-        copied = DenseCopy(model, found)
-        stored = None
-        if checkpoint is not None:
-            tables = [table_key(collection, table) for collection in found for table in collection.configs]
-            stored = Checkpoint(checkpoint, model, [*copied.module.state_dict(), *tables], checkpoint_prefix)
-            stored.load_into(copied.module)
-
-        called = sorted(collections_in_use(copied, signature), key=found.index)
-        group.require_same("the tables that the model reads", [collection.path for collection in called])
+        signature = Signature(model, example_inputs, method)
+        torchrec = _torchrec_part(model, signature)
+        all_params = torchrec.sharders_params() if torchrec and fused_params is None else [fused_params]
         options = TableOptions(
-            found,
-            called,
-            fused_params,
+            [name for params in all_params for name in ssd_table_names(params)],
             choices_of(plan),
             dtype=dtype,
-            sharding=sharding,
+            sharding=torchrec.sharding_by_table(sharding) if torchrec else sharding,
             storage=storage,
             index_remapping=index_remapping,
         )
-        lookups = Lookups(called, options, Weights(stored, group))
+        copied = _CopiedModel(model, signature, torchrec, options, checkpoint, checkpoint_prefix)
+        return assemble(path, dataclasses.replace(copied.contents(group), merge=merge), shard_dirs, lineage, group)
 
-        def on_graph(values: GraphValues) -> Any:
-            copied.lookup = functools.partial(lookups.from_graph, values)
-            return signature.call(
-                copied.module, lambda name: values.get("dense", name), lambda like: TracedFeatures(values, like)
-            )
 
-        def reference(samples: Samples) -> Any:
-            copied.lookup = lookups.from_sources
-            return signature.call_on(copied.module, samples)
+class _CopiedModel:
+    """Holds two copies of a model without its tables: one to trace, and one that runs as the bundle's reference."""
 
-        plans, embeddings = list(lookups.plans.values()), list(lookups.embeddings.values())
-        dims = {planned.name: planned.source.dim for planned in plans}
-        dense = trace_dense(copied.module, on_graph, signature.example, embeddings, dims) if group.is_leader else None
-        contents = BundleContents(plans, embeddings, signature.example, reference, dense, lookups.tensors)
-        return assemble(path, contents, shard_dirs, lineage, group)
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        signature: Signature,
+        torchrec: "TorchRecPart | None",
+        options: TableOptions,
+        checkpoint: str | os.PathLike[str] | None,
+        checkpoint_prefix: str | None,
+    ) -> None:
+        self._signature, self._torchrec, self._options = signature, torchrec, options
+        collections, taken = (torchrec.module_types, torchrec.table_names) if torchrec else ((), [])
+        modules = [(path, module) for path, module in walk(model, collections) if not isinstance(module, collections)]
+        # A name that a TorchRec table has too means that table.
+        embeddings = [embedding for embedding in find_embeddings(modules) if embedding.name not in taken]
+        self._tables = tables = [PlainTable(embedding) for embedding in embeddings if options.places(embedding.paths)]
+        others = [embedding for embedding in embeddings if not options.places(embedding.paths)]
+        options.check_names(
+            [*taken, *(path for table in tables for path in table.paths)], [path for e in others for path in e.paths]
+        )
+        warn_of_large(others)
+
+        replaced = stand_ins(tables, (module for _, module in modules))
+        self._traced = dense_copy(model, collections, replaced | (torchrec.stand_ins.by_id if torchrec else {}))
+        self._checkpoint = None
+        if checkpoint is not None:
+            keys = [*self._traced.state_dict(), *(torchrec.checkpoint_keys if torchrec else ())]
+            self._checkpoint = Checkpoint(checkpoint, model, keys, checkpoint_prefix)
+            self._checkpoint.load_into(self._traced, [table.placeholder for table in tables])
+        for table in tables:
+            table.settle(options, self._checkpoint)
+        replaced = {id(table.placeholder): table.stand_in for table in tables}
+        self._runnable = with_tensors(self._traced, replaced) if tables else self._traced
+
+    def contents(self, group: ProcessGroup) -> BundleContents:
+        torchrec = self._torchrec
+        if torchrec:
+            torchrec.find_called(self._try, group, bool(self._tables))
+            torchrec.settle(self._options, self._checkpoint, group)
+        else:
+            self._try(Samples(1, self._signature.dense, {}))
+        example = with_batch_axes(torchrec.example if torchrec else Samples(1, self._signature.dense, {}), self._takes)
+        plans = list(torchrec.lookups.plans.values()) if torchrec else []
+        embeddings = list(torchrec.lookups.embeddings.values()) if torchrec else []
+
+        dense = None
+        if group.is_leader:
+            dims = {planned.name: planned.source.dim for planned in plans}
+            may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not torchrec)
+            lookups = PlainLookups(self._tables) if self._tables else None
+            dense = trace_dense(self._traced, self._trace, example, embeddings, dims, may_vary, lookups)
+            example = dense.sizes.example
+        looked_up = {spec.table for spec in dense.computed} if dense else set()
+        used = [
+            (t.name, t.dense_copy is not None) for t in self._tables if t.name in looked_up or t.dense_copy is not None
+        ]
+        has_copy = dict(group.all_gather(used)[0])
+        plans += [
+            dataclasses.replace(t.plan, has_dense_copy=has_copy[t.name]) for t in self._tables if t.name in has_copy
+        ]
+        tensors = torchrec.lookups.tensors if torchrec else {}
+        return BundleContents(plans, embeddings, example, self._run, dense, tensors, self._signature.arguments())
+
+    def _trace(self, values: GraphValues) -> Any:
+        if self._torchrec:
+            return self._torchrec.trace(self._traced, values)
+        return self._signature.call(self._traced, values.dense, lambda features: features)
+
+    def _run(self, samples: Samples) -> Any:
+        if self._torchrec:
+            return self._torchrec.run(self._runnable, samples)
+        return self._signature.call(self._runnable, samples.tensor, lambda features: features)
+
+    def _try(self, samples: Samples) -> None:
+        with running(self._runnable):
+            self._run(samples)
+
+    def _takes(self, samples: Samples) -> bool:
+        try:
+            self._try(samples)
+        except ModelFailure:
+            return False
+        return True
+
+
+def _training_group(model: torch.nn.Module) -> Any:
+    if "torchrec" not in sys.modules:
+        return None
+    from .torchrec.collection import training_group
+
+    return training_group(model)
+
+
+def _torchrec_part(model: torch.nn.Module, signature: Signature) -> "TorchRecPart | None":
+    """Whoever has built a model with TorchRec has imported it, so export never needs to be the first."""
+    if "torchrec" not in sys.modules:
+        return None
+    from .torchrec.collection import find_collections
+    from .torchrec.part import TorchRecPart
+
+    found = find_collections(model)
+    return TorchRecPart(found, signature) if found or signature.keyed else None

@@ -39,6 +39,7 @@ class TablePlan:
     dtype: RowType
     shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets instead of rows.
     fixed: bool = False
+    has_dense_copy: bool = False
 
 
 def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage: Any) -> TablePlan:

@@ -85,10 +85,12 @@ def _of_list(source: Any) -> dict[str, Any]:
 
 def _of_module(model: Any) -> tuple[dict[str, Any], int, int]:
     """The configs, the bytes of the dense part, and those of the managed-collision maps when every slot is taken."""
-    from ..export.torchrec.collection import find_collections, table_names, unwrapped
+    from ..export.capture.modules import unwrapped
+    from ..export.torchrec.collection import find_collections, table_names
 
     model = unwrapped(model)
-    found = find_collections(model)
+    if not (found := find_collections(model)):
+        raise InvalidArgumentError("The model holds no EmbeddingBagCollection or EmbeddingCollection.")
     configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
     sparse = {id(tensor) for c in found for tensor in (*c.module.parameters(), *c.module.buffers())}
     dense = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in sparse)

@@ -68,7 +68,7 @@ MODELS = {
     "a special batch size": (lambda: doubled_if(lambda f: f.stride() % 64 == 0), "On a batch of 64 samples"),
     "few ids": (lambda: doubled_if(lambda f: f.length_per_key()[0] < f.stride()), "samples, 2 ids of 'user'"),
     "hook": (hooked, r"'tables'.*hooks of its own"),
-    "no tables": (lambda: torch.nn.Linear(2, 2), "export_tables"),
+    "other inputs": (lambda: torch.nn.Linear(2, 2), "fails on example_inputs"),
     "meta tables": (on_meta, r"'user' is on the meta device.*checkpoint="),
     "meta dense": (lambda: with_top(torch.nn.Linear(16, 1, device="meta")), r"'top.weight'.*meta.*checkpoint="),
     "itep": (

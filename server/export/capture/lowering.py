@@ -3,6 +3,9 @@
 import itertools
 import math
 import operator
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,43 +18,52 @@ from ...graph.stored import Graph, GraphInput, GraphNode
 from ...system.torch_internals import is_operator, named_arguments
 
 aten = torch.ops.aten
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
+_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/", "torch/")
 _CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)
 
 
 def lower(
-    program: torch.export.ExportedProgram, inputs: list[GraphInput]
+    program: torch.export.ExportedProgram, inputs: list[GraphInput], stored_as: Callable[[torch.Tensor], torch.Tensor]
 ) -> tuple[Graph, dict[str, torch.Tensor], list[torch.Tensor]]:
-    """Returns the graph without the nodes that no output needs, its weights, and a fake tensor for each output."""
+    """Returns the graph without the nodes that no output needs, its weights, and a fake tensor for each output.
+
+    `stored_as` gives the values to store for each tensor of the model that the graph reads.
+    """
     signature = program.graph_signature
     nodes = list(program.graph.nodes)
     for node in nodes:
         if (whole := _rejoined(node)) is not None:
             node.replace_all_uses_with(whole)
 
-    results = []
-    for spec, node in zip(signature.output_specs, nodes[-1].args[0], strict=True):
-        if spec.kind == OutputKind.USER_OUTPUT:
-            results.append(node)
-        elif spec.kind != OutputKind.USER_INPUT_MUTATION:
-            raise ExportError(
-                f"The model changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in eval "
-                "mode, and a served model has no state. Make that change only `if self.training`."
-            )
+    returned = list(zip(signature.output_specs, nodes[-1].args[0], strict=True))
+    results = [node for spec, node in returned if spec.kind == OutputKind.USER_OUTPUT]
     needed = {*results, *(node for node in nodes if node.target in _CHECKS and not _asks_for_two(node))}
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
     names = {node.name for node in needed}
 
+    # A buffer that the model only writes, such as its last loss, is no state.
+    read = {
+        item.target for item in signature.input_specs if item.kind != InputKind.USER_INPUT and item.arg.name in names
+    }
+    for spec, _ in returned:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION) and spec.target in read:
+            raise ExportError(
+                f"The model changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in eval "
+                "mode, and a served model has no state. Make that change only `if self.training`."
+            )
+
     stored = {**program.state_dict, **program.constants}
     weights = {}
     for item in signature.input_specs:
         if item.kind != InputKind.USER_INPUT and item.arg.name in names:
-            weights[item.arg.name] = _weight(str(item.target), stored.get(str(item.target)))
+            weights[item.arg.name] = _weight(str(item.target), stored.get(str(item.target)), stored_as)
 
     graph = Graph(
         inputs=[item for item in inputs if item.name in names],
-        nodes=[_node(node) for node in nodes if node in needed and node.op == "call_function"],
+        nodes=[graph_node(node) for node in nodes if node in needed and node.op == "call_function"],
         outputs=[node.name for node in results],
     )
     return graph, weights, [node.meta["val"] for node in results]
@@ -79,16 +91,16 @@ def _rejoined(node: Node) -> Node | None:
     return split.args[0] if same_dim and in_order and not node.kwargs and not split.kwargs else None
 
 
-def _weight(name: str, tensor: Any) -> torch.Tensor:
+def _weight(name: str, tensor: Any, stored_as: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     name = name.removeprefix("model.")
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
         raise ExportError(f"{quoted(name)} in the dense part is not a plain tensor. Export the dense part in floats.")
-    if tensor.is_meta:
+    if (tensor := stored_as(tensor)).is_meta:
         raise ExportError(f"{quoted(name)} is on the meta device and has no values. Load it, or pass checkpoint=.")
     return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 
-def _node(node: Node) -> GraphNode:
+def graph_node(node: Node) -> GraphNode:
     target = node.target
     name = str(target) if is_operator(target) else f"python.{getattr(target, '__name__', '')}"
     try:
@@ -104,12 +116,25 @@ def _node(node: Node) -> GraphNode:
             "checked or repeated. Draw them only `if self.training`, or pass them in as an input."
         )
     kwargs = {key: _argument(value, node) for key, value in node.kwargs.items()}
-    return GraphNode(name=node.name, op=name, args=_argument(node.args, node), kwargs=kwargs)
+    return GraphNode(name=node.name, op=name, args=_argument(node.args, node), kwargs=kwargs, source=source_of(node))
+
+
+def source_of(node: Node) -> str:
+    """Returns "file.py:123" for the innermost line outside PyTorch and coldrow that made the node, or ""."""
+    frames = [
+        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not frame[0].startswith(_LIBRARIES)
+    ]
+    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+
+
+def arguments_of(node: Any) -> dict[str, Any]:
+    """Returns all arguments of an ATen node by name, with the defaults of those that it leaves out."""
+    return named_arguments(node.target, node.args, node.kwargs)
 
 
 def _has_dropout_off(node: Any) -> bool:
     """Attention and recurrent layers are marked as random for their dropout, which is off in eval mode."""
-    given = named_arguments(node.target, node.args, node.kwargs)
+    given = arguments_of(node)
     switches = [given[name] for name in ("dropout_p", "train", "training") if name in given]
     return bool(switches) and not (all(switches) and given.get("p", given.get("dropout", 1)))
 

@@ -4,12 +4,10 @@ import contextlib
 import io
 import itertools
 import logging
-import re
-import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,14 +15,15 @@ import torch
 from ...bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec
 from ...errors import ExportError, quoted
 from ...graph.stored import Graph, GraphInput, InputKind
+from .computed import ComputedLookups
 from .decompositions import decompositions
 from .lowering import lower
 from .outputs import named_outputs
-from .samples import Samples, Sizes
+from .refusals import explain
+from .rewrites import TraceableCalls
+from .samples import TRACE_SAMPLES, Samples, Sizes
+from .sizes import BY_SAMPLE, Axis, InputKey, InputSizes, assumptions, axes_of_columns, input_nodes
 
-# torch.export treats sizes of 0 and 1 as constants, so the example is repeated to this many samples.
-_TRACE_SAMPLES = 11
-_BY_SAMPLE = ("dense", "pooled", "lengths")
 _LARGEST_PROBE = 1 << 14
 _MOST_PROBES = 8
 
@@ -35,6 +34,10 @@ class GraphValues:
 
     tensors: dict[tuple[InputKind, str], torch.Tensor]
     pooled_columns: dict[str, slice]
+    computed: ComputedLookups
+
+    def dense(self, name: str) -> torch.Tensor:
+        return self.tensors["dense", name]
 
     def get(self, kind: InputKind, source: str) -> torch.Tensor:
         return self.tensors[kind, source]
@@ -54,6 +57,17 @@ class TracedDense:
     outputs: list[TensorSpec]
     has_row_for_each_sample: bool
     untraced_sizes: list[Sizes]
+    sizes: InputSizes
+    computed: list[EmbeddingSpec]  # These are the graph's lookup nodes.
+    is_half: bool  # Some of its arithmetic is in 16-bit floats.
+
+
+class TableRewriter(Protocol):
+    """Finds the lookups of tables whose weights are placeholders in the traced model."""
+
+    def rewrite(self, program: torch.export.ExportedProgram, computed: ComputedLookups) -> None: ...
+
+    def dense_weight(self, tensor: torch.Tensor) -> torch.Tensor: ...
 
 
 class _Flat(torch.nn.Module):
@@ -72,53 +86,103 @@ def trace_dense(
     example: Samples,
     embeddings: list[EmbeddingSpec],
     dims: dict[str, int],
+    may_vary: Collection[Axis] = (),
+    tables: TableRewriter | None = None,
 ) -> TracedDense:
-    """`call` runs `model`, which holds the weights, on the graph's inputs. `dims` maps each table to its dimension."""
+    """`call` runs `model`, which holds the weights, on the graph's inputs.
+
+    `embeddings` are those of the request's features, and `dims` maps each table to its dimension. Every input's
+    first axis may vary, and so may the axes in `may_vary`.
+    """
     columns, width = {}, 0
     for embedding in embeddings:
         if embedding.pooling != "none":
             columns[embedding.name] = slice(width, width := width + dims[embedding.table])
     inputs = _example_tensors(example, embeddings, dims, width)
+    keys = list(inputs)
     names: list[str] = []
+    computed = ComputedLookups()
     _restore_parameters(model)
 
     def run(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        outputs = named_outputs(call(GraphValues(dict(zip(inputs, tensors, strict=True)), columns)))
+        with TraceableCalls():
+            outputs = named_outputs(call(GraphValues(dict(zip(keys, tensors, strict=True)), columns, computed)))
         names[:] = outputs
         return tuple(outputs.values())
+
+    def trace(free: Collection[Axis]) -> torch.export.ExportedProgram:
+        shapes = [
+            {axis: torch.export.Dim.AUTO for axis in range(tensor.ndim) if not axis or (key, axis) in free}
+            for key, tensor in inputs.items()
+        ]
+        return torch.export.export(_Flat(model, run), (list(inputs.values()),), dynamic_shapes=(shapes,))
 
     try:
         # TorchScript's optimizer would read the sizes, and so fix them.
         with _quiet(), torch.no_grad(), torch.jit.optimized_execution(False):
-            shapes = ([{0: torch.export.Dim.AUTO} for _ in inputs],)
-            program = torch.export.export(_Flat(model, run), (list(inputs.values()),), dynamic_shapes=shapes)
-            untraced_sizes = _untraced_sizes(program, list(inputs), embeddings)
+            program = _with_free_axes(trace, set(may_vary), keys, example)
+            untraced_sizes = _untraced_sizes(program, keys, embeddings, example)
+            assumed = assumptions(program)
+            if tables:
+                tables.rewrite(program, computed)
             program = program.run_decompositions(decompositions())
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(_explain(error, model)) from error
+        raise ExportError(explain(error, model)) from error
 
-    by_name = {node.name: node for node in program.graph.nodes}
-    placeholders = [by_name[cast(str, name)] for name in program.graph_signature.user_inputs]
-    sizes = {key: node.meta["val"].shape[0] for key, node in zip(inputs, placeholders, strict=True)}
-    for key, size in sizes.items():
-        _check_is_free(program, key, size, model)
-    batch_sizes = {str(size) for (kind, _), size in sizes.items() if kind in _BY_SAMPLE}
+    placeholders = dict(zip(keys, input_nodes(program), strict=True))
+    declared = [GraphInput(name=node.name, kind=kind, source=source) for (kind, source), node in placeholders.items()]
+    graph, weights, results = lower(program, declared, tables.dense_weight if tables else lambda tensor: tensor)
+    graph, lookups = computed.named(graph, [*example.sparse, *(embedding.name for embedding in embeddings)])
+    sizes = InputSizes(placeholders, graph, results, assumed(), example)
 
-    declared = [GraphInput(name=n.name, kind=k, source=s) for (k, s), n in zip(inputs, placeholders, strict=True)]
-    graph, weights, results = lower(program, declared)
+    first_sizes = {key: node.meta["val"].shape[0] for key, node in placeholders.items() if node.meta["val"].ndim}
+    for key, size in first_sizes.items():
+        if key[0] != "dense" or key[1] not in example.unbatched:
+            _check_is_free(program, key, size, model, sizes.is_watched(size))
+    batch_sizes = {str(size) for key, size in first_sizes.items() if _is_by_sample(key, sizes.example)}
     return TracedDense(
         graph,
         weights,
-        [_spec(i.source, inputs["dense", i.source], by_sample=True) for i in graph.inputs if i.kind == "dense"],
-        [_spec(name, result, by_sample=False) for name, result in zip(names, results, strict=True)],
+        [_spec(i.source, inputs["dense", i.source], sizes.shape(i.source)) for i in graph.inputs if i.kind == "dense"],
+        [
+            _spec(name, result, [size if type(size) is int else -1 for size in result.shape])
+            for name, result in zip(names, results, strict=True)
+        ],
         all(
             result.ndim and str(result.shape[0]) in batch_sizes and all(type(n) is int for n in result.shape[1:])
             for result in results
         ),
         untraced_sizes,
+        sizes,
+        lookups,
+        any(getattr(n.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for n in program.graph.nodes),
     )
+
+
+def _with_free_axes(
+    trace: Callable[[Collection[Axis]], torch.export.ExportedProgram],
+    may_vary: set[Axis],
+    keys: list[InputKey],
+    example: Samples,
+) -> torch.export.ExportedProgram:
+    """Traces with those axes free that the model neither fixes nor takes apart as columns."""
+    if may_vary:
+        try:
+            program = trace(may_vary)
+        except ExportError:
+            raise
+        except Exception:  # Some code takes sizes only as plain numbers.
+            return trace(())
+        if not (columns := axes_of_columns(program, keys, example)):
+            return program
+        may_vary -= columns
+    return trace(may_vary)
+
+
+def _is_by_sample(key: InputKey, example: Samples) -> bool:
+    return key[0] in BY_SAMPLE or (key[0] == "dense" and key[1] not in example.unbatched)
 
 
 def _restore_parameters(model: torch.nn.Module) -> None:
@@ -132,10 +196,13 @@ def _restore_parameters(model: torch.nn.Module) -> None:
 def _example_tensors(
     example: Samples, embeddings: list[EmbeddingSpec], dims: dict[str, int], pooled_width: int
 ) -> dict[tuple[InputKind, str], torch.Tensor]:
-    batch = example.tiled(_TRACE_SAMPLES)
+    batch = example.tiled(TRACE_SAMPLES)
     batch = batch.with_lengths({name: np.maximum(bags.lengths, 1) for name, bags in batch.sparse.items()})
+    flat = {bounds.values: batch.dense[bounds.values].shape for bounds in batch.boundaries.values()}
+    batch = batch.reshaped({name: [2, *shape[1:]] for name, shape in flat.items() if shape[0] < 2})
     arrays: dict[tuple[InputKind, str], np.ndarray] = {("dense", n): a for n, a in batch.dense.items()}
-    arrays["pooled", ""] = np.zeros((batch.size, pooled_width), np.float32)
+    if example.sparse:
+        arrays["pooled", ""] = np.zeros((batch.size, pooled_width), np.float32)
     for name, (values, lengths, weights) in batch.sparse.items():
         arrays["values", name], arrays["lengths", name] = values.astype(np.int64), lengths.astype(np.int64)
         if weights is not None:
@@ -148,15 +215,15 @@ def _example_tensors(
 
 
 def _check_is_free(
-    program: torch.export.ExportedProgram, key: tuple[InputKind, str], size: Any, model: torch.nn.Module
+    program: torch.export.ExportedProgram, key: InputKey, size: Any, model: torch.nn.Module, is_watched: bool
 ) -> None:
-    """A trace that holds for some sizes only would give wrong answers for the others."""
+    """A trace that holds for some sizes only would give wrong answers for the others, unless it `is_watched`."""
     fixed = type(size) is int or size.node.expr.is_number
-    if not fixed:
+    if not (fixed or is_watched):
         bounds = [program.range_constraints.get(symbol) for symbol in size.node.expr.free_symbols]
         fixed = any(bound and (bound.lower > 2 or bound.upper < 2**24) for bound in bounds)
     if fixed:
-        what = "the batch size" if key[0] in _BY_SAMPLE else f"the number of ids of {quoted(key[1])}"
+        what = "the batch size" if key[0] in (*BY_SAMPLE, "dense") else f"the number of ids of {quoted(key[1])}"
         scripted = [path for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]
         advice = (
             f" TorchScript fixes any size that it reads, so give {quoted(scripted[0] or 'dense')} as it was before "
@@ -171,25 +238,27 @@ def _check_is_free(
 
 
 def _untraced_sizes(
-    program: torch.export.ExportedProgram, inputs: list[tuple[InputKind, str]], embeddings: list[EmbeddingSpec]
+    program: torch.export.ExportedProgram, inputs: list[InputKey], embeddings: list[EmbeddingSpec], example: Samples
 ) -> list[Sizes]:
     """Returns input sizes that break the trace's assumptions. Most are harmless, so the bundle check tries them."""
-    by_name = {node.name: node for node in program.graph.nodes}
-    fakes = [by_name[cast(str, name)].meta["val"] for name in program.graph_signature.user_inputs]
+    fakes = [node.meta["val"] for node in input_nodes(program)]
     feature_of = {embedding.name: embedding.feature for embedding in embeddings}
     counted: dict[Any, str | None] = {}  # A symbol counts one feature's ids, or the samples (None).
     for (kind, source), fake in zip(inputs, fakes, strict=True):
-        if isinstance(size := fake.shape[0], torch.SymInt):
-            counted[size.node._expr] = None if kind in _BY_SAMPLE else feature_of[source] if kind == "rows" else source
+        if fake.ndim and isinstance(size := fake.shape[0], torch.SymInt):
+            if _is_by_sample((kind, source), example):
+                counted[size.node._expr] = None
+            elif feature := {"rows": feature_of, "dense": example.by_id}.get(kind, {source: source}).get(source):
+                counted[size.node._expr] = feature
 
     found: list[Sizes] = []
-    for assumed in dict.fromkeys(guard.expr for guard in fakes[0].fake_mode.shape_env.guards):
+    for assumed in dict.fromkeys(guard.expr for guard in fakes[0].fake_mode.shape_env.guards) if counted else ():
         if not assumed.free_symbols <= counted.keys():
             continue
         counted_by = {symbol: counted[symbol] for symbol in assumed.free_symbols}
         features = sorted({name for name in counted_by.values() if name})
         near = {abs(int(atom)) + step for atom in assumed.atoms() if atom.is_Integer for step in (-1, 0, 1)}
-        numbers = sorted(n for n in near | {2, 3, 4, _TRACE_SAMPLES} if 2 <= n <= _LARGEST_PROBE)
+        numbers = sorted(n for n in near | {2, 3, 4, TRACE_SAMPLES} if 2 <= n <= _LARGEST_PROBE)
         for samples, count, varied in itertools.product(
             numbers, numbers if features else [0], (features, features[:1])
         ):
@@ -207,33 +276,11 @@ def _holds(assumed: Any, sizes: dict[Any, int]) -> bool:
         return False
 
 
-def _spec(name: str, tensor: torch.Tensor, by_sample: bool) -> TensorSpec:
+def _spec(name: str, tensor: torch.Tensor, shape: list[int]) -> TensorSpec:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype not in TENSOR_TYPES:
         raise ExportError(f"{quoted(name)} is {dtype}, which cannot be sent. Use one of {', '.join(TENSOR_TYPES)}.")
-    shape = [size if type(size) is int else -1 for size in tensor.shape]
-    return TensorSpec(name=name, dtype=dtype, shape=[-1, *shape[1:]] if by_sample else shape)
-
-
-def _explain(error: Exception, model: torch.nn.Module) -> str:
-    paths = {id(module): path for path, module in model.named_modules()}
-    place = "the model"
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        module = frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))  # The first argument is `self`.
-        if id(module) in paths and frame.f_code.co_name == "forward":
-            name = f"module {quoted(paths[id(module)])}" if paths[id(module)] else "the model's forward"
-            place = f"{name} ({type(module).__name__}, {frame.f_code.co_filename}:{line})"
-    lines = str(error).strip().splitlines() or [""]
-    if "TorchScript interpreter" in lines[0]:  # TorchScript's traceback comes first, and then the cause.
-        place += ", in TorchScript code"
-        lines = [line.removeprefix("RuntimeError: ") for line in lines if re.match(r"\w+Error: ", line)] or lines
-    reason = lines[0][:300]
-    return (
-        f"torch.export cannot trace {place}. {type(error).__name__}: {reason}\n"
-        "The dense part must be tensor operations only: no `if` or loop on a tensor's values (use torch.where "
-        "or a mask), and no int(), .item(), .tolist() or numpy, so pad sequences to a constant length. Rewrite that "
-        "module, or export a wrapper that stops before it and do the rest in the client."
-    )
+    return TensorSpec(name=name, dtype=dtype, shape=shape)
 
 
 @contextlib.contextmanager

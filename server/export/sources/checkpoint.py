@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +71,11 @@ class Checkpoint:
             )
         return found
 
-    def load_into(self, module: torch.nn.Module) -> None:
-        """Replaces every parameter and saved buffer."""
+    def load_into(self, module: torch.nn.Module, tables: Collection[torch.Tensor] = ()) -> None:
+        """Replaces every parameter and saved buffer, except for the tensors in `tables`."""
         state = {key: t for key, t in module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+        kept = set(map(id, tables))
+        state = {key: tensor for key, tensor in state.items() if id(tensor) not in kept}
         # Tied weights stay alike, with the values of their last name, as after `load_state_dict`.
         saved_as = {id(tensor): key for key, tensor in state.items() if self.find(key) is not None}
         if missing := [key for key, tensor in state.items() if id(tensor) not in saved_as]:
@@ -149,11 +152,12 @@ def _ties(model: torch.nn.Module) -> dict[Key, list[Key]]:
     for path, module in torch.nn.Module.named_modules(model, remove_duplicate=False):
         for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
             if tensor is not None:
-                names[_identity(tensor)].append(_parts(f"{path}.{name}".lstrip(".")))
+                names[identity(tensor)].append(_parts(f"{path}.{name}".lstrip(".")))
     return {name: tied for tied in names.values() for name in tied}
 
 
-def _identity(tensor: torch.Tensor) -> object:
+def identity(tensor: torch.Tensor) -> object:
+    """Returns a key that is equal for tensors that are the same values in the same memory."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return id(tensor)
     return (

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchrec.tensor_types import UInt2Tensor, UInt4Tensor, UIntXTensor
 
 from ...errors import ExportError, quoted
 from .stored_tensor import StoredTensor, UnusableTensor
@@ -25,6 +24,7 @@ _ZIP = b"PK\3\4"
 # The format from before PyTorch 1.6 starts with a pickled number. From protocol 4 on, a frame's size precedes it.
 _OLD_FORMAT = re.compile(rb"\x80[\2-\5](\x95.{8})?\x8a\x0a\x6c\xfc\x9c", re.DOTALL)
 _LOCAL_HEADER = struct.Struct("<26xHH")  # It ends in the sizes of the name and the extra field, which the data follow.
+_PACKED_TYPES = "torchrec.tensor_types"  # This module has the tensors of int4 and int2 tables.
 _SAFE_PROTOCOLS = (2, 3)
 
 
@@ -35,7 +35,7 @@ def is_torch_save(start: bytes) -> bool:
 
 def read_torch_save(path: Path, start: int, size_bytes: int) -> dict[str, Any]:
     """Returns a handle for each tensor of the archive that lies at `start` in the file."""
-    with path.open("rb") as file, torch.serialization.safe_globals([UInt2Tensor, UInt4Tensor]):
+    with path.open("rb") as file:
         window: Any = _Window(file.fileno(), start, size_bytes)
         if _OLD_FORMAT.match(head := window.read(16)):
             return _read_whole(path, window, head[1], "has the format from before PyTorch 1.6")
@@ -95,6 +95,12 @@ def _load(path: Path, source: Any, protocol: int, map_location: str = "cpu", mma
         return dict(_flatten(torch.load(source, map_location=map_location, weights_only=True, mmap=mmap), ()))
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
+        if named and named[1].startswith(_PACKED_TYPES):  # TorchRec is imported only for the files that need it.
+            from torchrec.tensor_types import UInt2Tensor, UInt4Tensor
+
+            if UInt2Tensor not in torch.serialization.get_safe_globals():
+                with torch.serialization.safe_globals([UInt2Tensor, UInt4Tensor]):
+                    return _load(path, source, protocol, map_location, mmap)
         raise ExportError(
             f"{path} holds other objects than plain tensors{f', such as {quoted(named[1])}' if named else ''}, and "
             "loading those could run code. Save only model.state_dict(), or use torch.distributed.checkpoint if the "
@@ -134,7 +140,7 @@ def _offset(tensor: torch.Tensor) -> int:
 
 def _flatten(item: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(item, torch.Tensor):
-        yield ".".join(keys), item.elem if isinstance(item, UIntXTensor) else item
+        yield ".".join(keys), vars(item)["elem"] if type(item).__module__ == _PACKED_TYPES else item
     elif isinstance(item, Mapping):
         for key, child in item.items():
             yield from _flatten(child, (*keys, str(key)))

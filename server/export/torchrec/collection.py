@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torchrec.distributed import embedding, embeddingbag, fp_embeddingbag, mc_embedding_modules
-from torchrec.distributed.model_parallel import DistributedModelParallel
 from torchrec.distributed.quant_embedding import ShardedQuantEmbeddingCollection
 from torchrec.distributed.quant_embeddingbag import ShardedQuantEmbeddingBagCollection
 from torchrec.distributed.types import ShardedModule
@@ -22,6 +21,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, Keyed
 
 from ...bundle.manifest import POOLINGS, Pooling
 from ...errors import ExportError, quoted
+from ..capture import modules
 from ..sharding import choose
 from . import internals
 
@@ -173,24 +173,9 @@ def runs_only_torchrec(module: Any) -> bool:
     return not customized and type(module).forward.__module__.startswith("torchrec.")
 
 
-def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """Returns the module inside DistributedModelParallel, DistributedDataParallel and torch.compile."""
-    if isinstance(module, DistributedModelParallel):
-        return unwrapped(internals.wrapped_model(module))
-    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    compiled = dict(module._modules.items()).get("_orig_mod")  # In TorchScript, `_modules` is not a dict.
-    return module if compiled is None else unwrapped(compiled)
-
-
-def walk(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
-    """Yields the modules down to the collections, parents first. A wrapper has the path of what it wraps."""
-    yield path, module
-    if (inner := unwrapped(module)) is not module:
-        yield from walk(inner, path)
-    elif not isinstance(module, _COLLECTIONS):
-        for name, child in module.named_children():
-            yield from walk(child, f"{path}.{name}" if path else name)
+def walk(model: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Yields the modules down to the collections, with their paths."""
+    return modules.walk(model, _COLLECTIONS)
 
 
 def training_group(model: torch.nn.Module) -> Any:
@@ -220,11 +205,6 @@ def find_collections(model: torch.nn.Module) -> list[Collection]:
             )
         elif reason := next((text for kinds, text in _REFUSED.items() if isinstance(module, kinds)), None):
             raise ExportError(f"{_title(path, module)} {reason}")
-    if not found:
-        raise ExportError(
-            "The model holds no EmbeddingBagCollection or EmbeddingCollection. "
-            "For tables of another kind, give their weights to coldrow.export_tables."
-        )
     return list(found.values())
 
 

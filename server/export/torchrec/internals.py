@@ -45,10 +45,6 @@ def _field(holder: Any, *names: str) -> Any:
     )
 
 
-def wrapped_model(distributed_model_parallel: Any) -> Any:
-    return _field(distributed_model_parallel, "_dmp_wrapped_module")
-
-
 def process_group(sharded_module: Any) -> Any:
     """Returns None for the kinds of sharded module that keep no sharding environment."""
     return getattr(getattr(sharded_module, "_env", None), "process_group", None)

@@ -11,15 +11,15 @@ from ..capture.trace import GraphValues
 from ..verify.reference import embed
 from . import internals
 from .collection import Collection, FeatureUse
+from .features import bags_of
 from .id_maps import id_map
-from .options import TableOptions
+from .options import CollectionOptions
 from .position_weights import position_weights
-from .signature import bags_of
 from .weights import Weights
 
 
 class Lookups:
-    def __init__(self, collections: list[Collection], options: TableOptions, weights: Weights) -> None:
+    def __init__(self, collections: list[Collection], options: CollectionOptions, weights: Weights) -> None:
         self.plans = {key: options.plan(key, weights.table(*key)) for key in options.names}
         self._id_maps = {
             key: id_map(*key, plan.name, plan.source.rows, options.get("index_remapping", key), weights)

@@ -1,6 +1,6 @@
-"""Copies a model, with functions standing in for its collections. The user's model is never changed."""
+"""Provides the functions that stand in for the collections in export's copy of a model."""
 
-import copy
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from ...errors import ExportError, listed, quoted
+from ..capture.modules import ModelFailure
 from ..capture.samples import Jagged, Samples
-from .collection import Collection, FeatureUse, unwrapped, walk
-from .signature import Signature, bags_of
+from .collection import Collection, FeatureUse
+from .features import bags_of
 
 Lookup = Callable[[Collection, KeyedJaggedTensor], Any]
 _PROBE_BAG_IDS = 2000
@@ -40,36 +41,19 @@ class _StandIn(torch.nn.Module):
         return found
 
 
-class DenseCopy:
-    """Holds a copy of the model without its tables, in eval mode on the CPU. `lookup` answers for the collections."""
+class StandIns:
+    """`by_id` replaces the collections when the model is copied. `lookup` answers for them."""
 
-    def __init__(self, model: torch.nn.Module, collections: list[Collection]) -> None:
+    def __init__(self, collections: list[Collection]) -> None:
         self.lookup: Lookup
-        memo: dict[int, Any] = {}
+        self.by_id: dict[int, Any] = {}
         for collection in collections:
-            # Should anything else refer to a table, such as an optimizer, the table is not copied for it.
-            memo.update({id(tensor): tensor for tensor in collection.module.parameters()})
-            memo[id(collection.module)] = _StandIn(collection, lambda called, features: self.lookup(called, features))
-        for _, module in walk(model):
-            # deepcopy refuses computed tensors, such as the one that weight_norm keeps.
-            computed = [
-                value for value in vars(module).values() if isinstance(value, torch.Tensor) and not value.is_leaf
-            ]
-            memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
-        try:
-            for _, module in reversed(list(walk(model))):
-                if (inner := unwrapped(module)) is not module:
-                    memo[id(module)] = copy.deepcopy(inner, memo)
-            self.module = copy.deepcopy(model, memo).eval()
-        except (TypeError, RuntimeError) as error:
-            raise ExportError(
-                f"Export works on a copy of the model's dense part, and it cannot be copied: {error} "
-                "Remove the attribute that holds a lock, a file or a tensor of the last training step."
-            ) from error
-        self.module._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
+            # Should anything else refer to a table, the table is not copied for it.
+            self.by_id |= {id(tensor): tensor for tensor in collection.module.parameters()}
+            self.by_id[id(collection.module)] = _StandIn(collection, lambda called, given: self.lookup(called, given))
 
 
-def collections_in_use(copied: DenseCopy, signature: Signature) -> list[Collection]:
+def collections_in_use(stand_ins: StandIns, run_model: Callable[[Samples], Any], example: Samples) -> list[Collection]:
     """Runs the model to see which collections it calls, and that they get the request's ids unchanged."""
     called: list[Collection] = []
 
@@ -86,34 +70,14 @@ def collections_in_use(copied: DenseCopy, signature: Signature) -> list[Collecti
 
             return collection.output(features, zeros)
 
-        copied.lookup = lookup
-        with torch.no_grad():
-            signature.call_on(copied.module, samples)
+        stand_ins.lookup = lookup
+        run_model(samples)
 
-    example = signature.example
-    try:
-        run(example)
-    except ExportError:
-        raise
-    except Exception as error:
-        tensors = [*copied.module.named_parameters(), *copied.module.named_buffers()]
-        if empty := [name for name, tensor in tensors if tensor.is_meta]:
-            raise ExportError(
-                f"{listed(empty, 5)} are on the meta device and have no values. Load them, or pass checkpoint=. "
-                "Build buffers that a checkpoint does not hold on the CPU."
-            ) from error
-        raise ExportError(f"The model fails on example_inputs. {type(error).__name__}: {error}") from error
-
+    run(example)
     # Large ids and a long bag bring out a modulo, a clamp or a cut that the example happens to pass.
     probe = example.tiled(2).with_lengths({name: np.array([1, _PROBE_BAG_IDS]) for name in example.sparse})
-    try:
+    with contextlib.suppress(ModelFailure):  # The dense part need not take such a batch.
         run(probe.with_random_ids(dict.fromkeys(example.sparse, 2**31), np.random.default_rng(0)))
-    except ExportError:
-        raise
-    except Exception:
-        pass  # The dense part need not take such a batch.
-    if not called:
-        raise ExportError("The model's forward calls none of its embedding collections.")
     return called
 
 

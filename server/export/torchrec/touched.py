@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from ...errors import ExportError, quoted
-from .collection import Collection, find_collections, table_names, training_group, unwrapped
+from ..capture.modules import unwrapped
+from .collection import Collection, find_collections, table_names, training_group
 from .weights import local_shards, weights_of
 
 

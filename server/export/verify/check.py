@@ -19,6 +19,7 @@ from ...runtime.request import Kind
 from ...runtime.scoring import Answer
 from ..capture.outputs import named_outputs
 from ..capture.samples import Samples, Sizes
+from ..capture.sizes import SIZE_REFUSAL
 
 Reference = Callable[[Samples], Any]
 _MOST_EXAMPLE_SAMPLES = 32
@@ -77,6 +78,8 @@ class BundleCheck:
             try:
                 answer = self._answer(samples)
             except InvalidArgumentError as error:
+                if samples is not example and SIZE_REFUSAL in str(error):
+                    continue
                 raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
             for name, tensor in expected.items():
                 if not _close(
@@ -85,6 +88,22 @@ class BundleCheck:
                     raise ExportError(
                         f"On {title}, the bundle's output {quoted(name)} differs from the model's. {cause}"
                     )
+
+    def is_exact(self, reference: Reference, batches: Iterable[Samples], half_precision: bool) -> bool:
+        """Tells whether the bundle answers as the model does, on the first of the batches that the model takes."""
+        for samples in batches:
+            try:
+                with torch.no_grad():
+                    expected = named_outputs(reference(samples))
+            except Exception:
+                continue
+            try:
+                answer = self._answer(samples)
+            except InvalidArgumentError:
+                return False
+            tolerance = _HALF_TOLERANCE if half_precision else _TOLERANCE
+            return all(_close(answer[name], t.numpy(force=True), tolerance) for name, t in expected.items())
+        return False
 
     def merge_rules(self, unpooled: Collection[str]) -> list[MergeRule] | None:
         """What requests must keep to, for merging to leave their answers as they are. None if nothing will do.

@@ -1,0 +1,30 @@
+"""Traces two calls in another form than PyTorch's, which would be lost or would hide the batch size."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_BAG_PARAMETERS = ("input", "weight", "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse")
+
+
+class TraceableCalls(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # The tracer does not see `.data`.
+        if function is torch.nn.functional.embedding_bag:
+            given = dict(zip((*_BAG_PARAMETERS, "per_sample_weights"), args, strict=False)) | kwargs
+            if given["input"].ndim == 2 and given.get("offsets") is None and given["weight"].is_floating_point():
+                return function(**given | _flat_bags(given["input"], given.get("per_sample_weights")))
+        return function(*args, **kwargs)
+
+
+def _flat_bags(ids: torch.Tensor, weights: torch.Tensor | None) -> dict[str, Any]:
+    """PyTorch makes the offsets with a step, and the tracer cannot tell that there is then one for each row."""
+    return {
+        "input": ids.reshape(-1),
+        "offsets": torch.arange(ids.shape[0], dtype=ids.dtype) * ids.shape[1],
+        "per_sample_weights": None if weights is None else weights.reshape(-1),
+        "include_last_offset": False,
+    }

@@ -1,0 +1,1 @@
+"""Exports plain PyTorch tables: nn.Embedding and nn.EmbeddingBag."""

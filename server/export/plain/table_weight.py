@@ -1,0 +1,147 @@
+"""A tensor that stands in for a table's weight, and fetches only the rows that a model looks up."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+aten = torch.ops.aten
+Fetch = Callable[[torch.Tensor], torch.Tensor]
+_ALIASES = (aten.detach.default, aten.alias.default)
+_BAG_OPERATORS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+_CPU = torch.device("cpu")
+_MOST_UNREAD_VALUES = 1 << 16
+
+
+class TableWeight(torch.Tensor):
+    """Has the shape and type of a table's weight, on the CPU, and holds none of its values.
+
+    `fetch` takes distinct int64 ids in rising order, and returns their rows. Every lookup runs PyTorch's
+    operator on those rows alone. `whole` returns all rows, for any other use, such as `x @ weight.T`. Where it
+    returns None, such a use reads nothing and gives NaN, which suits a term that no output depends on.
+    """
+
+    fetch: Fetch
+    whole: Callable[[], torch.Tensor | None]
+    # `max_norm` changes rows in place before each lookup. Here the lookup that follows applies it to its rows.
+    next_renorm: list[tuple[float, float]]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: Any, dtype: torch.dtype, fetch: Fetch, whole: Callable[[], torch.Tensor | None]) -> Self:
+        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
+        weight.fetch, weight.whole, weight.next_renorm = fetch, whole, []
+        return weight
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"TableWeight({list(self.shape)}, {self.dtype})"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], cls) and (found := args[0]._looked_up(operator, args[1:], kwargs)) is not None:
+            return found
+        # Inference mode hands over operators, such as embedding_bag, that are made of others.
+        if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if operator._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(f"The model changes a table in place ({operator}), and a served model has no state.")
+
+        def values(weight: TableWeight) -> torch.Tensor:
+            rows = weight.whole()
+            return _Unread(_meta_like(weight)) if rows is None else rows.to(weight.dtype)
+
+        args, kwargs = tree_map_only(cls, values, (args, kwargs))
+        return operator(*args, **kwargs)
+
+    def _looked_up(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Returns None if the operator is no lookup."""
+        if operator in _ALIASES or (operator is aten.slice.Tensor and self._is_whole_slice(*args)):
+            alias = TableWeight(self.shape, self.dtype, self.fetch, self.whole)
+            alias.next_renorm = self.next_renorm
+            return alias
+        if operator is aten.embedding_renorm_.default:
+            self.next_renorm[:] = [(args[1], args[2])]
+            return self
+        if operator is aten.embedding.default or (operator is aten.index_select.default and args[0] in (0, -2)):
+            ids = args[0] if operator is aten.embedding.default else args[1].reshape(-1)
+            rows, places, _ = self._rows(ids)
+            return rows[places]
+        if operator is aten.select.int and args[0] in (0, -2):
+            return self._looked_up(aten.index.Tensor, [[torch.tensor(args[1])]], {})
+        if operator is aten.index.Tensor and is_index_of_rows(args[0]):
+            ids = args[0][0].long()
+            rows, places, _ = self._rows(torch.where(ids < 0, ids + self.shape[0], ids))
+            return rows[places]
+        if operator in _BAG_OPERATORS:
+            return self._pooled(*args, **kwargs)
+        return None
+
+    def _pooled(self, ids: torch.Tensor, offsets: torch.Tensor, *options: Any, **named: Any) -> Any:
+        if (offsets.diff() < 0).any():  # PyTorch's kernels take this for granted.
+            raise RuntimeError("The offsets of an embedding bag must not fall.")
+        rows, places, distinct = self._rows(ids)
+        names = ("scale_grad_by_freq", "mode", "sparse", "per_sample_weights", "include_last_offset", "padding_idx")
+        named |= dict(zip(names, options, strict=False))
+        padding = (distinct == named.get("padding_idx", -1)).nonzero()
+        named["padding_idx"] = int(padding) if len(padding) else -1
+        return aten._embedding_bag.default(rows, places, offsets.long(), **named)
+
+    def _rows(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Returns the rows of the distinct ids, the place of each id's row among them, and the distinct ids."""
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise RuntimeError(f"The ids of a lookup must be int64 or int32, not {ids.dtype}.")
+        distinct, places = torch.unique(ids.long(), return_inverse=True)
+        if not len(distinct):
+            rows = torch.zeros(1, self.shape[1], dtype=self.dtype)
+        elif distinct[0] < 0 or distinct[-1] >= self.shape[0]:
+            wrong = int(distinct[0] if distinct[0] < 0 else distinct[-1])
+            raise IndexError(f"The id {wrong} is out of range for a table of {self.shape[0]} rows.")
+        else:
+            rows = self.fetch(distinct).to(self.dtype)
+        if self.next_renorm:
+            rows = torch.embedding_renorm_(rows.clone(), torch.arange(len(rows)), *self.next_renorm.pop())
+        return rows, places, distinct
+
+    def _is_whole_slice(self, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> bool:
+        return slice(start, end, step).indices(self.shape[axis]) == (0, self.shape[axis], 1)
+
+
+def is_index_of_rows(indices: list[Any]) -> bool:
+    """Tells whether `weight[indices]` picks whole rows by their ids."""
+    ids, *others = indices
+    return ids is not None and ids.dtype in (torch.int32, torch.int64) and all(other is None for other in others)
+
+
+class _Unread(torch.Tensor):
+    """A large tensor that was computed from a table which was not read. Only its shape is worked out."""
+
+    meta: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, meta: torch.Tensor) -> Any:
+        if meta.numel() <= _MOST_UNREAD_VALUES:
+            return torch.full(meta.shape, math.nan if meta.is_floating_point() else 0, dtype=meta.dtype)
+        unread = torch.Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride(), dtype=meta.dtype, device=_CPU)
+        unread.meta = meta
+        return unread
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if operator._schema.is_mutable:
+            target = args[0]
+            return target if isinstance(target, cls) else target.fill_(math.nan if target.is_floating_point() else 0)
+
+        def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.meta if isinstance(tensor, cls) else _meta_like(tensor)
+
+        args, kwargs = tree_map_only(torch.Tensor, as_meta, (args, kwargs or {}))
+        return tree_map_only(torch.Tensor, cls, operator(*args, **kwargs))
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
