@@ -108,17 +108,17 @@ class Streamer:
         self._sender.start()
 
     def follow(self, module: Any) -> Self:
-        """From now on, `step` sends the rows that this TorchRec model has trained.
+        """From now on, `step` sends the rows that this model has trained.
 
-        Each rank follows its local shards.
+        It follows TorchRec's tables, each rank its local shards, and the plain tables that the served model has.
         """
-        from ..export.torchrec.touched import TouchedRows
+        from ..export.touched import FollowedModel
 
         if self._followed or self._sequence is not None:
             raise InvalidArgumentError("Call `follow` once, before anything is sent.")
-        followed = TouchedRows(module)
+        followed = FollowedModel(module, self._tables)
         try:
-            for name in followed.names.values():
+            for name in followed.names:
                 self._table(name, self._tables)
         except InvalidArgumentError:
             followed.close()

@@ -2,22 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ...errors import ExportError, quoted
 from ..capture.modules import unwrapped
+from ..plain.touched import Touched
 from .collection import Collection, find_collections, table_names, training_group
 from .weights import local_shards, weights_of
-
-
-class Touched(NamedTuple):
-    table: str
-    ids: torch.Tensor
-    rows: torch.Tensor  # The rows are on the model's device.
-    lookups: torch.Tensor
 
 
 class TouchedRows:
@@ -32,6 +26,7 @@ class TouchedRows:
         self._group = training_group(model)
         self.rank = self._group.rank() if self._group else 0
         self._collections = find_collections(unwrapped(model))
+        self.module_types = tuple({type(collection.module) for collection in self._collections})
         self.names = table_names(self._collections)
         self._seen: defaultdict[tuple[Collection, str], list[torch.Tensor]] = defaultdict(list)
         self._undo: list[Any] = []
