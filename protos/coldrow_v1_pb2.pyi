@@ -138,31 +138,35 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ModelMetadata(_message.Message):
-    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable", "update_sequence")
+    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable", "update_sequence", "recipe")
     class TensorInfo(_message.Message):
-        __slots__ = ("name", "dtype", "shape")
+        __slots__ = ("name", "dtype", "shape", "declared_shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
+        DECLARED_SHAPE_FIELD_NUMBER: _ClassVar[int]
         name: str
         dtype: DataType
         shape: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+        declared_shape: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., declared_shape: _Optional[_Iterable[int]] = ...) -> None: ...
     class Feature(_message.Message):
-        __slots__ = ("name", "required", "weighted", "id_limit", "max_length", "example_length")
+        __slots__ = ("name", "required", "weighted", "id_limit", "max_length", "example_length", "computed")
         NAME_FIELD_NUMBER: _ClassVar[int]
         REQUIRED_FIELD_NUMBER: _ClassVar[int]
         WEIGHTED_FIELD_NUMBER: _ClassVar[int]
         ID_LIMIT_FIELD_NUMBER: _ClassVar[int]
         MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
         EXAMPLE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+        COMPUTED_FIELD_NUMBER: _ClassVar[int]
         name: str
         required: bool
         weighted: bool
         id_limit: int
         max_length: int
         example_length: float
-        def __init__(self, name: _Optional[str] = ..., required: _Optional[bool] = ..., weighted: _Optional[bool] = ..., id_limit: _Optional[int] = ..., max_length: _Optional[int] = ..., example_length: _Optional[float] = ...) -> None: ...
+        computed: bool
+        def __init__(self, name: _Optional[str] = ..., required: _Optional[bool] = ..., weighted: _Optional[bool] = ..., id_limit: _Optional[int] = ..., max_length: _Optional[int] = ..., example_length: _Optional[float] = ..., computed: _Optional[bool] = ...) -> None: ...
     class Embedding(_message.Message):
         __slots__ = ("name", "feature", "table", "pooling")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +204,7 @@ class ModelMetadata(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     BATCHABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     features: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Feature]
@@ -209,7 +214,8 @@ class ModelMetadata(_message.Message):
     tables: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Table]
     batchable: bool
     update_sequence: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ..., update_sequence: _Optional[int] = ...) -> None: ...
+    recipe: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ..., update_sequence: _Optional[int] = ..., recipe: _Optional[str] = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()

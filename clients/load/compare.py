@@ -11,7 +11,7 @@ from ...errors import InvalidArgumentError, listed, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
 from ...workload.traces.summary import TraceSummary
-from ...workload.traffic import Requests, Traffic
+from ...workload.traffic import Requests, Traffic, recipe_of
 from ..client import Client
 from ..connection import result_of
 
@@ -146,7 +146,11 @@ def _common_model(old: pb.ModelMetadata, new: pb.ModelMetadata) -> pb.ModelMetad
 
     def inputs(model: pb.ModelMetadata) -> set[str]:
         dense = {f"{t.name} {t.shape[1:]}" for t in model.dense_inputs}
-        return {feature.name for feature in model.features} | dense | ({"a dense part"} if model.outputs else set())
+        return (
+            {feature.name for feature in model.features if not feature.computed}
+            | dense
+            | ({"a dense part"} if model.outputs else set())
+        )
 
     if different := inputs(old) ^ inputs(new):
         raise InvalidArgumentError(
@@ -154,11 +158,17 @@ def _common_model(old: pb.ModelMetadata, new: pb.ModelMetadata) -> pb.ModelMetad
             f"{listed(sorted(different))}. Compare versions with the same inputs."
         )
     others = {feature.name: feature for feature in new.features}
-    for feature in old.features:
+    for feature in (feature for feature in old.features if not feature.computed):
         other = others[feature.name]
         feature.weighted |= other.weighted
         feature.id_limit = min(filter(None, (feature.id_limit, other.id_limit)), default=0)
         feature.max_length = min(filter(None, (feature.max_length, other.max_length)), default=0)
+    if (recipe := recipe_of(old)) and (other_recipe := recipe_of(new)):
+        limits = {field.name: field.id_limit for field in other_recipe.fields}
+        fields = [
+            f.model_copy(update={"id_limit": min(f.id_limit, limits.get(f.name, f.id_limit))}) for f in recipe.fields
+        ]
+        old.recipe = recipe.model_copy(update={"fields": fields}).model_dump_json()
     return old
 
 

@@ -6,7 +6,7 @@ import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import grpc
@@ -128,7 +128,7 @@ class Sender(Client):
         while self._pending:  # The loop ends, because each request has a deadline.
             self._collect(_PROGRESS_SECONDS)
         tally.seconds = max(0, min(time.monotonic(), end) - schedule.measure_from)
-        tally.trace_counts = (self._requests.trace_ids, self._requests.folded_ids, self._requests.cut_bags)
+        tally.trace_counts = astuple(self._requests.counts)
         progress(self._succeeded, self._failed)
         return tally
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_serializer, model_validator
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
+from .recipe import Recipe
 
 MANIFEST_NAME = "manifest.json"
 BUCKETS = 1 << 16  # A virtual table's ids are hashed into this many buckets, and each shard has a range of them.
@@ -325,6 +326,7 @@ class DenseSpec(Record):
     # True or False settles whether requests merge. With None, the graph is analysed each time that it loads.
     merge: bool | None = None
     arguments: list[Argument] = []
+    recipe: Recipe | None = None  # This says how to make up requests, where the inputs' shapes do not tell.
 
 
 class Manifest(Document, _Viewed):
@@ -395,4 +397,6 @@ class Manifest(Document, _Viewed):
                 raise ValueError(f"embedding {embedding.name!r} names a missing table or feature")
             if embedding.weighted and not features[embedding.feature].weighted:
                 raise ValueError(f"embedding {embedding.name!r} is weighted, and its feature is not")
+        if self.dense and self.dense.recipe:
+            self.dense.recipe.check({spec.name: spec.shape for spec in self.dense.inputs}, list(features))
         return self

@@ -5,7 +5,7 @@ it. It holds no id and no dense value of the user's example.
 """
 
 import json
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -14,7 +14,8 @@ from ..errors import StorageError
 from ..wire.inputs import Inputs, gather_inputs
 from .documents import MAX_DOCUMENT_BYTES, RESTORE, Document, Record, open_regular_file
 from .folder import Bundle
-from .manifest import Count, Manifest
+from .manifest import Count, DenseSpec, Manifest
+from .recipe import DenseInputs
 
 MOST_SAMPLES = 64
 MOST_IDS = 1 << 20
@@ -37,7 +38,6 @@ class WarmUpBatch(Document):
     sizes: Annotated[list[Annotated[int, Field(ge=1, le=MOST_SAMPLES)]], Field(min_length=1, max_length=MOST_SAMPLES)]
     dense_value: Literal[0, 1]
     bags: dict[str, Bag]  # The keys are features. A feature that is not listed has empty bags.
-    free_size: ClassVar[int] = 2  # Each free size of the inputs, such as a padded length, has this value.
 
     @classmethod
     def of(cls, bundle: Bundle) -> Self | None:
@@ -57,20 +57,24 @@ class WarmUpBatch(Document):
         return {_KEY: self.to_bytes().decode()}
 
     def inputs(self, manifest: Manifest, samples: int) -> Inputs:
-        dense = {
-            spec.name: np.broadcast_to(
-                np.array(self.dense_value, spec.dtype),
-                [size if size >= 0 else samples if size == -1 else self.free_size for size in spec.shape],
-            )
-            for spec in (manifest.dense.inputs if manifest.dense else ())
-        }
         sparse = {}
         for feature in (feature for feature in manifest.features if not feature.computed):
             bag = self.bags.get(feature.name, _EMPTY)
             ids = np.full(samples * bag.length, bag.id)
             weights = np.ones(len(ids), np.float32) if feature.weighted else None
             sparse[feature.name] = (ids, np.full(samples, bag.length), weights)
-        return gather_inputs(dense, sparse, None)
+        id_counts = {name: len(ids) for name, (ids, *_) in sparse.items()}
+        return gather_inputs(manifest.dense and self._dense(manifest.dense, samples, id_counts), sparse, None)
+
+    def _dense(self, dense: DenseSpec, samples: int, id_counts: dict[str, int]) -> dict[str, np.ndarray]:
+        """With a recipe, each field has its first id throughout, and `dense_value` stands for the fractions."""
+        if dense.recipe is None:
+            shapes = {spec.name: [samples if size < 0 else size for size in spec.shape] for spec in dense.inputs}
+            return {s.name: np.broadcast_to(np.array(self.dense_value, s.dtype), shapes[s.name]) for s in dense.inputs}
+        maker = DenseInputs(dense.recipe, {spec.name: (np.dtype(spec.dtype), spec.shape) for spec in dense.inputs})
+        shapes = maker.shapes(dense.recipe.sizes(samples, id_counts))
+        ids = [np.full(n, f.least_drawn_id) for f, n in zip(maker.fields, maker.id_counts(shapes), strict=True)]
+        return maker.make(shapes, ids, lambda shape: np.full(shape, self.dense_value), {})
 
     @model_validator(mode="after")
     def _is_small(self) -> Self:

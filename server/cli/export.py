@@ -47,7 +47,7 @@ def export(
         list[str] | None, typer.Option(help="TABLE=FILE of the ids that changed since --base: .npy, or one a line.")
     ] = None,
 ) -> None:
-    """Export a TorchRec model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
+    """Export a model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
         "dtype": dtype_of(dtype),
         "sharding": {table: _sharding(text) for table, text in by_table("--sharding", sharding).items()},

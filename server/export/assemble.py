@@ -126,6 +126,7 @@ def _checked(
     staging: Staging, manifest: Manifest, contents: BundleContents, check: BundleCheck, lineage: Lineage
 ) -> Manifest:
     check.compare(contents.reference, bool(contents.dense and contents.dense.is_half), lineage.base is not None)
+    manifest = check.with_recipe(manifest)
     if not (contents.dense and manifest.dense):
         return manifest
     dense, unpooled = manifest.dense, _unpooled(contents)
@@ -133,7 +134,9 @@ def _checked(
         dense = dense.model_copy(update={"batchable": True, "merge_rules": rules})
     else:
         log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
-    if batch := check.warm_up_batch(dense, unpooled, _unpooled(contents, ["values"])):
+    if batch := check.warm_up_batch(
+        manifest.model_copy(update={"dense": dense}), unpooled, _unpooled(contents, ["values"])
+    ):
         data = safetensors.torch.save(contents.dense.weights, batch.metadata())
         dense = dense.model_copy(update={"weights": staging.add(dense.weights.file, data)})
     else:

@@ -18,6 +18,16 @@ def matches(pattern: Any, name: str) -> bool:
     return isinstance(pattern, str) and bool(re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name))
 
 
+def value_for(values: Mapping[str, Any], names: Sequence[str]) -> Any:
+    """A name goes before a pattern, and a longer pattern before a shorter one."""
+    keys = [name for name in names if name in values] or sorted(
+        (key for key in values if "*" in str(key) and any(matches(key, name) for name in names)),
+        key=len,
+        reverse=True,
+    )
+    return values[keys[0]] if keys else None
+
+
 class TableOptions:
     """Options are dicts by a table's name or by a pattern. A table may have several names: the bundle's comes first."""
 
@@ -56,14 +66,7 @@ class TableOptions:
                 check_table_names(option, [key], known)
 
     def get(self, option: str, names: Sequence[str]) -> Any:
-        """A name goes before a pattern, and a longer pattern before a shorter one."""
-        values = self._options[option]
-        keys = [name for name in names if name in values] or sorted(
-            (key for key in values if "*" in str(key) and any(matches(key, name) for name in names)),
-            key=len,
-            reverse=True,
-        )
-        return values[keys[0]] if keys else None
+        return value_for(self._options[option], names)
 
     def plan(self, names: Sequence[str], source: RowSource, sharding: Any = None, storage: Any = "cpu") -> TablePlan:
         """`sharding` goes before the options, and `storage` applies if they give none."""

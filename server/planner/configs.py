@@ -1,8 +1,9 @@
 """The manifest that a model would have, from its tables' configs alone."""
 
 import numbers
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..bundle.manifest import (
 )
 from ..bundle.virtual import index_shape
 from ..errors import InvalidArgumentError, quoted
+from ..export.options import matches, value_for
 from ..export.sharding import DEFAULT_ROW_TYPE, MAX_SHARDS, check_table_names, choose
 
 # Compaction rewrites whole shards, and a version is copied a shard at a time.
@@ -30,15 +32,18 @@ _SLOT_BYTES = 16
 _PRUNING_BYTES = 4
 
 
-def draft_manifest(source: Any, dtype: Any, stored_rows: Mapping[str, int], disks: int) -> Manifest:
+def draft_manifest(
+    source: Any, dtype: Any, stored_rows: Mapping[str, int], disks: int, named: Collection[str] = ()
+) -> Manifest:
     """Makes the manifest of `source`, a module or a list of TorchRec's configs.
 
-    Large tables are sharded evenly over the given number of `disks`.
+    Large tables are sharded evenly over the given number of `disks`. `named` are the names and patterns that
+    the caller has given a storage.
     """
     is_module = hasattr(source, "named_modules")
-    configs, dense_bytes, remap_bytes = _of_module(source) if is_module else (_of_list(source), 0, 0)
-    for option, names in (("dtype", dtype), ("rows", stored_rows)):
-        check_table_names(option, names if isinstance(names, Mapping) else (), configs)
+    configs, dense_bytes, remap_bytes = _of_module(source, named) if is_module else (_of_list(source), 0, 0)
+    check_table_names("rows", stored_rows, configs)
+    dtype = by_name("dtype", dtype, configs) if isinstance(dtype, Mapping) else dtype
     tables: list[TableSpec] = []
     embeddings = []
     for name, config in configs.items():
@@ -75,27 +80,45 @@ def _of_list(source: Any) -> dict[str, Any]:
     configs = list(source) if isinstance(source, Iterable) else [source]
     if not configs or not all(hasattr(config, "num_embeddings") and config.name for config in configs):
         raise InvalidArgumentError(
-            "coldrow.plan takes a model's folder, a TorchRec model, or a list of named table configs such as "
-            "EmbeddingBagConfig."
+            "coldrow.plan takes a model's folder, a model, or a list of named table configs such as EmbeddingBagConfig."
         )
     if twice := [name for name, count in Counter(config.name for config in configs).items() if count > 1]:
         raise InvalidArgumentError(f"Two configs have the name {quoted(twice[0])}. Rename or remove one.")
     return {config.name: config for config in configs}
 
 
-def _of_module(model: Any) -> tuple[dict[str, Any], int, int]:
+def _of_module(model: Any, named: Collection[str]) -> tuple[dict[str, Any], int, int]:
     """The configs, the bytes of the dense part, and those of the managed-collision maps when every slot is taken."""
-    from ..export.capture.modules import unwrapped
-    from ..export.torchrec.collection import find_collections, table_names
+    from ..export.capture.modules import unwrapped, walk
+    from ..export.plain.tables import find_embeddings
 
-    model = unwrapped(model)
-    if not (found := find_collections(model)):
-        raise InvalidArgumentError("The model holds no EmbeddingBagCollection or EmbeddingCollection.")
-    configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
+    model, found, configs = unwrapped(model), [], {}
+    if "torchrec" in sys.modules:  # Whoever has built a model with TorchRec has imported it.
+        from ..export.torchrec.collection import find_collections, table_names
+
+        found = find_collections(model)
+        configs = {name: collection.configs[table] for (collection, table), name in table_names(found).items()}
     sparse = {id(tensor) for c in found for tensor in (*c.module.parameters(), *c.module.buffers())}
+    for embedding in find_embeddings(walk(model, tuple({type(collection.module) for collection in found}))):
+        # Beside TorchRec's tables, a plain one is most often a small layer, and stays in the dense part unless named.
+        is_table = not found or any(matches(pattern, path) for pattern in named for path in embedding.paths)
+        if is_table and embedding.has_rows and embedding.name not in configs:
+            rows, dim = embedding.weight.shape
+            configs[embedding.name] = SimpleNamespace(
+                name=embedding.name, feature_names=[], num_embeddings=rows, embedding_dim=dim
+            )
+            sparse.add(id(embedding.weight))
+    if not configs:
+        raise InvalidArgumentError("The model holds no nn.Embedding, nn.EmbeddingBag or collection of TorchRec's.")
     dense = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in sparse)
     slots = sum(config.num_embeddings for c in found if c.collisions is not None for config in c.configs.values())
     return configs, dense, _SLOT_BYTES * slots
+
+
+def by_name(option: str, values: Mapping[str, Any], tables: Collection[str]) -> dict[str, Any]:
+    """Resolves an option's patterns as export does, and refuses a key that names no table."""
+    check_table_names(option, [key for key in values if not any(matches(key, name) for name in tables)], tables)
+    return {name: value for name in tables if (value := value_for(values, [name])) is not None}
 
 
 def _row_type_of(config: Any) -> str:

@@ -16,12 +16,13 @@ from ..bundle.plan_file import TableChoice
 from ..bundle.row_layout import order_of
 from ..config.settings import Settings, gather_settings
 from ..errors import ExportError, InvalidArgumentError, ResourceExhaustedError, quoted, suggestion
-from ..export.sharding import SSD_TABLES_KEY, check_table_names, choose, ssd_table_names
+from ..export.sharding import SSD_TABLES_KEY, choose, ssd_table_names
 from ..sizes import format_size, parse_size
 from ..system.limits import host_memory, memory_limit, usable_cores
 from ..workload.traffic import Traffic
 from . import speed
-from .configs import draft_manifest, with_stored_rows
+from .computed import with_computed_lengths
+from .configs import by_name, draft_manifest, with_stored_rows
 from .estimate import Estimate, Item, Point, Speed, TableFigures
 from .memory import Costs, costs_of
 from .placement import hbm_needed, place
@@ -57,8 +58,8 @@ def plan(
 ) -> Plan:
     """Chooses each table's storage and shards and the cache's size, and says what to expect of them.
 
-    `source` is a model's folder or a version in it, a TorchRec model, which may be on the meta device, or a list of
-    its tables' configs. `memory` is the server's DRAM, by default this container's or host's. Other keywords are
+    `source` is a model's folder or a version in it, a model, which may be on the meta device, or a list of
+    TorchRec's table configs. `memory` is the server's DRAM, by default this container's or host's. Other keywords are
     settings of `coldrow serve`, such as `workers`. docs/planner.md has the rest.
     """
     server_settings = _settings(settings, hbm_bytes := parse_size(hbm), cores)
@@ -68,11 +69,15 @@ def plan(
             raise InvalidArgumentError(f"{option}= must be a dict by table name, not {quoted(value)}.")
     traffic = traffic_of(batch, bag_length, zipf, trace, trace_format, trace_columns)
     try:
-        bundle, manifest = _source(source, dtype, rows, max(1, len(disk_bytes)))
+        bundle, manifest = _source(
+            source, dtype, rows, max(1, len(disk_bytes)), [*ssd_table_names(fused_params), *(storage or {})]
+        )
         manifest, fixed = _with_fixed_storage(manifest, fused_params, storage or {})
     except ExportError as error:
         raise InvalidArgumentError(str(error)) from None
     name, updates = bundle.name if bundle else "", updates or server_settings.state_dir is not None
+    if bundle and (trace or traffic.bag_lengths):
+        manifest = with_computed_lengths(manifest, bundle, traffic)
     sample = (
         traced_sample(name, manifest, bundle, traffic, updates or bool(rows))
         if trace
@@ -138,9 +143,9 @@ def _settings(given: Mapping[str, Any], hbm_bytes: int, cores: int | None) -> Se
     return settings.model_copy(update={"dense_threads": threads})
 
 
-def _source(source: Any, dtype: Any, rows: Any, disks: int) -> tuple[Bundle | None, Manifest]:
+def _source(source: Any, dtype: Any, rows: Any, disks: int, named: list[str]) -> tuple[Bundle | None, Manifest]:
     if not isinstance(source, str | os.PathLike):
-        return None, draft_manifest(source, dtype, rows or {}, disks)
+        return None, draft_manifest(source, dtype, rows or {}, disks, named)
     if dtype:
         raise InvalidArgumentError("A bundle has its row types. Leave dtype out, or plan the model before its export.")
     bundle = ModelFolder.at(source).open()
@@ -149,9 +154,8 @@ def _source(source: Any, dtype: Any, rows: Any, disks: int) -> tuple[Bundle | No
 
 def _with_fixed_storage(manifest: Manifest, fused_params: Any, storage: Mapping[str, str]) -> tuple[Manifest, set[str]]:
     names = [table.name for table in manifest.tables]
-    check_table_names(SSD_TABLES_KEY, on_ssd := ssd_table_names(fused_params), names)
-    check_table_names("storage", storage, names)
-    given = dict.fromkeys(on_ssd, "ssd") | dict(storage)
+    on_ssd = dict.fromkeys(ssd_table_names(fused_params), "ssd")
+    given = by_name(SSD_TABLES_KEY, on_ssd, names) | by_name("storage", storage, names)
     chosen = {name: choose(choice, STORAGES, f"The storage of table {quoted(name)}") for name, choice in given.items()}
     manifest.check_storage(chosen)
     return manifest.with_storage(chosen), {

@@ -1,7 +1,7 @@
 """A sample of traffic, as the rows that each table is asked for: from a trace, or drawn from a Zipf law."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,9 +14,10 @@ from ..bundle.virtual import buckets_of
 from ..devices.remap import make_remap
 from ..errors import InvalidArgumentError, listed
 from ..workload.feature_flags import check_names
-from ..workload.ids import Bags, IdSampler, fold_ids
+from ..workload.ids import Bags, Block, IdSampler, fold_ids
 from ..workload.traces.summary import TraceSummary
 from ..workload.traffic import Traffic, bag_length, trace_notes
+from .computed import ComputedTraffic, computing_recipe
 
 if TYPE_CHECKING:
     from ..workload.traces.reader import Trace
@@ -68,7 +69,11 @@ def rates_of(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableK
     rates = {(name, table.name): 0.0 for name, manifest in manifests.items() for table in manifest.tables}
     for name, manifest in manifests.items():
         lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in manifest.features}
-        check_names("--bag-length", traffic.bag_lengths.keys() - {""}, list(lengths))
+        names = list(lengths)
+        if recipe := computing_recipe(manifest):  # `with_computed_lengths` has applied the traffic to these features.
+            lengths |= {f.name: f.example_length for f in manifest.features if f.computed}
+            names = [f.name for f in manifest.features if not f.computed] + [field.name for field in recipe.fields]
+        check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
         for embedding in manifest.embeddings:
             rates[name, embedding.table] += lengths.get(embedding.feature, 0)
     return rates
@@ -133,13 +138,21 @@ def traced_sample(
 
     If the model `learns` from updates, its virtual tables are taken to store every id.
     """
-    trace = traffic.open_trace([feature.name for feature in manifest.features])
-    others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
-    lengths = {
-        feature.name: bag_length(feature.name, feature.example_length, 0, traffic.bag_lengths) for feature in others
-    }
-    columns, samples, notes = _read(trace, sum(lengths.values()))
-    notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] if others else []
+    lengths: dict[str, float] = {}
+    if bundle and computing_recipe(manifest):
+        with ComputedTraffic(bundle, traffic) as computed:
+            assert computed.requests.trace
+            trace = computed.requests.trace
+            columns, samples, notes = _read(trace, computed.blocks(draws_others), 0)
+            notes += computed.requests.notes(names_drawn=draws_others)
+        means = {f.name: len(columns[f.name].values) / samples for f in manifest.features if f.name in trace.features}
+    else:
+        trace = traffic.open_trace([feature.name for feature in manifest.features])
+        others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
+        lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in others}
+        columns, samples, notes = _read(trace, trace.blocks(), sum(lengths.values()))
+        notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] * bool(others)
+        means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
     tensors, random = bundle.read_tensors() if bundle else {}, np.random.default_rng(0)
     uses, virtual_ids, trace_ids, folded = {}, {}, 0, 0
     for table in manifest.tables:
@@ -164,16 +177,15 @@ def traced_sample(
         order = order[rows[order] >= 0]
         uses[name, table.name] = Uses(rows[order], sample_numbers[order])
     rates = {key: len(table_uses.rows) / samples for key, table_uses in uses.items()}
-    means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
     notes += trace_notes(trace_ids, folded, 0)
     return Sample(
         uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=trace.summarize()
     )
 
 
-def _read(trace: "Trace", drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:
+def _read(trace: "Trace", source: Iterable[Block], drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:
     blocks, samples, ids, notes = [], 0, 0, []
-    for block in trace.blocks():
+    for block in source:
         if ids + samples * max(1, drawn_a_sample) >= MOST_TRACE_IDS:
             notes.append(f"Only the trace's first {samples:,} samples are used.")
             break
@@ -182,7 +194,7 @@ def _read(trace: "Trace", drawn_a_sample: float) -> tuple[dict[str, Bags], int, 
         ids += sum(len(bags.values) for bags in block.values())
     if not ids:
         raise InvalidArgumentError(f"{trace.path} has no id in its columns for {listed(trace.features, 5)}.")
-    columns = {f: Bags(*map(np.concatenate, zip(*(b[f] for b in blocks), strict=True))) for f in trace.features}
+    columns = {f: Bags(*map(np.concatenate, zip(*(b[f] for b in blocks), strict=True))) for f in blocks[0]}
     return columns, samples, notes
 
 

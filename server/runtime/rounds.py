@@ -24,6 +24,16 @@ class TooLarge(Exception):
         self.wanted_bytes = wanted_bytes
 
 
+class ComputedBags(NamedTuple):
+    """The ids of one lookup. An unpooled lookup has no `lengths`."""
+
+    ids: np.ndarray
+    lengths: np.ndarray | None
+
+    def equals(self, other: "ComputedBags") -> bool:
+        return np.array_equal(self.ids, other.ids)
+
+
 class _Lookup(NamedTuple):
     """`ids`, `lengths` and `weights` are each a Ref, a constant tensor or None."""
 
@@ -97,6 +107,11 @@ class Round:
         for lookup, (_, lengths, _) in zip(self._pooled, pooled, strict=True):
             rows = outputs[lookup.place.output][first : first + len(lengths), lookup.place.columns]
             values[lookup.result] = torch.as_tensor(rows).contiguous()
+
+    def bags(self, values: dict[str, torch.Tensor]) -> dict[str, ComputedBags]:
+        """Returns the ids that `run` would look up, by feature. They may be out of range."""
+        unpooled = {x.place.feature: ComputedBags(self._array(x.ids, values).ravel(), None) for x in self._unpooled}
+        return unpooled | {x.place.feature: ComputedBags(*self._bags_of(x, values)[:2]) for x in self._pooled}
 
     def _look_up(self, bags: _native.Bags, samples: int, batch: Batch, with_requests: bool) -> tuple[Any, int]:
         """The computed bags follow the requests as one more of them. Returns the outputs, and their first row."""

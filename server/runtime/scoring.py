@@ -20,7 +20,7 @@ from .check import RequestChecker
 from .graph_inputs import GraphInputs
 from .request import Gate, Request
 from .request_memory import RequestMemory
-from .rounds import Round, TooLarge
+from .rounds import ComputedBags, Round, TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,31 @@ class Scorer:
             answers.append({name: array[first : first + count] for name, array in whole.items()})
             first += count
         return answers
+
+    def id_sources(self) -> set[str]:
+        """Returns the dense inputs and the features that the graph computes ids from."""
+        read = {name for stage, _ in self.part.id_stages for name in stage.program.inputs}
+        read |= {name for stage, _ in self.part.id_stages for step in stage.lookups for name in step.operands()}
+        return {item.source for item in self.part.inputs if item.name in read}
+
+    def computed_ids(self, request: Request) -> list[dict[str, ComputedBags]]:
+        """Returns the ids of each round of lookups, for export and the planner. The last round's rows are not read."""
+        batch = Batch([request.bags], [request.samples], [request.shared], [request.deadline], request.sequence)
+        if self._embedded:
+            self._engine.run(batch)
+        tensors = self._inputs.gather(self.part.inputs, [request], batch)
+        values = {item.name: tensor for item, tensor in zip(self.part.inputs, tensors, strict=True)}
+        found = []
+        for (stage, compiled), lookups in zip(self.part.id_stages, self._rounds, strict=True):
+            try:
+                results = compiled([values[name] for name in compiled.inputs], request.samples) if stage.results else ()
+            except _GRAPH_ERRORS as error:
+                raise self._blamed(error) from error
+            values.update(zip(stage.results, results, strict=True))
+            found.append(lookups.bags(values))
+            if lookups is not self._rounds[-1]:
+                lookups.run(values, batch, False, None)
+        return found
 
     def _run_in_parts(self, requests: list[Request], samples: int, batch: Batch) -> list[np.ndarray]:
         """Requests that may be merged may also be cut between any two samples."""

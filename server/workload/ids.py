@@ -1,6 +1,7 @@
 """Bags of ids, and random ids for many tables at once, in memory that does not grow with their rows."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,15 @@ class Bags(NamedTuple):
 
 
 Block = dict[str, Bags]
+
+
+@dataclass
+class TraceCounts:
+    """Counts the ids that were taken from a trace, and what was changed to make them fit the model."""
+
+    ids: int = 0
+    folded_ids: int = 0
+    cut_bags: int = 0
 
 
 class IdSampler:

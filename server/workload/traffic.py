@@ -1,5 +1,6 @@
 """Valid requests for a model, made from its metadata, with ids that are drawn or come from a trace."""
 
+import copy
 import dataclasses
 import itertools
 import zlib
@@ -10,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..bundle.recipe import Recipe
 from ..errors import InvalidArgumentError, listed, quoted
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import FeatureGroup, Inputs
 from ..wire.messages import NUMPY_TYPES, write_inputs
+from .dense_inputs import DenseMaker
 from .feature_flags import check_names
-from .ids import Bags, Block, IdSampler, fold_ids
+from .ids import Bags, Block, IdSampler, TraceCounts, fold_ids
 
 if TYPE_CHECKING:
     from .traces.reader import Trace
@@ -58,11 +61,22 @@ class Requests:
 
     def __init__(self, model: pb.ModelMetadata, traffic: Traffic, *, version: int = 0, part: int = 0, parts: int = 1):
         self.method = "Predict" if model.outputs else "Lookup"
-        self.trace_ids = self.folded_ids = self.cut_bags = 0
+        self.counts = TraceCounts()
         self._model, self._traffic, self._version, self._part = model, traffic, version, (part, parts)
         self._rng = np.random.default_rng([traffic.seed, part])
-        names = [feature.name for feature in model.features]
+        recipe = recipe_of(model)
+        self._features = [_with_limit(feature, recipe) for feature in model.features if not feature.computed]
+        names = [feature.name for feature in self._features]
         check_names("--shared", traffic.shared, [*names, *(tensor.name for tensor in model.dense_inputs)])
+        self._maker = None
+        if recipe:
+            inputs = {t.name: (NUMPY_TYPES[t.dtype], list(t.declared_shape)) for t in model.dense_inputs}
+            tables = {embedding.feature: embedding.table for embedding in model.embeddings}
+            self._maker = DenseMaker(
+                recipe, inputs, tables, self.counts, traffic.zipf, traffic.bag_lengths, traffic.shared
+            )
+            names += [field.name for field in self._maker.fields]
+        self._names = names
         check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
         self.trace = traffic.open_trace(names) if traffic.trace else None
         if not traffic.trace and (traffic.trace_columns or traffic.trace_format != "auto"):
@@ -71,30 +85,36 @@ class Requests:
         # The features of one group on the wire agree in being shared and in having weights.
         traced = self.trace.features if self.trace else []
         kinds: dict[tuple[bool, bool, bool], list[Any]] = {}
-        for feature in model.features:
+        for feature in self._features:
             key = (feature.name in traffic.shared, feature.weighted, feature.name in traced)
             kinds.setdefault(key, []).append(feature)
-        self._groups = [_GroupMaker(model, traffic, features, *key) for key, features in kinds.items()]
+        self._groups = [_GroupMaker(model, recipe, traffic, features, *key) for key, features in kinds.items()]
 
         dense_values = traffic.batch * sum(abs(int(np.prod(tensor.shape[1:]))) for tensor in model.dense_inputs)
+        if self._maker:
+            dense_values = self._maker.count_values(traffic.batch, dict.fromkeys(names, traffic.batch))
         values = dense_values + sum(group.bags * np.maximum(group.means, 1).sum() for group in self._groups)
         if traffic.batch < 1 or values > _MAX_REQUEST_VALUES:
             raise InvalidArgumentError(
                 f"A request would have {traffic.batch} samples and {values:,.0f} values. "
                 f"Give a --batch and --bag-length that come to 1 to {_MAX_REQUEST_VALUES:,}."
             )
-        self._block_requests = int(np.clip(_BLOCK_VALUES // values, 1, _MAX_BLOCK_REQUESTS))
+        self._block_requests = int(np.clip(_BLOCK_VALUES // max(1, values), 1, _MAX_BLOCK_REQUESTS))
 
     def without_trace(self) -> "Requests":
         """Requests of the same shape that use up neither the trace nor this one's random numbers."""
         traffic = self._traffic.without_trace(seed=self._traffic.seed + 2**64)
         return Requests(self._model, traffic, version=self._version, part=self._part[0])
 
-    def notes(self) -> list[str]:
+    def notes(self, names_drawn: bool = True) -> list[str]:
         """What a reader of the results should know about these requests."""
-        drawn = [f.name for f in self._model.features if self.trace and f.name not in self.trace.features]
-        notes = [f"The trace has no column for {listed(drawn, 5)}, whose ids were drawn at random."] if drawn else []
-        return notes + trace_notes(self.trace_ids, self.folded_ids, self.cut_bags)
+        drawn = [name for name in self._names if self.trace and name not in self.trace.features]
+        notes = (
+            [f"The trace has no column for {listed(drawn, 5)}, whose ids were drawn at random."]
+            if drawn and names_drawn
+            else []
+        )
+        return notes + trace_notes(*dataclasses.astuple(self.counts))
 
     def __iter__(self) -> Iterator[bytes]:
         return (message.SerializeToString() for message in self.messages())
@@ -107,6 +127,10 @@ class Requests:
             yield message
 
     def inputs(self) -> Iterator[Inputs]:
+        return (inputs for inputs, _ in self.sized_inputs())
+
+    def sized_inputs(self) -> Iterator[tuple[Inputs, int]]:
+        """Yields each request with its number of samples, which is smaller where a block of a trace ends."""
         batch, rows = self._traffic.batch, self._traffic.batch * self._block_requests
         for block in self.trace.blocks(rows, *self._part) if self.trace else itertools.repeat({}):
             block = self._fit_to_model(block)
@@ -116,15 +140,21 @@ class Requests:
             if rest:
                 yield from self._block(block, whole * batch, 1, rest)
 
-    def _block(self, block: Block, first_row: int, requests: int, batch: int) -> Iterator[Inputs]:
+    def _block(self, block: Block, first_row: int, requests: int, batch: int) -> Iterator[tuple[Inputs, int]]:
         shared = frozenset(self._traffic.shared)
         dense = {
             tensor.name: self._dense(tensor, requests, 1 if tensor.name in shared else batch)
-            for tensor in self._model.dense_inputs
+            for tensor in (() if self._maker else self._model.dense_inputs)
         }
         groups = [group.make(block, first_row, requests, batch, self._rng) for group in self._groups]
-        for number, request_groups in enumerate(zip(*groups, strict=True)):
-            yield Inputs({name: array[number] for name, array in dense.items()}, list(request_groups), shared)
+        fields = {f.name: block[f.name] for f in self._maker.fields if f.name in block} if self._maker else {}
+        for number in range(requests):
+            request_groups = [next(group) for group in groups]
+            arrays = {name: array[number] for name, array in dense.items()}
+            if self._maker:
+                traced = {name: _rows(bags, first_row + number * batch, batch) for name, bags in fields.items()}
+                arrays = self._maker.make(batch, id_counts(request_groups), traced, self._rng)
+            yield Inputs(arrays, request_groups, shared), batch
 
     def _dense(self, tensor: Any, requests: int, batch: int) -> np.ndarray:
         dtype, shape = NUMPY_TYPES[tensor.dtype], (requests, batch, *map(abs, tensor.shape[1:]))
@@ -134,18 +164,18 @@ class Requests:
 
     def _fit_to_model(self, block: Block) -> Block:
         """Folds a trace's ids into their tables' ranges, and cuts its bags to the longest length allowed."""
-        fitted = {}
-        for feature in self._model.features if block else ():
+        fitted = dict(block)
+        for feature in self._features if block else ():
             if feature.name in block:
                 values, lengths = block[feature.name]
                 if feature.max_length and (cut := int(np.count_nonzero(lengths > feature.max_length))):
                     kept = np.minimum(lengths, feature.max_length)
                     values, lengths = values[_spans(np.cumsum(lengths) - lengths, kept)], kept
-                    self.cut_bags += cut
+                    self.counts.cut_bags += cut
                 if feature.id_limit:
                     values, folded = fold_ids(values, feature.id_limit)
-                    self.folded_ids += folded
-                self.trace_ids += len(values)
+                    self.counts.folded_ids += folded
+                self.counts.ids += len(values)
                 fitted[feature.name] = Bags(values, lengths)
         return fitted
 
@@ -154,7 +184,14 @@ class _GroupMaker:
     """Makes one `FeatureGroup` for each request of a block, with a few numpy calls for them all."""
 
     def __init__(
-        self, model: pb.ModelMetadata, traffic: Traffic, features: list[Any], shared: bool, weighted: bool, traced: bool
+        self,
+        model: pb.ModelMetadata,
+        recipe: Recipe | None,
+        traffic: Traffic,
+        features: list[Any],
+        shared: bool,
+        weighted: bool,
+        traced: bool,
     ) -> None:
         self._names = tuple(feature.name for feature in features)
         self._shared, self._weighted, self._traced = shared, weighted, traced
@@ -165,7 +202,11 @@ class _GroupMaker:
         table_of = {embedding.feature: embedding.table for embedding in model.embeddings}
         rows_of = {table.name: table.rows for table in model.tables}
         tables = [table_of.get(name, name) for name in self._names]
-        rows = [f.id_limit or rows_of.get(table) or 1 for f, table in zip(features, tables, strict=True)]
+        usual = {field.input: field.id_limit for field in recipe.fields if field.is_feature} if recipe else {}
+        rows = [
+            f.id_limit or usual.get(f.name) or rows_of.get(table) or 1
+            for f, table in zip(features, tables, strict=True)
+        ]
         self._sampler = IdSampler(rows, traffic.zipf, [zlib.crc32(table.encode()) for table in tables])
 
     def make(
@@ -193,6 +234,41 @@ class _GroupMaker:
             yield FeatureGroup(
                 self._names, values[start:end], bag_lengths, None if weights is None else weights[start:end]
             )
+
+
+def recipe_of(model: pb.ModelMetadata) -> Recipe | None:
+    """Returns None for a model whose metadata is enough to make up requests from."""
+    if model.recipe:
+        return Recipe.model_validate_json(model.recipe)
+    shapes = [list(tensor.declared_shape) for tensor in model.dense_inputs if tensor.declared_shape]
+    if any(feature.computed for feature in model.features) or any(s[0] != -1 or min(s) < -1 for s in shapes):
+        raise InvalidArgumentError(
+            f"Requests for {quoted(model.name)} cannot be made up: at export, the model refused those that were "
+            "tried. Send requests of your own with coldrow.Client, and read the figures with `coldrow status`."
+        )
+    return None
+
+
+def id_counts(groups: list[FeatureGroup]) -> dict[str, int]:
+    return {
+        name: int(count)
+        for group in groups
+        for name, count in zip(group.names, group.lengths.reshape(len(group.names), -1).sum(1), strict=True)
+    }
+
+
+def _with_limit(feature: Any, recipe: Recipe | None) -> Any:
+    """A feature that reaches its tables through the graph has its limit in the recipe."""
+    for id_field in recipe.fields if recipe else ():
+        if id_field.is_feature and id_field.input == feature.name and not id_field.takes_any_id:
+            feature = copy.copy(feature)
+            feature.id_limit = min(id_field.id_limit, feature.id_limit or id_field.id_limit)
+    return feature
+
+
+def _rows(bags: Bags, first: int, count: int) -> Bags:
+    start, lengths = bags.lengths[:first].sum(), bags.lengths[first : first + count]
+    return Bags(bags.values[start : start + lengths.sum()], lengths)
 
 
 def _spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ def test_a_trace_is_sent_once_in_order_and_fitted_to_the_model(tmp_path):
     history = [bag for request in requests for bag in bags(request, "history")]
     assert history == [[1, 2, 3] if row % 2 else [row % 100] for row in range(301)]
     assert bags(requests[-1], "key") == [[-7]]
-    assert (source.folded_ids, source.cut_bags) == (101, 150)
+    assert (source.counts.folded_ids, source.counts.cut_bags) == (101, 150)
     assert "no column for 'tags'" in source.notes()[0]
 
 

@@ -34,6 +34,10 @@ class PlainEmbedding:
         return self.paths[0]
 
     @property
+    def has_rows(self) -> bool:
+        return _stored_weight(self.module) is not None
+
+    @property
     def weight(self) -> torch.Tensor:
         """Raises if the module computes its weight."""
         if (weight := _stored_weight(self.module)) is None:

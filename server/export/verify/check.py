@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...bundle.folder import Bundle
-from ...bundle.manifest import DenseSpec, MergeRule, ShardSpec, TableSpec
+from ...bundle.manifest import Manifest, MergeRule, ShardSpec, TableSpec
 from ...bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
 from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ...kernels.store import RowStore
@@ -20,6 +20,7 @@ from ...runtime.scoring import Answer
 from ..capture.outputs import named_outputs
 from ..capture.samples import Samples, Sizes
 from ..capture.sizes import SIZE_REFUSAL
+from .recipe import RecipeFinder, needs_recipe
 
 Reference = Callable[[Samples], Any]
 _MOST_EXAMPLE_SAMPLES = 32
@@ -136,7 +137,19 @@ class BundleCheck:
                 return None
         return None if rules and by_integers is None else rules
 
-    def warm_up_batch(self, dense: DenseSpec, unpooled: Collection[str], by_id: Collection[str]) -> WarmUpBatch | None:
+    def with_recipe(self, manifest: Manifest) -> Manifest:
+        """Adds what made-up requests need: the recipe, and the number of ids that each computed feature has."""
+        if not (manifest.dense and needs_recipe(self._model)):
+            return manifest
+        finder = RecipeFinder(self._model, self._example)
+        lengths = {name: {"example_length": length} for name, length in finder.ids_a_sample().items()}
+        features = [feature.model_copy(update=lengths.get(feature.name)) for feature in manifest.features]
+        dense = manifest.dense.model_copy(update={"recipe": finder.recipe()})
+        return manifest.model_copy(update={"features": features, "dense": dense})
+
+    def warm_up_batch(
+        self, manifest: Manifest, unpooled: Collection[str], by_id: Collection[str]
+    ) -> WarmUpBatch | None:
         """A made-up batch that the bundle takes, if there is one. `by_id` has the features whose ids the model reads.
 
         Of the example it keeps one sample's lengths, as models take those for granted. Its ids name no row if they can.
@@ -144,19 +157,22 @@ class BundleCheck:
         lengths = {name: bags.lengths for name, bags in self._example.sparse.items() if name in unpooled}
         fullest = max(range(self._example.size), key=lambda sample: sum(own[sample] > 0 for own in lengths.values()))
         ids = sum(int(own[fullest]) for own in lengths.values())
+        ids += int(max((f.example_length for f in manifest.features if f.computed), default=0))
         if ids > MOST_IDS:
             return None
         sizes = sorted({1, max(1, min(MOST_SAMPLES, _WARM_UP_IDS // max(1, ids)))})
         for value in (1, 0):
             bags = {n: Bag(id=value if n in by_id else -1, length=int(own[fullest])) for n, own in lengths.items()}
             batch = WarmUpBatch(sizes=sizes, dense_value=value, bags=bags)
-            if taken := [size for size in sizes if self._takes(dense, batch, size)]:
+            if taken := [size for size in sizes if self._takes(manifest, batch, size)]:
                 return batch.model_copy(update={"sizes": taken})
         return None
 
-    def _takes(self, dense: DenseSpec, batch: WarmUpBatch, samples: int) -> bool:
+    def _takes(self, manifest: Manifest, batch: WarmUpBatch, samples: int) -> bool:
+        dense = manifest.dense
+        assert dense
         try:
-            (answer,), _ = self._model.run([self._model.check("predict", batch.inputs(self._model.manifest, samples))])
+            (answer,), _ = self._model.run([self._model.check("predict", batch.inputs(manifest, samples))])
         except ColdrowError:
             return False
         # A server holds a batchable model to this, and the draft is not batchable yet.

@@ -47,6 +47,7 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
             id_limit=streams.id_limit(feature.name) or 0,
             max_length=streams.max_length(feature.name) or 0,
             example_length=feature.example_length,
+            computed=feature.computed,
         )
     for embedding in manifest.embeddings:
         metadata.embeddings.add(**embedding.model_dump(include={"name", "feature", "table", "pooling"}))
@@ -60,6 +61,9 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
     if dense := model.dense_spec:
         metadata.batchable = dense.batchable
         metadata.dense_inputs.extend(map(_tensor_info, dense.inputs))
+        for info, spec in zip(metadata.dense_inputs, dense.inputs, strict=True):
+            info.declared_shape.extend(spec.shape)
+        metadata.recipe = dense.recipe.model_dump_json() if dense.recipe else ""
         metadata.outputs.extend(map(_tensor_info, dense.outputs))
     return metadata
 
