@@ -1,5 +1,6 @@
 """The calls behind `coldrow models` and `coldrow status`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,13 @@ class AdminClient(Client):
 
     def roll_back(self, model: str) -> pb.ModelStatus:
         return self._change(self._admin.RollBackModel, pb.RollBackModelRequest(model=model))
+
+    def split(
+        self, model: str, shares: Mapping[int, float], shadow: int | None = None, shadow_percent: float = 100
+    ) -> pb.ModelStatus:
+        """`shares` has each version's percentage of the requests. Without any, the serving version has them all."""
+        split = pb.Split(shares=shares, shadow_version=shadow or 0, shadow_percent=shadow_percent)
+        return self._change(self._admin.SplitModel, pb.SplitModelRequest(model=model, split=split))
 
     def compact(self, model: str, evict: bool = False) -> dict[str, int]:
         """Returns the rows evicted from each table."""

@@ -38,9 +38,10 @@ class Client(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
-        return result_of(self._call(next(self._inference).Predict, request, timeout, request_id))
+        return result_of(self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key))
 
     def lookup(
         self,
@@ -50,9 +51,10 @@ class Client(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
-        return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id))
+        return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key))
 
     def update(
         self,
@@ -95,8 +97,9 @@ class Client(Connection):
         timeout: float | None,
         request_id: str | None = None,
         safe: bool = True,
+        split_key: str | int | None = None,
     ) -> Any:
-        for attempt, keywords in enumerate(self._attempts(timeout, request_id)):
+        for attempt, keywords in enumerate(self._attempts(timeout, request_id, split_key)):
             try:
                 return method(request, **keywords)
             except grpc.RpcError as error:
@@ -123,9 +126,12 @@ class AsyncClient(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
-        return result_of(await self._call(next(self._inference).Predict, request, timeout, request_id))
+        return result_of(
+            await self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key)
+        )
 
     async def lookup(
         self,
@@ -135,9 +141,12 @@ class AsyncClient(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
-        return result_of(await self._call(next(self._inference).Lookup, request, timeout, request_id))
+        return result_of(
+            await self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key)
+        )
 
     async def update(
         self,
@@ -168,9 +177,15 @@ class AsyncClient(Connection):
         await self.close()
 
     async def _call(
-        self, method: Any, request: Any, timeout: float | None, request_id: str | None = None, safe: bool = True
+        self,
+        method: Any,
+        request: Any,
+        timeout: float | None,
+        request_id: str | None = None,
+        safe: bool = True,
+        split_key: str | int | None = None,
     ) -> Any:
-        for attempt, keywords in enumerate(self._attempts(timeout, request_id)):
+        for attempt, keywords in enumerate(self._attempts(timeout, request_id, split_key)):
             try:
                 return await method(request, **keywords)
             except grpc.RpcError as error:

@@ -12,7 +12,7 @@ from .. import errors
 from ..protos import coldrow_v1_pb2 as pb
 from ..protos import coldrow_v1_pb2_grpc as stubs
 from ..result import Result
-from ..wire.channels import Tls, credentials_of, error_type, open_channel, typed_error
+from ..wire.channels import SPLIT_KEY_HEADER, Tls, credentials_of, error_type, open_channel, typed_error
 from ..wire.inputs import Inputs
 from ..wire.messages import read_tensor, write_inputs
 
@@ -62,13 +62,19 @@ class Connection:
         write_inputs(request, inputs)
         return request
 
-    def _attempts(self, timeout: float | None, request_id: str | None = None) -> Iterator[dict[str, Any]]:
+    def _attempts(
+        self, timeout: float | None, request_id: str | None = None, split_key: str | int | None = None
+    ) -> Iterator[dict[str, Any]]:
         """Yields the keywords of each attempt. One deadline covers all attempts."""
         timeout = self._timeout if timeout is None else timeout
         deadline = None if timeout is None or timeout > _LONGEST_TIMEOUT_SECONDS else time.monotonic() + timeout
         if request_id and not (isinstance(request_id, str) and request_id.isascii() and request_id.isprintable()):
             raise errors.InvalidArgumentError("A request id is a string: one line of printable ASCII.")
         metadata = self._metadata + ((("x-request-id", request_id),) if request_id else ())
+        if split_key is not None:
+            if not (str(split_key).isascii() and str(split_key).isprintable()):
+                raise errors.InvalidArgumentError("A split key is a number, or one line of printable ASCII.")
+            metadata += ((SPLIT_KEY_HEADER, str(split_key)),)
         # gRPC rounds a deadline up, so a call with no time left could still be answered.
         while (left := deadline and deadline - time.monotonic()) is None or left > 0:
             yield {"metadata": metadata, "timeout": left}

@@ -228,7 +228,7 @@ class ListModelsResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "serving_version", "pinned_version", "loaded_versions", "versions_on_disk", "failed_versions", "unloaded", "pin_is_kept", "rolled_back_versions")
+    __slots__ = ("name", "serving_version", "pinned_version", "loaded_versions", "versions_on_disk", "failed_versions", "unloaded", "pin_is_kept", "rolled_back_versions", "split", "split_is_kept")
     class FailedVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +245,8 @@ class ModelStatus(_message.Message):
     UNLOADED_FIELD_NUMBER: _ClassVar[int]
     PIN_IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     ROLLED_BACK_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_IS_KEPT_FIELD_NUMBER: _ClassVar[int]
     name: str
     serving_version: int
     pinned_version: int
@@ -254,7 +256,34 @@ class ModelStatus(_message.Message):
     unloaded: bool
     pin_is_kept: bool
     rolled_back_versions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., serving_version: _Optional[int] = ..., pinned_version: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[int]] = ..., versions_on_disk: _Optional[_Iterable[int]] = ..., failed_versions: _Optional[_Mapping[int, str]] = ..., unloaded: _Optional[bool] = ..., pin_is_kept: _Optional[bool] = ..., rolled_back_versions: _Optional[_Iterable[int]] = ...) -> None: ...
+    split: Split
+    split_is_kept: bool
+    def __init__(self, name: _Optional[str] = ..., serving_version: _Optional[int] = ..., pinned_version: _Optional[int] = ..., loaded_versions: _Optional[_Iterable[int]] = ..., versions_on_disk: _Optional[_Iterable[int]] = ..., failed_versions: _Optional[_Mapping[int, str]] = ..., unloaded: _Optional[bool] = ..., pin_is_kept: _Optional[bool] = ..., rolled_back_versions: _Optional[_Iterable[int]] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., split_is_kept: _Optional[bool] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("shares", "shadow_version", "shadow_percent")
+    class SharesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHADOW_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    shares: _containers.ScalarMap[int, float]
+    shadow_version: int
+    shadow_percent: float
+    def __init__(self, shares: _Optional[_Mapping[int, float]] = ..., shadow_version: _Optional[int] = ..., shadow_percent: _Optional[float] = ...) -> None: ...
+
+class SplitModelRequest(_message.Message):
+    __slots__ = ("model", "split")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    split: Split
+    def __init__(self, model: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ...) -> None: ...
 
 class GetMetricsRequest(_message.Message):
     __slots__ = ()

@@ -229,6 +229,11 @@ class AdminStub:
                 request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RollBackModelRequest.SerializeToString,
                 response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.FromString,
                 _registered_method=True)
+        self.SplitModel = channel.unary_unary(
+                '/coldrow.v1.Admin/SplitModel',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.SplitModelRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.FromString,
+                _registered_method=True)
         self.CompactModel = channel.unary_unary(
                 '/coldrow.v1.Admin/CompactModel',
                 request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.CompactModelRequest.SerializeToString,
@@ -301,6 +306,14 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SplitModel(self, request, context):
+        """Divides the requests that name no version between several versions. PinModel and RollBackModel end the split.
+        Requests with the same header `coldrow-split-key` get the same version.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CompactModel(self, request, context):
         """Folds a model's live updates into its tables' files, and may evict from its virtual tables.
         """
@@ -366,6 +379,11 @@ def add_AdminServicer_to_server(servicer, server):
             'RollBackModel': grpc.unary_unary_rpc_method_handler(
                     servicer.RollBackModel,
                     request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RollBackModelRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.SerializeToString,
+            ),
+            'SplitModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.SplitModel,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.SplitModelRequest.FromString,
                     response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.SerializeToString,
             ),
             'CompactModel': grpc.unary_unary_rpc_method_handler(
@@ -556,6 +574,33 @@ class Admin:
             target,
             '/coldrow.v1.Admin/RollBackModel',
             coldrow_dot_protos_dot_coldrow__v1__pb2.RollBackModelRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SplitModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Admin/SplitModel',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.SplitModelRequest.SerializeToString,
             coldrow_dot_protos_dot_coldrow__v1__pb2.ModelStatus.FromString,
             options,
             channel_credentials,

@@ -15,6 +15,7 @@ class LoadedVersions:
     def __init__(self, max_side_versions: int) -> None:
         self.serving: LoadedModel | None = None
         self.max_side_versions = max_side_versions
+        self.kept: frozenset[int] = frozenset()  # A split's versions, which no other side version pushes out.
         self._side: dict[int, tuple[LoadedModel, float]] = {}  # With the time of the last request.
         self._past_counters: dict[str, Counter[str]] = {}
         self._retired: list[LoadedModel] = []
@@ -43,8 +44,10 @@ class LoadedVersions:
         """Takes over the caller's hold. Requests under way keep the old version, which goes with the last of them."""
         with self._changing():
             old, self.serving = self.serving, model
-            if old and model and old.version != model.version and old.is_shard and self.max_side_versions:
-                self._put_beside(old)  # Fronts use it until every shard has the new one.
+            # Fronts use a shard's old version until every shard has the new one.
+            is_needed = old and ((old.is_shard and self.max_side_versions) or old.version in self.kept)
+            if old and model and old.version != model.version and is_needed:
+                self._put_beside(old)
             elif old:
                 self._retire(old)
             if model and self._side.get(model.version, (None,))[0] is model:
@@ -82,8 +85,8 @@ class LoadedVersions:
     def _put_beside(self, model: LoadedModel) -> None:
         self._drop(lambda side, _: side.version == model.version)
         self._side[model.version] = (model, time.monotonic())
-        recent = sorted(self._side, key=lambda version: self._side[version][1])[-self.max_side_versions :]
-        self._drop(lambda side, _: side.version not in recent)
+        by_use = sorted(self._side.keys() - self.kept, key=lambda version: self._side[version][1])
+        self._drop(lambda side, _: side.version in by_use[: -self.max_side_versions])
 
     def _drop(self, is_unwanted: Callable[[LoadedModel, float], bool]) -> None:
         for version, (model, used) in list(self._side.items()):

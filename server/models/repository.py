@@ -58,6 +58,9 @@ class Repository:
         for served in self.models.values():
             if served.policy.pinned is None and (barred := served.pins.barred_in(served.folder)):
                 log.warning("versions were rolled back", extra={"model": served.folder.name, "versions": barred})
+            elif served.policy.split:
+                versions = sorted(served.policy.split.versions)
+                log.info("a split was kept", extra={"model": served.folder.name, "versions": versions})
             elif served.policy.pinned and served.policy.pinned == served.pins.pinned:
                 log.info("a pin was kept", extra={"model": served.folder.name, "version": served.policy.pinned})
             with contextlib.suppress(ColdrowError):
@@ -137,9 +140,9 @@ class Repository:
 
 def _why_none(served: ServedModel) -> str:
     if failure := served.last_failure():
-        if served.pins.pinned and served.pins.pinned == served.policy.pinned:
+        if served.policy.split or (served.pins.pinned and served.pins.pinned == served.policy.pinned):
             failure += (
-                f" The state folder keeps a pin to version {served.pins.pinned}. Start with --pin "
+                f" The state folder keeps a pin to version {served.policy.pinned}. Start with --pin "
                 f"{served.folder.name}=VERSION, and then run `coldrow models unpin`."
             )
         return failure

@@ -1,9 +1,11 @@
 """One served model: which of its versions takes the traffic, and the changes from one to another."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ from .loaded_model import LoadedModel
 from .loaded_versions import LoadedVersions
 from .loader import Loader
 from .pins import Pins, RolledBack, read_pins, write_pins
+from .split import Split, read_split, write_split
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class VersionPolicy:
     pinned: int | None = None
     unloaded: bool = False
     awaits_leader: bool = False  # Load nothing: a worker waits for its leader to find a version that works.
+    split: Split | None = None  # Its base is the pinned version.
 
 
 class WouldBlock(Exception):
@@ -62,11 +66,14 @@ class ServedModel:
     def __init__(self, folder: ModelFolder, loader: Loader, max_side_versions: int) -> None:
         self.folder = folder
         self.pins = read_pins(loader.state_dir, folder.name)
-        self.policy = VersionPolicy(pinned=self.pins.pinned)
+        self.kept_split = split = read_split(loader.state_dir, folder.name)
+        self.policy = VersionPolicy(pinned=split.base if split else self.pins.pinned, split=split)
         self.is_waiting = False  # For other servers, with no version serving. It holds during another attempt.
         self._loader = loader
         self._versions = LoadedVersions(max_side_versions)
         self._failures: dict[int, _Failure] = {}
+        self._split_sides: frozenset[int] = frozenset()  # The split's other versions, once they can take traffic.
+        self._prepared: weakref.WeakSet[LoadedModel] = weakref.WeakSet()  # Side versions that have been warmed.
         self._after_switch: tuple[LoadedModel, Callable[[], None]] | None = None
         self._refresh_at = 0.0
         self._changing = PatientLock(f"Another change of model {quoted(folder.name)}")
@@ -94,6 +101,17 @@ class ServedModel:
             if version not in (0, self.get().version):
                 return self._open_beside(version, may_block)
         return model
+
+    def hold_if_loaded(self, version: int) -> LoadedModel | None:
+        return self._versions.hold(version)
+
+    def draw_versions(self, split: Split, key: str) -> tuple[int, int]:
+        """The version that answers a request, and the one that shadows it. Zero is the serving version, and none.
+
+        The serving version takes the share of a version that has failed to load.
+        """
+        answering, shadow, sides = split.version_for(self.folder.name, key), split.draw_shadow(), self._split_sides
+        return answering if answering in sides else 0, shadow if shadow in sides else 0
 
     def loaded(self) -> list[LoadedModel]:
         return self._versions.all()
@@ -134,14 +152,32 @@ class ServedModel:
                 self.pins = before
             self._keep(after)
 
-    def roll_back(self) -> None:
+    def split(self, split: Split) -> None:
+        """Pins the split's base, and loads its other versions beside it. A pin or a rollback ends the split."""
+        if len(split.versions) - 1 > self._versions.max_side_versions:
+            raise InvalidArgumentError(
+                f"The split has {len(split.versions)} versions. Beside the serving one, the server's "
+                f"--max-side-versions allows {self._versions.max_side_versions}."
+            )
         with self._changing.held():
-            bad = self.get()
-            if not self._serve_first_of([v for v in self._acceptable(self.folder.versions()) if v < bad.version]):
+            self._follow(VersionPolicy(pinned=split.base, split=split))
+            answering = [share.version for share in split.shares]
+            rolled_back = [entry for entry in self.pins.rolled_back if entry.version not in answering]
+            self._keep(Pins(pinned=self.pins.pinned, rolled_back=rolled_back), split)
+
+    def roll_back(self) -> None:
+        """During a split, it leaves the newest version that has a share, for the one before it in the split."""
+        with self._changing.held():
+            bad, older = self.get(), self._acceptable(self.folder.versions())
+            if self.policy.split and len(self.policy.split.shares) > 1:
+                older = [share.version for share in self.policy.split.shares[::-1]]
+                bad = max((m for m in self.loaded() if m.version in older), key=lambda m: m.version, default=bad)
+            if not self._serve_first_of([v for v in older if v < bad.version]):
                 raise InvalidArgumentError(
                     f"Model {quoted(self.folder.name)} has no working version older than {bad.version} to roll back to."
                 )
             self.policy, on_disk = VersionPolicy(pinned=self.get().version), self.folder.versions()
+            self._settle_split()
             earlier = [entry for entry in self.pins.rolled_back_but(bad.version) if entry.version in on_disk]
             rolled_back = [*earlier, RolledBack(version=bad.version, digest=bad.digest)]
             self._keep(Pins(pinned=self.pins.pinned and self.policy.pinned, rolled_back=rolled_back))
@@ -149,7 +185,8 @@ class ServedModel:
     def drop_stale_side_versions(self) -> None:
         """Drops the side versions that have been deleted or replaced on disk."""
         on_disk = self.folder.versions()
-        stale = [side for side in self._versions.beside() if side.version not in on_disk or self._is_replaced(side)]
+        needed = {*on_disk, *self._versions.kept}  # Like a pinned version, a split's goes on from its open files.
+        stale = [side for side in self._versions.beside() if side.version not in needed or self._is_replaced(side)]
         self._versions.drop(lambda side, _: side in stale)
 
     def refresh(self) -> None:
@@ -169,9 +206,17 @@ class ServedModel:
 
     def tidy(self) -> None:
         """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
-        self._versions.drop(lambda side, idle_seconds: side.is_superseded or idle_seconds > _SIDE_VERSION_IDLE_SECONDS)
+        self._versions.drop(
+            lambda side, idle_seconds: (
+                side.version not in self._versions.kept
+                and (side.is_superseded or idle_seconds > _SIDE_VERSION_IDLE_SECONDS)
+            )
+        )
         if self._loader.is_leader:
             self.refresh_if_due()
+        if self.policy.split:
+            with self._changing.held():
+                self._settle_split()
         after_switch, self._after_switch = self._after_switch, None
         if after_switch and after_switch[0].hold():
             try:
@@ -188,48 +233,103 @@ class ServedModel:
 
     def _follow(self, policy: VersionPolicy | None, retry: bool = False, starting: bool = False) -> None:
         on_disk = self.folder.versions()
-        known = {*on_disk, self.policy.pinned}
+        known = {*on_disk, self.policy.pinned, *self._versions.kept}
         self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
         self.drop_stale_side_versions()
         wanted = policy or self.policy
+        try:
+            if policy and policy.split and not policy.unloaded:
+                self._require_sides(policy.split)
+            self._serve(wanted, policy is not None, starting)
+            self.policy = wanted
+        finally:
+            self._settle_split()
+        newer_than = self.serving.version if self.serving else 0
+        for version in set(self.waiting_versions()) - self._versions.kept:
+            if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
+                del self._failures[version]
+        self.is_waiting = self.serving is None and bool(self.waiting_versions())
+
+    def _serve(self, wanted: VersionPolicy, insist: bool, starting: bool) -> None:
         if wanted.unloaded:
             self.save_hot_set()
             self._after_switch = None
             self._versions.switch_to(None)
         elif wanted.pinned is None:
-            self._serve_first_of([] if wanted.awaits_leader else self._acceptable(on_disk), trust_last=starting)
-        elif not self._serve_first_of([wanted.pinned], insist=policy is not None, trust_last=starting) and policy:
-            if self._failures[wanted.pinned].is_wait:
-                raise NotYetError(self._failures.pop(wanted.pinned).reason)
-            if wanted.pinned in on_disk:
-                raise BundleError(self._failures[wanted.pinned].reason)
-            raise NotFoundError(self._failures.pop(wanted.pinned).reason)
-        self.policy = wanted
-        newer_than = self.serving.version if self.serving else 0
-        for version in self.waiting_versions():
-            if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
-                del self._failures[version]
-        self.is_waiting = self.serving is None and bool(self.waiting_versions())
+            self._serve_first_of(
+                [] if wanted.awaits_leader else self._acceptable(self.folder.versions()), trust_last=starting
+            )
+        elif not self._serve_first_of([wanted.pinned], insist, trust_last=starting) and insist:
+            raise self._refusal_of(wanted.pinned)
+
+    def _refusal_of(self, version: int) -> ColdrowError:
+        if self._failures[version].is_wait:
+            return NotYetError(self._failures.pop(version).reason)
+        if version in self.folder.versions():
+            return BundleError(self._failures[version].reason)
+        return NotFoundError(self._failures.pop(version).reason)
+
+    def _require_sides(self, split: Split) -> None:
+        """Loads a new split's versions before anything changes, so that one which fails leaves the traffic as it is."""
+        self._versions.kept |= split.versions
+        for version in sorted(split.versions) if self.serving else ():
+            if not self._load_beside(version, insist=True):
+                raise self._refusal_of(version)
+
+    def _settle_split(self) -> None:
+        """Loads the versions that the policy's split lacks, and lets those of an earlier split go."""
+        split, before = self.policy.split, self._versions.kept
+        self._versions.kept = kept = split.versions if split and not self.policy.unloaded else frozenset()
+        self._split_sides &= kept
+        self._versions.drop(lambda side, _: side.version in before - kept)
+        self._split_sides = frozenset(v for v in sorted(kept) if self.serving and self._load_beside(v, insist=False))
+
+    def _load_beside(self, version: int, insist: bool) -> bool:
+        for model in self.loaded():
+            is_ready = model is self.serving or (model in self._prepared and not model.is_superseded)
+            if model.version == version and is_ready:
+                return True
+        return self._try(version, insist, functools.partial(self._prepare_beside, version))
+
+    def _prepare_beside(self, version: int) -> None:
+        """Checks and warms a side version as a swap would. A compaction's files need no check."""
+        is_refresh = any(side.version == version and side in self._prepared for side in self._versions.beside())
+        model = self._open_side(version)
+        try:
+            if not is_refresh:
+                self._loader.check_pages(model, self.serving)
+            self._loader.warm(self.folder.name, model, self.serving)  # The rest is for a version that takes over.
+            self._prepared.add(model)
+        except BaseException:
+            self._versions.drop(lambda side, _: side is model)
+            raise
+        finally:
+            model.release()
+        log.info("version is in the split", extra={"model": self.folder.name, "version": version})
 
     def _acceptable(self, versions: list[int]) -> list[int]:
         """Newest first."""
         barred = self.pins.barred_in(self.folder)
         return [version for version in versions[::-1] if version not in barred]
 
-    def _keep(self, pins: Pins) -> None:
+    def _keep(self, pins: Pins, split: Split | None = None) -> None:
         if self._loader.state_dir and pins != self.pins:
             write_pins(self._loader.state_dir, self.folder.name, pins)
             self.pins = pins
+        if self._loader.state_dir and split != self.kept_split:
+            write_split(self._loader.state_dir, self.folder.name, split)
+            self.kept_split = split
 
     def _serve_first_of(self, versions: list[int], insist: bool = False, trust_last: bool = False) -> bool:
         for version in versions:
             if self.serving and self.serving.version == version:
                 if self._is_replaced(self.serving):
-                    self._try(version, insist, check=True)
+                    self._try(version, insist, functools.partial(self._switch_to, version, check=True))
                 else:
                     self._failures.pop(version, None)
                 return True
-            if self._try(version, insist, check=not (trust_last and version == versions[-1])):
+            check = not (trust_last and version == versions[-1])
+            if self._try(version, insist, functools.partial(self._switch_to, version, check)):
                 return True
             if self._failures[version].kind is NotYetError:  # An older version would only be passed through.
                 break
@@ -242,13 +342,13 @@ class ServedModel:
         except ColdrowError:
             return False
 
-    def _try(self, version: int, insist: bool, check: bool) -> bool:
+    def _try(self, version: int, insist: bool, load: Callable[[], None]) -> bool:
         files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
         pause = _WAIT_SECONDS if failure and failure.is_wait else _RETRY_SECONDS
         if failure and not insist and failure.files == files and time.monotonic() - failure.at < pause:
             return False
         try:
-            self._take_over(self.folder.open(version), check)
+            load()
         except UnavailableError:
             raise
         except Exception as error:
@@ -261,6 +361,9 @@ class ServedModel:
             return False
         self._failures.pop(version, None)
         return True
+
+    def _switch_to(self, version: int, check: bool) -> None:
+        self._take_over(self.folder.open(version), check)
 
     def _take_over(self, bundle: Bundle, check: bool) -> None:
         started, old, version = time.monotonic(), self.serving, bundle.version
@@ -288,11 +391,20 @@ class ServedModel:
             raise BundleError(failure.reason)
         if not may_block:
             raise WouldBlock
-        with self._opening_side.held():
+        return self._open_side(version)
+
+    def _open_side(self, version: int) -> LoadedModel:
+        with self._opening_side.held(), contextlib.ExitStack() as lent:
             if model := self._versions.hold(version):
                 return model
-            self._versions.drop(lambda side, _: side.is_superseded)
-            self._versions.add_beside(model := self._loader.open(self.folder.open(version)))
+            self._versions.drop(lambda side, _: side.is_superseded and side.version not in self._versions.kept)
+            # After a compaction, a split's version keeps its dense part, and needs no folder of its own any more.
+            if like := next(
+                (side for side in self._versions.beside() if side.version == version and side.hold()), None
+            ):
+                lent.callback(like.release)
+            model = self._loader.open(like.origin if like else self.folder.open(version), like)
+            self._versions.add_beside(model)
             return model
 
 

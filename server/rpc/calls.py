@@ -23,16 +23,19 @@ from ..errors import (
 )
 from ..models.loaded_model import LoadedModel
 from ..models.repository import Repository
-from ..models.versions import WouldBlock
+from ..models.versions import ServedModel, WouldBlock
 from ..result import Result
 from ..runtime.batcher import Batcher
-from ..runtime.request import Kind, Request
+from ..runtime.pipeline import Pipeline
+from ..runtime.request import Kind, Reply, Request
 from ..runtime.scoring import DenseInputError
+from ..wire.channels import SPLIT_KEY_HEADER
 from ..wire.inputs import Inputs
 from . import threads
 from .access import Access, header
 from .admission import CALL_BYTES, MESSAGE_COPIES, SMALL_BYTES, Admission, Share, Ticket
 from .metrics import Metrics
+from .shadows import Repeat, Shadows
 
 log = logging.getLogger(__name__)
 
@@ -86,14 +89,19 @@ class Call:
     request_id: str = ""
     message_bytes: int = 0
     held: LoadedModel | None = None
+    drawn: tuple[ServedModel, int, int] | None = None  # From a split: the version that answers, and its shadow.
 
-    def model(self, name: str, version: int = 0) -> LoadedModel:
+    def model(self, name: str, version: int = 0, split_key: str = "") -> LoadedModel:
         """The call holds it until it is answered."""
         served = self.calls.repository.find(name)
         self.model_name = served.folder.name
         if earlier := self.held:
             self.held = None
             earlier.release()
+        if (split := served.policy.split) and not version and self.route.method.level == "compute":
+            key = split_key or header(self.context, SPLIT_KEY_HEADER)
+            self.drawn = self.drawn or (served, *served.draw_versions(split, key))  # A call may start twice.
+            version = self.drawn[1]
         self.held = served.hold(version, self.may_block)
         return self.held
 
@@ -101,7 +109,14 @@ class Call:
         """Sends the inputs through the pipeline of the call's model. A batch thread then responds with `encode`."""
         assert self.held
         enqueue = functools.partial(self.calls.enqueue, self)
-        self.held.pipeline.answer(kind, inputs, enqueue, functools.partial(self.calls.reply, self, encode), sequence)
+        reply: Reply = functools.partial(self.calls.reply, self, encode)
+        if self.drawn and self.drawn[2]:
+
+            def repeat(pipeline: Pipeline, enqueue: Callable[[Request], None], reply: Reply) -> None:
+                pipeline.answer(kind, inputs, enqueue, reply, sequence)
+
+            reply = functools.partial(self.calls.reply_and_shadow, self, reply, repeat)
+        self.held.pipeline.answer(kind, inputs, enqueue, reply, sequence)
 
 
 class Calls:
@@ -119,6 +134,7 @@ class Calls:
         self._access = access
         self.admission = admission
         self._metrics = metrics
+        self._shadows = Shadows(batcher, admission, metrics)
         self._slow_seconds = slow_seconds
         self._log_second = self._log_lines = 0
 
@@ -259,6 +275,20 @@ class Calls:
             return self.fail(call, error, request, batch)
         return self._finish(call, reply, request, batch)
 
+    def reply_and_shadow(
+        self,
+        call: Call,
+        reply: Reply,
+        repeat: Repeat,
+        request: Request,
+        result: Result | Exception,
+        batch: Batch | None,
+    ) -> None:
+        assert call.drawn
+        reply(request, result, batch)
+        if not isinstance(result, Exception):
+            self._shadows.send(call.drawn[0], call.drawn[2], repeat, result, call.message_bytes)
+
     def _finish(self, call: Call, outcome: Outcome, request: Request | None = None, batch: Batch | None = None) -> None:
         model, call.held = call.held, None
         if model:
@@ -272,7 +302,10 @@ class Calls:
         # Counted first, so that a client which has its answer also finds it in the metrics.
         seconds, status = time.monotonic() - call.began, "OK" if isinstance(outcome, bytes) else outcome.status
         if call.route.method.is_counted:
-            self._metrics.count_call(call.model_name, call.route.name, status, seconds, call.began, request, batch)
+            version = model.version if model and call.route.method.level == "compute" else 0
+            self._metrics.count_call(
+                call.model_name, version, call.route.name, status, seconds, call.began, request, batch
+            )
         if request and seconds >= self._slow_seconds and self._may_log():
             _log_slow(call, status, seconds, request, batch)
         call.respond(outcome)

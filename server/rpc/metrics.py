@@ -19,6 +19,7 @@ from ..models.repository import Repository
 from ..runtime.request import Request
 from ..updates.writer.client import WriterClient
 from .admission import Admission
+from .version_metrics import VersionMetrics
 
 Labels = tuple[str, ...]
 _SECONDS = [scale * step for scale in (1e-4, 1e-3, 1e-2, 1e-1, 1) for step in (1, 1.5, 2.5, 4, 6)] + [10, 30]
@@ -98,10 +99,12 @@ class Metrics:
         self._batch_requests = _Histogram("batch_requests", "Requests merged into a batch.", model, _COUNTS)
         self._reads = _Histogram("reads_per_request", "A request's share of its batch's reads.", model, _COUNTS)
         self._read_seconds = _Histogram("read_seconds", "Time until all reads of a batch are in.", model, _SECONDS)
+        self._versions = VersionMetrics(self._latency.bounds)
 
     def count_call(
         self,
         model: str,
+        version: int,
         method: str,
         status: str,
         seconds: float,
@@ -109,9 +112,11 @@ class Metrics:
         request: Request | None,
         batch: Batch | None,
     ) -> None:
-        """A batch is counted with the first of its requests."""
+        """A batch is counted with the first of its requests. `version` is 0 for a call that computes nothing."""
         with self._lock:
             self._requests[model, method, status] += 1
+            if version:
+                self._versions.count((model, version, "answer"), status, seconds, request, batch)
             if not (request and batch):
                 return
             observed: list[tuple[_Histogram, Labels, float, int]] = [
@@ -140,14 +145,32 @@ class Metrics:
                 series[bisect.bisect_left(histogram.bounds, value)] += times
                 series[-1] += value * times
 
+    def count_shadow(
+        self,
+        model: str,
+        version: int,
+        status: str,
+        seconds: float,
+        request: Request | None = None,
+        batch: Batch | None = None,
+        difference: float | None = None,
+    ) -> None:
+        with self._lock:
+            self._versions.count((model, version, "shadow"), status, seconds, request, batch)
+            if difference is not None:
+                self._versions.count_difference((model, version, "shadow"), difference)
+
     def collect(self) -> Iterator[Metric]:
         with self._lock:
+            models = self._repository.models.items()
+            self._versions.keep_only({(name, model.version) for name, served in models for model in served.loaded()})
             histograms = (self._latency, self._stages, self._batch_samples, self._batch_requests)
             families = [
                 _counter("requests", "Calls by status.", ("model", "method", "status"), self._requests),
                 _counter("out_of_range_ids", "Ids answered with zeros.", ("model",), self._out_of_range),
                 _counter("slow_batches", "Batches that took a slower way.", ("model", "path"), self._slow_paths),
                 *(histogram.family() for histogram in (*histograms, self._reads, self._read_seconds)),
+                *self._versions.families(),
             ]
         yield from families
         yield _gauge("queue_depth", "Requests waiting for a batch.", (), {(): self._queue_depth()})
@@ -202,7 +225,13 @@ class Metrics:
 
         versions: dict[Labels, float] = {}
         sizes: dict[Labels, float] = {}
+        shares: dict[Labels, float] = {}
         for name, served in models.items():
+            if split := served.policy.split:
+                shares |= {(name, str(share.version), "answer"): share.percent / 100 for share in split.shares}
+                shares |= {
+                    (name, str(share.version), "shadow"): share.percent / 100 for share in [split.shadow] if share
+                }
             waiting = served.waiting_versions()
             versions |= {
                 (name, str(version), "waiting" if version in waiting else "failed"): 1 for version in served.failures()
@@ -219,6 +248,9 @@ class Metrics:
             "Versions that serve, are loaded, wait for other servers or failed.",
             ("model", "version", "state"),
             versions,
+        )
+        yield _gauge(
+            "version_share", "A version's share of a split, from 0 to 1.", ("model", "version", "role"), shares
         )
         yield _gauge("table_bytes", "The serving version's rows, by storage.", ("model", "storage"), sizes)
 

@@ -41,7 +41,7 @@ class BatchPolicy:
 
 class Batcher:
     def __init__(self, policy: BatchPolicy) -> None:
-        self._policy = policy
+        self._policy, self.max_queue_requests = policy, policy.max_queue_requests
         self._queue: deque[Request] = deque()
         self._changed = threading.Condition(threading.Lock())
         self._dense_gate = threading.BoundedSemaphore(policy.dense_threads)

@@ -21,6 +21,7 @@ from ..kernels.memory import SharedMemory
 from ..models.footprint import Provision
 from ..models.loaded_model import LoadedModel
 from ..models.loader import Loader
+from ..models.split import Split
 from ..models.versions import VersionPolicy
 from ..protos import processes_pb2 as pb
 from ..rpc.calls import Call, Method
@@ -48,11 +49,13 @@ class _LeaderState(NamedTuple):
     serving: int | None = None
     contents: str = ""  # A version's number can come back with other contents, or with a new overlay.
     is_waiting: bool = False
+    split: str = ""  # As JSON.
 
     def policy(self, of_leader: bool) -> VersionPolicy:
+        split = Split.model_validate_json(self.split) if self.split else None
         if of_leader:
-            return VersionPolicy(self.pinned, self.unloaded)
-        return VersionPolicy(self.serving, self.unloaded, awaits_leader=not (self.serving or self.unloaded))
+            return VersionPolicy(self.pinned, self.unloaded, split=split)
+        return VersionPolicy(self.serving, self.unloaded, not (self.serving or self.unloaded), split)
 
 
 class _FollowingLoader(Loader):
@@ -197,8 +200,9 @@ class Worker(Server):
         for name, served in self._repository.models.items():
             policy, serving = served.policy, served.serving
             version = serving.version if serving else None
+            split = policy.split.model_dump_json() if policy.split else ""
             states[name] = _LeaderState(
-                policy.pinned, policy.unloaded, version, _contents_of(serving), served.is_waiting
+                policy.pinned, policy.unloaded, version, _contents_of(serving), served.is_waiting, split
             )
         if not self._state_file.exists() or self._read_states() != states:
             draft = self._state_file.with_suffix(".tmp")
@@ -226,10 +230,13 @@ class Worker(Server):
                     (served.refresh if on_command else served.refresh_if_due)()
                 except ColdrowError as error:  # It may still have rows that the command has discarded.
                     faults[name] = f"Worker {self._index} cannot reopen the updates, and serves older rows: {error}"
+            elif on_command and policy.split:
+                served.follow(retry=True)
             elif poll:
                 served.drop_stale_side_versions()
-            if reason := served.failures().get(state.serving or 0):
-                faults[name] = f"Worker {self._index} cannot load version {state.serving}, which others serve: {reason}"
+            for version in policy.split.versions if policy.split else [state.serving or 0]:
+                if reason := served.failures().get(version):
+                    faults[name] = f"Worker {self._index} cannot load version {version}, which others serve: {reason}"
         self._leader_waits = any(state.is_waiting for state in states.values())
         return faults
 

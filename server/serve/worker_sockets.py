@@ -25,6 +25,7 @@ _OF_THE_WHOLE_SERVER = {
         "cache_evictions",
         "model_version",
         "table_bytes",
+        "version_share",
     )
 }
 

@@ -13,6 +13,7 @@ from .. import errors
 
 File = str | os.PathLike[str]
 ERROR_HEADER = "coldrow-error"  # In the trailer of an error that a server has sent, with the error's class.
+SPLIT_KEY_HEADER = "coldrow-split-key"  # Requests with the same value get the same version of a split.
 # A host that vanishes closes no connection, so a host that is silent during a call is pinged, and then given up.
 KEEPALIVE_MS = 10_000
 KEEPALIVE_OPTIONS = [

@@ -1,10 +1,12 @@
 """`coldrow.v1.Admin`."""
 
+import dataclasses
 from collections.abc import Callable
 
 from ...errors import BundleError, InvalidArgumentError, NotFoundError
 from ...models.repository import Repository
-from ...models.versions import ServedModel, VersionPolicy
+from ...models.split import Split
+from ...models.versions import ServedModel
 from ...protos import coldrow_v1_pb2 as pb
 from ..calls import Method
 
@@ -24,6 +26,7 @@ class Admin:
             "UnloadModel": Method("change", self._unload),
             "PinModel": Method("change", self._pin),
             "RollBackModel": Method("change", self._roll_back),
+            "SplitModel": Method("change", self._split),
         }
 
     def _list(self, request: pb.ListModelsRequest, _: object) -> pb.ListModelsResponse:
@@ -31,7 +34,7 @@ class Admin:
 
     def _load(self, request: pb.LoadModelRequest, _: object) -> pb.ModelStatus:
         served = self._find(request.model)
-        served.follow(VersionPolicy(pinned=served.policy.pinned), retry=True)
+        served.follow(dataclasses.replace(served.policy, unloaded=False), retry=True)
         status = _status(served)
         if status.failed_versions:
             still = f" Version {status.serving_version} is serving." if status.serving_version else ""
@@ -42,7 +45,7 @@ class Admin:
 
     def _unload(self, request: pb.UnloadModelRequest, _: object) -> pb.ModelStatus:
         served = self._find(request.model)
-        served.follow(VersionPolicy(pinned=served.policy.pinned, unloaded=True))
+        served.follow(dataclasses.replace(served.policy, unloaded=True))
         return _status(served)
 
     def _pin(self, request: pb.PinModelRequest, _: object) -> pb.ModelStatus:
@@ -57,13 +60,19 @@ class Admin:
         served.roll_back()
         return _status(served)
 
+    def _split(self, request: pb.SplitModelRequest, _: object) -> pb.ModelStatus:
+        served, wanted = self._find(request.model), request.split
+        percent = wanted.shadow_percent if wanted.HasField("shadow_percent") else 100
+        served.split(Split.of(wanted.shares or {served.get().version: 100}, wanted.shadow_version, percent))
+        return _status(served)
+
     def _find(self, name: str) -> ServedModel:
         self._repository.discover()
         return self._repository.find(name)
 
 
 def _status(served: ServedModel) -> pb.ModelStatus:
-    serving = served.serving
+    serving, split = served.serving, served.policy.split
     return pb.ModelStatus(
         name=served.folder.name,
         serving_version=serving.version if serving else 0,
@@ -72,6 +81,15 @@ def _status(served: ServedModel) -> pb.ModelStatus:
         versions_on_disk=served.folder.versions(),
         failed_versions=served.failures(),
         unloaded=served.policy.unloaded,
-        pin_is_kept=served.pins.pinned is not None and served.pins.pinned == served.policy.pinned,
+        pin_is_kept=not split and served.pins.pinned is not None and served.pins.pinned == served.policy.pinned,
         rolled_back_versions=served.pins.barred_in(served.folder),
+        split=_split_message(split) if split else None,
+        split_is_kept=split is not None and split == served.kept_split,
     )
+
+
+def _split_message(split: Split) -> pb.Split:
+    message = pb.Split(shares={share.version: share.percent for share in split.shares})
+    if split.shadow:
+        message.shadow_version, message.shadow_percent = split.shadow.version, split.shadow.percent
+    return message

@@ -1,0 +1,96 @@
+"""How a model's traffic is divided between its versions during a rollout."""
+
+import hashlib
+import math
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+from ..bundle.documents import RESTORE, Document, Record, file_name_for, make_folder, sync_folder, write_file
+from ..errors import BundleError, InvalidArgumentError, ResourceExhaustedError, quoted
+
+
+class VersionShare(Record):
+    version: int
+    percent: float
+
+
+class Split(Document):
+    shares: list[VersionShare]  # Oldest first. They add up to 100.
+    shadow: VersionShare | None = None  # It gets copies of requests, and its answers go to no one.
+
+    @classmethod
+    def of(cls, shares: Mapping[int, float], shadow_version: int = 0, shadow_percent: float = 100) -> Self:
+        if min(shares, default=1) < 1 or shadow_version < 0:
+            raise InvalidArgumentError("Versions count from 1.")
+        if not all(0 <= percent <= 100 for percent in (*shares.values(), shadow_percent)):
+            raise InvalidArgumentError("A share is a percentage, from 0 to 100.")
+        if not math.isclose(total := sum(shares.values()), 100, abs_tol=1e-6):
+            raise InvalidArgumentError(f"The shares add up to {total:g} percent. Make them add up to 100.")
+        if shares.get(shadow_version):
+            raise InvalidArgumentError(f"Version {shadow_version} has a share, so it cannot be the shadow too.")
+        return cls(
+            shares=[VersionShare(version=v, percent=percent) for v, percent in sorted(shares.items()) if percent],
+            shadow=VersionShare(version=shadow_version, percent=shadow_percent) if shadow_version else None,
+        )
+
+    @property
+    def base(self) -> int:
+        """The serving version. The oldest stays the same while a newer one's share grows."""
+        return self.shares[0].version
+
+    @property
+    def versions(self) -> frozenset[int]:
+        return frozenset(share.version for share in (*self.shares, self.shadow) if share)
+
+    def version_for(self, model: str, key: str) -> int:
+        """Each key has a fixed place from 0 to 100, so raising the newest version's share only moves keys to it."""
+        place = 100 * (_place_of(model, key) if key else random.random())
+        for share in self.shares:
+            if (place := place - share.percent) < 0:
+                break
+        return share.version
+
+    def draw_shadow(self) -> int:
+        """The version that gets a copy of one request, or 0."""
+        return self.shadow.version if self.shadow and 100 * random.random() < self.shadow.percent else 0
+
+
+def _place_of(model: str, key: str) -> float:
+    """It is the same in every worker, server and release."""
+    digest = hashlib.sha256(f"{model}\0{key}".encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:6], "big") / 2**48
+
+
+def read_split(state_dir: Path | None, model: str) -> Split | None:
+    if state_dir is None or not (path := _path_of(state_dir, model)).exists():
+        return None
+    try:
+        return Split.read(path)
+    except BundleError as error:
+        raise type(error)(
+            f"The split of model {quoted(model)} cannot be read: "
+            f"{str(error).removesuffix(RESTORE)}To go on without it, delete that file."
+        ) from None
+
+
+def write_split(state_dir: Path, model: str, split: Split | None) -> None:
+    path = _path_of(state_dir, model)
+    try:
+        make_folder(path.parent)
+        if split:
+            write_file(draft := path.with_suffix(".tmp"), split.to_bytes())
+            draft.replace(path)
+        else:
+            path.unlink(missing_ok=True)
+        sync_folder(path.parent)
+    except OSError as error:
+        raise ResourceExhaustedError(
+            f"The change is serving, but a restart would forget it: {path} cannot be written ({error.strerror}). "
+            "Mend that, and run the command again."
+        ) from None
+
+
+def _path_of(state_dir: Path, model: str) -> Path:
+    return state_dir / "splits" / f"{file_name_for(model)}.json"

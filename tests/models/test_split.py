@@ -1,0 +1,148 @@
+"""Rollouts: shares of the traffic for several versions, and a shadow."""
+
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import coldrow
+from coldrow.kernels.store import RowStore
+from coldrow.models.loaded_model import Host
+from coldrow.models.loader import Loader
+from coldrow.models.repository import Repository
+from coldrow.models.split import Split
+from coldrow.rpc.shadows import largest_difference
+from tests.support.servers import DIM, command, events, eventually, export_rows, rows_of, singles, table_file, wipe_rows
+from tests.support.updates import connect, serve
+
+IDS = np.arange(5)
+SPARSE = {"item": singles(IDS)}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for seed in (1, 2, 3):
+        export_rows(tmp_path / "models/items", rows=500, item=seed)
+    return tmp_path
+
+
+def started(folder):
+    loader = Loader(Host(RowStore(1 << 20)), 1 << 20, folder / "state", lambda: False, None)
+    repository = Repository(folder / "models", loader, {}, 2, None)
+    repository.start()
+    return repository.find("items")
+
+
+def loaded(served):
+    return served.serving.version, sorted(model.version for model in served.loaded())
+
+
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(0, 100), st.integers(0, 100))
+def test_keys_follow_the_shares_and_only_move_to_the_newer_version(one, other):
+    low, high = (Split.of({1: 100 - percent, 2: percent}) for percent in sorted([one, other]))
+    moves = Counter((low.version_for("m", str(key)), high.version_for("m", str(key))) for key in range(1000))
+    assert moves[2, 1] == 0
+    assert abs(moves[2, 2] - 10 * min(one, other)) < 50 and abs(moves[1, 1] - 10 * (100 - max(one, other))) < 50
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (({1: 95, 2: 4},), "add up to 99"),
+        (({1: 105, 2: -5},), "from 0 to 100"),
+        (({1: float("nan")},), "from 0 to 100"),
+        (({0: 100},), "count from 1"),
+        (({1: 100}, 1), "cannot be the shadow"),
+    ],
+)
+def test_a_split_that_makes_no_sense(arguments, message):
+    with pytest.raises(coldrow.InvalidArgumentError, match=message):
+        Split.of(*arguments)
+
+
+def test_a_split_that_cannot_be_met_changes_nothing(folder):
+    served = started(folder)
+    served.split(before := Split.of({2: 50, 3: 50}))
+    wipe_rows(table_file(folder / "models/items/1"))
+    for split, error in [
+        (Split.of({1: 50, 3: 50}), coldrow.BundleError),
+        (Split.of({2: 100}, 9), coldrow.NotFoundError),
+        (Split.of({1: 50, 2: 25, 3: 25}, 4), coldrow.InvalidArgumentError),
+    ]:
+        with pytest.raises(error):
+            served.split(split)
+        assert served.policy.split == before == started(folder).policy.split and loaded(served) == (2, [2, 3])
+
+
+def test_a_rollback_leaves_the_newest_version_and_a_pin_ends_the_split(folder):
+    served = started(folder)
+    served.split(Split.of({1: 90, 3: 10}))
+    served.roll_back()
+    assert loaded(served) == (1, [1]) and served.pins.barred_in(served.folder) == [3]
+    assert started(folder).policy.split is None
+    served.split(Split.of({1: 90, 3: 10}))
+    served.pin(None, keep=False)
+    assert loaded(served) == loaded(started(folder)) == (3, [3])
+
+
+def test_the_serving_version_takes_the_share_of_one_that_is_gone(folder):
+    served = started(folder)
+    served.split(split := Split.of({1: 1, 3: 99}))
+    shutil.move(folder / "models/items/3", folder / "aside")
+    served.follow()
+    assert loaded(served) == (1, [1, 3])  # It goes on from its open files.
+    served = started(folder)
+    assert {served.draw_versions(split, str(key))[0] for key in range(20)} <= {0, 1} and 3 in served.failures()
+    shutil.move(folder / "aside", folder / "models/items/3")
+    served.tidy()
+    assert 3 in {served.draw_versions(split, str(key))[0] for key in range(20)} and not served.failures()
+
+
+def test_differences():
+    scores, ids = np.array([1, np.nan, np.inf], np.float32), np.arange(3)
+    assert largest_difference({"a": scores, "ids": ids}, {"a": scores + 0.5, "ids": ids + 9, "new": scores}) == 0.5
+    for other in ({"a": scores[:2]}, {"a": np.zeros(3)}, {"b": scores}):
+        assert largest_difference({"a": scores}, other) == np.inf
+
+
+def test_a_rollout_across_workers_updates_and_a_restart(folder):
+    def versions_by_key(client):
+        answers = [client.lookup(SPARSE, split_key=f"user-{key}") for key in range(40)]
+        for answer in answers:
+            np.testing.assert_array_equal(answer["item"][1:], rows_of(answer.version, 500)[IDS[1:]])
+        return [answer.version for answer in answers]
+
+    with serve(folder, workers=2, pin=1) as server, connect(server, connections=7) as client:
+        client.lookup(SPARSE)
+        done = command("models", "split", "items", "1=70", "2=30%", "--shadow", 3, "--target", server.target)
+        assert "split 1=70% 2=30%, shadow 3=100%, kept" in " ".join(done.stdout.split()), done.stderr
+        misses = client.metrics().total("cache_misses_total")
+        by_key = versions_by_key(client)
+        assert set(by_key) == {1, 2} and versions_by_key(client) == by_key
+        assert {client.lookup(SPARSE).version for _ in range(60)} == {1, 2}
+        assert client.lookup(SPARSE, version=2, split_key=f"user-{by_key.index(1)}").version == 2
+
+        eventually(lambda: client.metrics().total("version_requests_total", role="shadow") == 140)
+        metrics = client.metrics()
+        assert metrics.total("cache_misses_total") == misses  # Each version was warmed.
+        answered = metrics.by("version", "version_requests_total", role="answer", status="OK")
+        assert answered.keys() == {"1", "2"} and sum(answered.values()) == 142 == metrics.total("request_seconds_count")
+        assert metrics.by("version", "version_share") == {"1": 0.7, "2": 0.3, "3": 1}
+        assert 1 < metrics.mean("shadow_difference", version="3") < 10
+        assert metrics.total("request_memory_used_bytes") < 1 << 16
+
+        client.update({"item": ([0], np.ones((1, DIM), np.float32))})
+        client.compact("items")
+        assert versions_by_key(client) == by_key
+        assert all((client.lookup(SPARSE, split_key=f"user-{key}")["item"][0] == 1).all() for key in range(40))
+        assert not [event for event in server.events if event.get("level") == "error"]
+
+    with serve(folder) as server, connect(server) as client:
+        assert versions_by_key(client) == by_key and events(server, "a split was kept", versions=[1, 2, 3])
+        status = client.pin("items", 2)
+        assert not status.HasField("split") and status.loaded_versions == [2]
+        assert client.metrics().by("version", "version_requests_total").keys() == {"2"}
