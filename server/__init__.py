@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
+    from .export.offload import offload
     from .models.local import Model, load
     from .planner.layout import lay_out
     from .planner.plan import plan
@@ -62,6 +63,7 @@ __all__ = [
     "export_tables",
     "lay_out",
     "load",
+    "offload",
     "open_snapshot",
     "plan",
 ]
@@ -80,6 +82,7 @@ _HOMES = {
     "export_tables": ".export.arrays",
     "lay_out": ".planner.layout",
     "load": ".models.local",
+    "offload": ".export.offload",
     "open_snapshot": ".updates.snapshots.snapshot",
     "plan": ".planner.plan",
 }

@@ -1,6 +1,7 @@
 """A tensor that stands in for a table's weight, and fetches only the rows that a model looks up."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -25,13 +26,13 @@ class TableWeight(torch.Tensor):
 
     fetch: Fetch
     whole: Callable[[], torch.Tensor | None]
-    # `max_norm` changes rows in place before each lookup. Here the lookup that follows applies it to its rows.
-    next_renorm: list[tuple[float, float]]
+    # `max_norm` changes rows in place before each lookup. Here the same thread's next lookup applies it to its rows.
+    pending: threading.local
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: Any, dtype: torch.dtype, fetch: Fetch, whole: Callable[[], torch.Tensor | None]) -> Self:
         weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
-        weight.fetch, weight.whole, weight.next_renorm = fetch, whole, []
+        weight.fetch, weight.whole, weight.pending = fetch, whole, threading.local()
         return weight
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -62,10 +63,10 @@ class TableWeight(torch.Tensor):
         """Returns None if the operator is no lookup."""
         if operator in _ALIASES or (operator is aten.slice.Tensor and self._is_whole_slice(*args)):
             alias = TableWeight(self.shape, self.dtype, self.fetch, self.whole)
-            alias.next_renorm = self.next_renorm
+            alias.pending = self.pending
             return alias
         if operator is aten.embedding_renorm_.default:
-            self.next_renorm[:] = [(args[1], args[2])]
+            self.pending.renorm = args[1], args[2]
             return self
         if operator is aten.embedding.default or (operator is aten.index_select.default and args[0] in (0, -2)):
             ids = args[0] if operator is aten.embedding.default else args[1].reshape(-1)
@@ -93,6 +94,7 @@ class TableWeight(torch.Tensor):
 
     def _rows(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Returns the rows of the distinct ids, the place of each id's row among them, and the distinct ids."""
+        renorm = vars(self.pending).pop("renorm", None)
         if ids.dtype not in (torch.int32, torch.int64):
             raise RuntimeError(f"The ids of a lookup must be int64 or int32, not {ids.dtype}.")
         distinct, places = torch.unique(ids.long(), return_inverse=True)
@@ -103,8 +105,8 @@ class TableWeight(torch.Tensor):
             raise IndexError(f"The id {wrong} is out of range for a table of {self.shape[0]} rows.")
         else:
             rows = self.fetch(distinct).to(self.dtype)
-        if self.next_renorm:
-            rows = torch.embedding_renorm_(rows.clone(), torch.arange(len(rows)), *self.next_renorm.pop())
+        if renorm:
+            rows = torch.embedding_renorm_(rows.clone(), torch.arange(len(rows)), *renorm)
         return rows, places, distinct
 
     def _is_whole_slice(self, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> bool:
