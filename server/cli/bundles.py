@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ..bundle.folder import ModelFolder, geometry_of
+from ..bundle.folder import Bundle, ModelFolder, geometry_of
 from ..bundle.manifest import STORAGES, EmbeddingSpec, MergeRule, TableSpec
-from ..errors import StorageError, quoted
+from ..errors import StorageError, listed, quoted
 from ..reports.progress import byte_progress
 from ..reports.terminal import show, show_table
 from ..sizes import format_size
@@ -23,7 +23,7 @@ def inspect(
     version: Version = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the manifest as JSON.")] = False,
 ) -> None:
-    """Show a bundle's tables, features, inputs and outputs."""
+    """Show a bundle's tables, features, inputs, outputs and stages, and whether its requests are merged."""
     folder = ModelFolder.at(path)
     bundle = folder.open(version)
     manifest = bundle.manifest
@@ -63,10 +63,39 @@ def inspect(
         ["Dense", "Name", "Type", "Shape"],
         [(side, spec.name, spec.dtype, spec.shape) for side, specs in sides.items() for spec in specs],
     )
-    merging = "Requests can be merged." if manifest.dense.batchable else "It mixes samples, so requests run apart."
-    if rules := manifest.dense.merge_rules:
-        merging = f"Requests can be merged if {', and '.join(map(_condition, rules))}."
-    show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights. {merging}")
+    show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights.")
+    _show_graph(bundle)
+
+
+def _show_graph(bundle: Bundle) -> None:
+    """Shows the stages and what a server would find about merging. Only this part of the command needs PyTorch."""
+    import torch
+
+    from ..dense.dense_part import stored_dense_part
+    from ..graph.merging import merging_of
+    from ..graph.program import decode
+    from ..graph.stages import stages_of
+    from ..graph.stored import EMBEDDED_KINDS
+    from ..system.torch_internals import named_arguments
+
+    with stored_dense_part(bundle) as (graph, weights):
+        embedded = [item.name for item in graph.inputs if item.kind in EMBEDDED_KINDS]
+        stages = stages_of(decode(graph, weights, torch.device("cpu")), embedded)
+        spec, obstacle = merging_of(graph, weights, bundle.manifest)
+    rows = []
+    for number, stage in enumerate(stages, 1):
+        names = [named_arguments(step.operator, step.args, step.kwargs)["embedding"] for step in stage.lookups]
+        rows.append((number, len(stage.program.steps), f"looks up {listed(names)}" if names else "gives the outputs"))
+    show_table([">Stage", ">Operators", "Then"], rows)
+
+    conditions = [_condition(rule) for rule in spec.merge_rules]
+    conditions += ["a request has two or more samples"] * (spec.fewest_merged_samples > 1)
+    if not spec.batchable:
+        show(f"Requests run apart, because {obstacle}.")
+        return
+    show(f"Requests can be merged if {', and '.join(conditions)}." if conditions else "Requests can be merged.")
+    if obstacle:
+        show(f"That rests on merge=True and has no proof, because {obstacle}.")
 
 
 def verify(path: ModelPath, version: Version = None) -> None:
@@ -107,7 +136,8 @@ def _pooling(embedding: EmbeddingSpec) -> str:
 def _condition(rule: MergeRule) -> str:
     if rule.as_long_as:
         return f"{quoted(rule.feature)} has the lengths of {quoted(rule.as_long_as)}"
-    return f"each bag of {quoted(rule.feature)} has {'at least ' * (rule.longest is None)}{rule.shortest} id(s)"
+    count = f"at least {rule.shortest}" if rule.longest is None else f"{rule.shortest} to {rule.longest}"
+    return f"each bag of {quoted(rule.feature)} has {rule.shortest if rule.shortest == rule.longest else count} id(s)"
 
 
 def register(app: typer.Typer) -> None:

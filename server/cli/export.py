@@ -46,6 +46,9 @@ def export(
     changed: Annotated[
         list[str] | None, typer.Option(help="TABLE=FILE of the ids that changed since --base: .npy, or one a line.")
     ] = None,
+    merge: Annotated[
+        bool | None, typer.Option(help="Let servers merge requests without a proof, or forbid it. See docs/merging.md.")
+    ] = None,
 ) -> None:
     """Export a model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
@@ -75,6 +78,7 @@ def export(
         checkpoint_prefix=checkpoint_prefix,
         update_sequence=update_sequence,
         plan=plan,
+        merge=merge,
         **options,
     )
     show(version)

@@ -1,9 +1,10 @@
 """A bundle's graph, cut into stages and ready to run."""
 
 import bisect
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import safetensors.torch
@@ -13,6 +14,7 @@ from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.manifest import DenseSpec, TensorSpec
 from ..errors import BundleError, quoted
+from ..graph.merging import merging_of
 from ..graph.program import Program, decode
 from ..graph.simplify import simplified
 from ..graph.stages import stages_of
@@ -79,20 +81,16 @@ class DensePart:
 
     @classmethod
     def load(cls, bundle: Bundle, device: torch.device) -> "DensePart":
-        spec = bundle.manifest.dense
-        assert spec
-        graph = Graph.from_bytes(bundle.read(spec.graph), bundle.path / spec.graph.file)
-        try:
-            check_wiring(graph, bundle.manifest, spec)
-            part = cls(graph, safetensors.torch.load(bundle.read(spec.weights)), device)
-        except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise
-        except (*_REFUSALS, safetensors.SafetensorError) as error:
-            raise BundleError(f"The dense part of {bundle.path} is not valid: {error!r}. {RESTORE}") from None
-        part.spec = spec
-        part._promised = [(out, getattr(torch, out.dtype), math.prod(out.shape[1:])) for out in spec.outputs]
+        with stored_dense_part(bundle) as (graph, weights):
+            part = cls(graph, weights, device)
+            part.spec, obstacle = merging_of(graph, weights, bundle.manifest)
+        part._promised = [(out, getattr(torch, out.dtype), math.prod(out.shape[1:])) for out in part.spec.outputs]
+        fields = {"model": bundle.name, "version": bundle.version}
+        if not part.spec.batchable:
+            level = logging.INFO if part.spec.merge is False else logging.WARNING
+            log.log(level, "requests are not merged, which is slower", extra=fields | {"reason": obstacle})
         if part._refusals:
-            fields = {"model": bundle.name, "version": bundle.version, "error": part._refusals[0]}
+            fields["error"] = part._refusals[0]
             log.warning("the dense part runs operator by operator, which is slower", extra=fields)
         return part
 
@@ -113,6 +111,21 @@ class DensePart:
                     "Check that the bags' lengths are as the model expects them."
                 )
         return outputs
+
+
+@contextlib.contextmanager
+def stored_dense_part(bundle: Bundle) -> Iterator[tuple[Graph, dict[str, torch.Tensor]]]:
+    """Gives the graph and its weights. An operator that refuses its arguments in the block is the bundle's fault."""
+    spec = bundle.manifest.dense
+    assert spec
+    graph = Graph.from_bytes(bundle.read(spec.graph), bundle.path / spec.graph.file)
+    try:
+        check_wiring(graph, bundle.manifest, spec)
+        yield graph, safetensors.torch.load(bundle.read(spec.weights))
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except (*_REFUSALS, safetensors.SafetensorError) as error:
+        raise BundleError(f"The dense part of {bundle.path} is not valid: {error!r}. {RESTORE}") from None
 
 
 def _blame_bundle(spec: TensorSpec) -> NoReturn:

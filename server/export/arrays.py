@@ -97,12 +97,13 @@ def export_tables(
     changed: Mapping[str, Any] | None = None,
     update_sequence: int | None = None,
     plan: Any = None,
+    merge: bool | None = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
     Without `dense`, the model answers `lookup` only. With it, `predict` returns
     `dense(dense_input, embeddings)`, where `dense_input` is like `example_dense`, and `embeddings`
-    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last four are as in `export`,
+    maps each name to `[batch, dim]`, or to `(rows, lengths)` when unpooled. The last five are as in `export`,
     except that a plan's storage and dtype go before a table's.
     """
     if not isinstance(dense, torch.nn.Module | None):
@@ -144,9 +145,8 @@ def export_tables(
 
     dims = {name: planned.source.dim for name, planned in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
-    return assemble(
-        path, BundleContents(list(plans.values()), embeddings, example, reference, traced), shard_dirs, lineage
-    )
+    contents = BundleContents(list(plans.values()), embeddings, example, reference, traced, merge=merge)
+    return assemble(path, contents, shard_dirs, lineage)
 
 
 def _planned(table: Table, choice: TableChoice | None) -> TablePlan:

@@ -15,7 +15,8 @@ import safetensors.torch
 
 from ..bundle.folder import Bundle
 from ..bundle.manifest import Argument, DenseSpec, EmbeddingSpec, FeatureSpec, Manifest, TableSpec
-from ..errors import listed
+from ..errors import ExportError, listed, quoted
+from ..graph.merging import merging_of
 from ..graph.stored import InputKind
 from ..sizes import format_size
 from .capture.samples import Samples
@@ -43,6 +44,10 @@ class BundleContents:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     arguments: list[Argument] = field(default_factory=list)
     merge: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.merge, bool | None):
+            raise ExportError(f"merge= takes True, False or None, not {quoted(self.merge)}.")
 
 
 def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
@@ -129,19 +134,33 @@ def _checked(
     manifest = check.with_recipe(manifest)
     if not (contents.dense and manifest.dense):
         return manifest
-    dense, unpooled = manifest.dense, _unpooled(contents)
-    if contents.dense.has_row_for_each_sample and (rules := check.merge_rules(unpooled)) is not None:
-        dense = dense.model_copy(update={"batchable": True, "merge_rules": rules})
-    else:
-        log.warning("The model mixes the samples of a batch, so a server will not merge its requests.")
-    if batch := check.warm_up_batch(
-        manifest.model_copy(update={"dense": dense}), unpooled, _unpooled(contents, ["values"])
-    ):
+    dense, unpooled = _with_merging(manifest, contents.dense, contents.merge, check), _unpooled(contents)
+    manifest = manifest.model_copy(update={"dense": dense})
+    if batch := check.warm_up_batch(manifest, unpooled, _unpooled(contents, ["values"])):
         data = safetensors.torch.save(contents.dense.weights, batch.metadata())
         dense = dense.model_copy(update={"weights": staging.add(dense.weights.file, data)})
     else:
         log.warning("The model takes no made-up batch, so a server will not warm it up before its first request.")
     return manifest.model_copy(update={"dense": dense})
+
+
+def _with_merging(manifest: Manifest, traced: TracedDense, merge: bool | None, check: BundleCheck) -> DenseSpec:
+    """The draft has merge=False, so that loading it proves nothing and logs nothing."""
+    draft = manifest.dense
+    assert draft
+    asked = draft.model_copy(update={"merge": merge, "batchable": traced.has_row_for_each_sample})
+    dense, obstacle = merging_of(traced.graph, traced.weights, manifest.model_copy(update={"dense": asked}))
+    if not dense.batchable and merge:
+        raise ExportError(f"merge=True cannot apply, as {obstacle}. Leave merge= out, or give it a batch axis.")
+    if not dense.batchable and merge is None:
+        log.warning(f"A server will not merge this model's requests, because {obstacle}. See docs/merging.md.")
+    if not dense.batchable or check.confirms_merging(dense, traced.is_half):
+        return dense
+    log.warning(
+        "Some samples get other answers together than apart, "
+        + ("and merge=True lets a server merge them all the same." if merge else "so a server will not merge requests.")
+    )
+    return dense if merge else draft
 
 
 def _unpooled(
@@ -182,6 +201,6 @@ def _write_dense(staging: Staging, dense: TracedDense, contents: BundleContents)
         outputs=dense.outputs,
         ignored_inputs=[name for name in contents.example.dense if name not in used],
         batchable=False,
-        merge=contents.merge,
+        merge=False,
         arguments=contents.arguments,
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..bundle.plan_file import choices_of
-from ..errors import ExportError, quoted
+from ..errors import ExportError
 from .assemble import BundleContents, assemble
 from .capture.batch_axis import with_batch_axes
 from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
@@ -71,8 +71,6 @@ def export(
         )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
-    if not isinstance(merge, bool | None):
-        raise ExportError(f"merge= takes True, False or None, not {quoted(merge)}.")
     lineage = lineage_of(path, base, changed, update_sequence)
     with export_group(_training_group(model)) as group:
         model = unwrapped(model)

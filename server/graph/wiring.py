@@ -31,11 +31,11 @@ def check_wiring(graph: Graph, manifest: Manifest, spec: DenseSpec) -> None:
             raise ValueError(f"the rule for merging {quoted(rule.feature)} names a feature that the manifest lacks")
     if len(graph.outputs) != len(spec.outputs):
         raise ValueError(f"it has {len(graph.outputs)} outputs, and the manifest has {len(spec.outputs)}")
-    _check_shapes(spec)
+    check_shapes(spec)
     _check_lookups(graph, manifest)
 
 
-def _check_shapes(spec: DenseSpec) -> None:
+def check_shapes(spec: DenseSpec) -> None:
     by_sample: list[TensorSpec] = spec.inputs + spec.outputs if spec.batchable else []
     for tensor in by_sample:
         if tensor.shape[:1] != [-1]:

@@ -95,7 +95,8 @@ class RequestChecker:
         can_merge, running_bytes = samples > 0, _REPLY_COPIES * reply_bytes
         if kind == "predict" and self._dense:
             rules = self._dense.merge_rules
-            can_merge = can_merge and self._dense.batchable and (not rules or self._keeps_to(rules, bags))
+            is_large_enough = samples >= self._dense.fewest_merged_samples and 0 not in free_sizes.values()
+            can_merge = is_large_enough and self._dense.batchable and (not rules or self._keeps_to(rules, bags))
             running_bytes = _INPUT_COPIES * reply_bytes + _REPLY_COPIES * samples * self._bytes_a_score
         running_bytes += ids * self.bytes_an_id
         queued_bytes = _ID_BYTES * ids + 8 * streams.count * samples + dense_bytes

@@ -123,12 +123,13 @@ class Scorer:
         batch.staged, batch.ids, batch.ids_out_of_range = None, 0, 0
         inputs = self._inputs.gather(self.part.inputs, requests, batch)
         starts = [self._inputs.starts(item, requests) for item in self.part.inputs]
-        parts, first, size = [], 0, samples // 2
+        parts, first, size, fewest = [], 0, samples // 2, self.part.spec.fewest_merged_samples
         while first < samples:
-            size = min(size, samples - first)
+            size = max(size, fewest)
+            size = samples - first if samples - first - size < fewest else size
             part = [whole[start(first) : start(first + size)] for whole, start in zip(inputs, starts, strict=True)]
             try:
-                scores = self._run(part, size, batch, may_borrow=size == 1)
+                scores = self._run(part, size, batch, may_borrow=size < 2 * fewest)
             except TooLarge:
                 size //= 2
                 continue

@@ -163,7 +163,7 @@ def test_a_model_that_mixes_samples_is_not_batchable(tmp_path, caplog):
     model = Around(two_tables(), lambda tables, features: tables(features)["item"].sum(dim=1).softmax(dim=0))
     coldrow.export(model, tmp_path, kjt(bags()))
     assert not manifest_of(tmp_path).dense.batchable
-    assert "mixes the samples" in caplog.text
+    assert "works across the samples" in caplog.text
     assert_serves(tmp_path, quantized(model))
 
 

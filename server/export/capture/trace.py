@@ -150,10 +150,7 @@ def trace_dense(
             _spec(name, result, [size if type(size) is int else -1 for size in result.shape])
             for name, result in zip(names, results, strict=True)
         ],
-        all(
-            result.ndim and str(result.shape[0]) in batch_sizes and all(type(n) is int for n in result.shape[1:])
-            for result in results
-        ),
+        all(result.ndim and str(result.shape[0]) in batch_sizes for result in results),
         untraced_sizes,
         sizes,
         lookups,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...bundle.folder import Bundle
-from ...bundle.manifest import Manifest, MergeRule, ShardSpec, TableSpec
+from ...bundle.manifest import DenseSpec, Manifest, MergeRule, ShardSpec, TableSpec
 from ...bundle.warm_up_batch import MOST_IDS, MOST_SAMPLES, Bag, WarmUpBatch
 from ...errors import ColdrowError, ExportError, InvalidArgumentError, quoted
 from ...kernels.store import RowStore
@@ -106,36 +106,16 @@ class BundleCheck:
             return all(_close(answer[name], t.numpy(force=True), tolerance) for name, t in expected.items())
         return False
 
-    def merge_rules(self, unpooled: Collection[str]) -> list[MergeRule] | None:
-        """What requests must keep to, for merging to leave their answers as they are. None if nothing will do.
-
-        `unpooled` has the features whose ids, weights, lengths or single rows the dense part reads.
-        """
-        size, features = 2 * _MIXED_SAMPLES, self._example.sparse
-        pool = self._varied(self._example.tiled(size))
-        # The example's samples may be alike in their bags' lengths and their integers, which would hide a mixing.
-        by_integers = self._keeps_apart(pool.with_smaller_integers(self._random))
-        if not self._keeps_apart(pool) or False in (by_integers, self._keeps_apart(self._uneven(size, features))):
-            return None
-        groups: dict[object, list[str]] = {}
-        for name in (name for name in features if name in unpooled):
-            # Two, as one of them may start as the example's bags of another feature do.
-            is_free = all(self._keeps_apart(self._uneven(size, [name], own)) for own in ((1, 2, 3), (2, 3, 1)))
-            groups.setdefault(name if is_free else features[name].lengths.tobytes(), []).append(name)
-
-        rules = []
-        for first, *others in groups.values():
-            group, lengths = [first, *others], features[first].lengths
-            if verdict := self._keeps_apart(self._uneven(size, group)):
-                rules += [MergeRule(feature=name, as_long_as=first) for name in others]
-                # A model that takes a bag's first or last row would take a neighbour's for an empty one.
-                if not all(self._keeps_apart(self._uneven(size, group, own)) for own in ((0, 1, 2), (2, 0, 1))):
-                    rules.append(MergeRule(feature=first, shortest=1))
-            elif verdict is None and lengths.min() == lengths.max():
-                rules += [MergeRule(feature=name, shortest=int(lengths[0]), longest=int(lengths[0])) for name in group]
-            else:
-                return None
-        return None if rules and by_integers is None else rules
+    def confirms_merging(self, dense: DenseSpec, half_precision: bool) -> bool:
+        """Checks the proof: some samples that keep to its rules must be answered alike, together and apart."""
+        example = dataclasses.replace(self._example, boundaries={}).tiled(2 * _MIXED_SAMPLES)
+        uneven = {name: np.resize(np.roll([1, 3, 0, 2], n), example.size) for n, name in enumerate(example.sparse)}
+        pools = (
+            example.with_lengths(_within(dense.merge_rules, {n: bags.lengths for n, bags in example.sparse.items()})),
+            example.with_lengths(_within(dense.merge_rules, uneven)).with_smaller_integers(self._random),
+        )
+        tolerance = _HALF_TOLERANCE if half_precision else _TOLERANCE
+        return all(self._keeps_apart(self._varied(pool), dense.fewest_merged_samples, tolerance) for pool in pools)
 
     def with_recipe(self, manifest: Manifest) -> Manifest:
         """Adds what made-up requests need: the recipe, and the number of ids that each computed feature has."""
@@ -180,31 +160,32 @@ class BundleCheck:
             answer[spec.name].size == samples * math.prod(spec.shape[1:]) for spec in dense.outputs
         )
 
-    def _keeps_apart(self, pool: Samples) -> bool | None:
-        """None if the model does not take these samples."""
+    def _keeps_apart(self, pool: Samples, cut: int, tolerance: float) -> bool:
         try:
             merged = self._answer(pool.select(range(_MIXED_SAMPLES)))
-            first, rest = self._answer(pool.select([0])), self._answer(pool.select(range(1, _MIXED_SAMPLES)))
-            # In a batch of the same size the arithmetic is the same, so even a faint influence shows.
-            other_company = self._answer(pool.select([0, *range(_MIXED_SAMPLES + 1, pool.size)]))
+            first, rest = (self._answer(pool.select(part)) for part in (range(cut), range(cut, _MIXED_SAMPLES)))
         except InvalidArgumentError:
-            return None
+            return True  # Samples that the model does not take show nothing.
         return all(
-            _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), _TOLERANCE)
-            and _close(other_company[name][:1], array[:1], 1e-6)
+            _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), tolerance)
             for name, array in merged.items()
         )
 
     def _varied(self, samples: Samples) -> Samples:
         return samples.with_random_ids(self._id_limits, self._random).with_noise(self._random)
 
-    def _uneven(self, size: int, features: Iterable[str], lengths: Sequence[int] = (1, 2, 3)) -> Samples:
-        """Those features get bags of those lengths in turn."""
-        return self._varied(self._example.tiled(size).with_lengths(dict.fromkeys(features, np.resize(lengths, size))))
+    def _uneven(self, size: int, features: Iterable[str]) -> Samples:
+        lengths = dict.fromkeys(features, np.resize([1, 2, 3], size))
+        return self._varied(self._example.tiled(size).with_lengths(lengths))
 
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])
         return answer
+
+
+def _within(rules: list[MergeRule], lengths: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    lengths = lengths | {rule.feature: lengths[rule.feature].clip(rule.shortest, rule.longest) for rule in rules}
+    return lengths | {rule.feature: lengths[rule.as_long_as] for rule in rules if rule.as_long_as}
 
 
 def _read_from_disk(bundle: Bundle) -> Bundle:

@@ -1,0 +1,16 @@
+"""The rules, by family of operators. Importing a module enters its rules in the table."""
+
+from . import elementwise, factories, indexing, jagged, layers, pieces, products, reductions, scalars, views
+
+__all__ = [
+    "elementwise",
+    "factories",
+    "indexing",
+    "jagged",
+    "layers",
+    "pieces",
+    "products",
+    "reductions",
+    "scalars",
+    "views",
+]
