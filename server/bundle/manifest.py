@@ -301,6 +301,7 @@ class Argument(Record):
     position: Count | None  # Of its parameter, unless that is keyword-only.
     input: Name | None = None  # The dense input that it is. None for a scalar, which the trace has fixed to `value`.
     value: bool | int | float | str | None = None
+    is_optional: bool = False  # Whether a call that leaves the scalar out means `value`.
 
 
 class MergeRule(Record):

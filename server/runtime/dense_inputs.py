@@ -6,7 +6,7 @@ import numpy as np
 
 from ..bundle.manifest import Argument, DenseSpec, TensorSpec
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
-from ..wire.arguments import CALL_PREFIX, text_as_array
+from ..wire.arguments import CALL_PREFIX, NONE_SUFFIX, text_as_array
 from ..wire.inputs import LONE_DENSE_NAME
 
 
@@ -44,8 +44,12 @@ def _match_arguments(spec: DenseSpec, names: tuple[str, ...]) -> tuple[dict[str,
             known[".".join([str(argument.position), *argument.path.split(".")[1:]])] = argument
     paths = [argument.path for argument in spec.arguments]
     found: dict[str, str] = {}
+    nones = set()
     for name in names:
         path = name.removeprefix(CALL_PREFIX)
+        if path.endswith(NONE_SUFFIX):
+            nones.add(known[parameter].path if (parameter := path.removesuffix(NONE_SUFFIX)) in known else "")
+            continue
         if path not in known:
             raise InvalidArgumentError(
                 f"The model was exported without the argument {quoted(path)}.{suggestion(path, paths)} "
@@ -53,9 +57,10 @@ def _match_arguments(spec: DenseSpec, names: tuple[str, ...]) -> tuple[dict[str,
             )
         if found.setdefault(known[path].path, name) != name:
             raise InvalidArgumentError(f"The argument {quoted(known[path].path)} is given twice.")
-    scalars = [argument for argument in spec.arguments if argument.input is None and argument.value is not None]
-    if omitted := [argument for argument in scalars if argument.path not in found]:
-        raise _fixed(omitted[0])  # The parameter's default may be another value.
+    for argument in spec.arguments:
+        is_as_exported = argument.value is None if argument.path in nones else argument.is_optional
+        if argument.input is None and argument.path not in found and not is_as_exported:
+            raise _fixed(argument)
     sent = [(known[path], name) for path, name in found.items()]
     return {a.input: name for a, name in sent if a.input}, [(a, name) for a, name in sent if a.input is None]
 
@@ -64,6 +69,7 @@ def _guess_arguments(spec: DenseSpec, names: tuple[str, ...]) -> dict[str, str]:
     """A bundle of format 1, or of `export_tables`, has only its inputs' names: a path, or a path's last part."""
     known = {*(tensor.name for tensor in spec.inputs), *spec.ignored_inputs}
     sent_as: dict[str, str] = {}
+    names = tuple(name for name in names if not name.endswith(NONE_SUFFIX))
     for name in names:
         path = name.removeprefix(CALL_PREFIX)
         input_name = path if path in known else path.rpartition(".")[2]

@@ -2,6 +2,7 @@
 
 Each array is sent under its path in the call, such as `(0.user` for the key "user" of the first positional argument,
 or `(batch.user` if that argument was given by keyword. The server knows which of the model's inputs each path is.
+An argument that is None is sent as `(0=None`, because leaving it out would mean its parameter's default.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,14 +12,17 @@ import numpy as np
 
 from .inputs import Inputs, gather_inputs
 
-CALL_PREFIX = "("
+CALL_PREFIX, NONE_SUFFIX = "(", "=None"
 Path = tuple[str, ...]
 _DEEPEST = 8
 
 
 def inputs_of_call(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
-    dense, sparse = {}, []
+    dense: dict[str, Any] = {}
+    sparse = []
     for parameter, argument in (*enumerate(args), *kwargs.items()):
+        if argument is None:
+            dense[f"{CALL_PREFIX}{parameter}{NONE_SUFFIX}"] = False
         for path, leaf in _leaves(argument, (str(parameter),)):
             if hasattr(leaf, "variable_stride_per_key"):
                 sparse.append(leaf)

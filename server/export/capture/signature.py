@@ -65,8 +65,10 @@ class Signature:
             elif kind in (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.KEYWORD_ONLY):
                 position, parts = None, path[kind is inspect.Parameter.VAR_KEYWORD :]
             name = self._names.get(path)
+            value, default = None if name else leaf, parameters[path[0]].default if len(path) == 1 else None
+            is_optional = not name and type(default) is type(value) and default == value
             arguments.append(
-                Argument(path=".".join(parts), position=position, input=name, value=None if name else leaf)
+                Argument(path=".".join(parts), position=position, input=name, value=value, is_optional=is_optional)
             )
         return arguments
 
