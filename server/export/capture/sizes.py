@@ -178,7 +178,9 @@ class InputSizes:
         for ((kind, name), axis), expression in self._sizes.items():
             if kind == "dense" and symbol in expression.free_symbols and expression.free_symbols <= values.keys():
                 shapes[name][axis] = int(expression.subs(values))
-        if all(count >= 0 for shape in shapes.values() for count in shape):
+        # PyTorch's embedding_bag crashes on ids without any bag.
+        has_bags = all(shapes[name][0] > (bounds.kind == "edges") for name, bounds in example.boundaries.items())
+        if has_bags and all(count >= 0 for shape in shapes.values() for count in shape):
             resized = example.reshaped(shapes)
             yield from (resized, resized.with_integers_up_to(size - 1), resized.with_integers_up_to(1))
             yield resized.with_integers_up_to(0)

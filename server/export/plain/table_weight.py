@@ -83,11 +83,12 @@ class TableWeight(torch.Tensor):
         return None
 
     def _pooled(self, ids: torch.Tensor, offsets: torch.Tensor, *options: Any, **named: Any) -> Any:
-        if (offsets.diff() < 0).any():  # PyTorch's kernels take this for granted.
-            raise RuntimeError("The offsets of an embedding bag must not fall.")
-        rows, places, distinct = self._rows(ids)
         names = ("scale_grad_by_freq", "mode", "sparse", "per_sample_weights", "include_last_offset", "padding_idx")
         named |= dict(zip(names, options, strict=False))
+        # PyTorch's kernels take this for granted, and may crash without it.
+        if (offsets.diff() < 0).any() or (len(ids) and len(offsets) <= named.get("include_last_offset", False)):
+            raise RuntimeError("The offsets of an embedding bag must not fall, and every id must be in a bag.")
+        rows, places, distinct = self._rows(ids)
         padding = (distinct == named.get("padding_idx", -1)).nonzero()
         named["padding_idx"] = int(padding) if len(padding) else -1
         return aten._embedding_bag.default(rows, places, offsets.long(), **named)
