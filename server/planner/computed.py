@@ -15,7 +15,7 @@ from ..workload.ids import Bags, Block
 from ..workload.traffic import Requests, Traffic
 
 _CACHE_BYTES = 64 << 20
-_SAMPLES_AT_ONCE = 512
+_SAMPLES_AT_ONCE = 256
 _MEASURED_REQUESTS = 4
 
 
@@ -49,9 +49,8 @@ class ComputedTraffic:
         manifest = bundle.manifest.with_storage({table.name: "ssd" for table in bundle.manifest.tables})
         self._model = LoadedModel(dataclasses.replace(bundle, manifest=manifest), Host(RowStore(_CACHE_BYTES)))
         try:
-            metadata = metadata_of(self._model)
-            self._batch = max(traffic.batch, _SAMPLES_AT_ONCE) if metadata.batchable else traffic.batch
-            self.requests = Requests(metadata, dataclasses.replace(traffic, batch=self._batch))
+            traffic = dataclasses.replace(traffic, batch=max(traffic.batch, _SAMPLES_AT_ONCE))
+            self.requests = Requests(metadata_of(self._model), traffic)
         except BaseException:
             self._model.release()
             raise

@@ -17,7 +17,7 @@ from coldrow.bundle.parts import part_of
 from coldrow.clients.admin import AdminClient
 from coldrow.protos import links_pb2, links_pb2_grpc
 from tests.export.models import Around, bags, two_tables
-from tests.support import reference
+from tests.support import plain, reference
 from tests.support.hosts import Repeated, Sharded, health, reserved_ports, succeeds
 from tests.support.servers import events, eventually, metrics, singles, status_of
 from tests.support.updates import DIM, Mirror, random_ids, random_rows
@@ -73,9 +73,9 @@ def export_level(path, level, **keywords):
 
 
 @pytest.fixture(scope="module")
-def deployment(tmp_path_factory):
+def deployment(tmp_path_factory, plain_version):
     folder = tmp_path_factory.mktemp("shards")
-    versions = [export_mixed(folder / "mixed"), export_positions(folder / "positions")]
+    versions = [export_mixed(folder / "mixed"), export_positions(folder / "positions"), plain_version]
     versions += [export_level(folder / "live", 1), export_level(folder / "rolling", 1, update_sequence=50)]
     with reserved_ports(4) as ports:
         running = Sharded(folder, ports)
@@ -129,6 +129,19 @@ def test_a_front_is_alive_but_not_ready_until_its_shards_are(deployment):
     assert deployment.first_health == ["NOT_SERVING", "SERVING"]
     assert health(deployment.probe_port) == health(deployment.front.port) == "SERVING"
     assert "shard" in events(deployment.front, "version waits for other servers")[0]["error"]
+
+
+def test_a_front_runs_each_round_of_a_plain_models_lookups_on_its_shards(deployment):
+    model = plain.ranker()
+    with connect(deployment.front, "plain") as front:
+        plain.assert_serves(front, model)
+        with torch.no_grad():
+            rows = {"item": model.item.weight.neg_(), "cluster": model.cluster.weight.mul_(2)}
+        front.update({name: (range(len(weight)), weight) for name, weight in rows.items()})
+        plain.assert_serves(front, model)
+        x, item, *others = plain.batch()
+        with pytest.raises(coldrow.InvalidArgumentError, match=f"table 'item' takes 0 to {plain.ITEMS - 1}"):
+            front(x, item + plain.ITEMS, *others)
 
 
 def test_the_answers_are_those_of_one_server(deployment):
