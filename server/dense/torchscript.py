@@ -96,6 +96,8 @@ class _Builder:
         if name == "sym_sum":
             terms = map(self._value, step.args[0])
             return functools.reduce(lambda *pair: self._graph.insert("aten::add", list(pair)), terms, self._value(0))
+        if name == "sym_ite" and list(step.args[1:]) == [1, 0]:
+            return self._graph.insert("aten::Int", [self._value(step.args[0])])
         if name not in _SIZE_ARITHMETIC:
             raise TypeError("it has no such operator")
         operands = [self._value(argument) for argument in step.args]
@@ -129,10 +131,14 @@ class _Builder:
         return node.output() if node.outputsSize() == 1 else list(node.outputs())
 
     def _value(self, argument: Any, wanted: Any = None) -> Any:
-        if type(argument) is Ref:
-            return self._values[argument.name]
         if argument is not None and isinstance(wanted, jit.OptionalType):
             wanted = wanted.getElementType()
+        if type(argument) is Ref:
+            value = self._values[argument.name]
+            # To the interpreter, `item` gives a number of no certain type.
+            if isinstance(wanted, jit.IntType | jit.FloatType) and isinstance(value.type(), jit.NumberType):
+                return self._graph.insert("aten::Int" if isinstance(wanted, jit.IntType) else "aten::Float", [value])
+            return value
         if isinstance(argument, list):
             items = [self._value(item, wanted.getElementType()) for item in argument]
             return self._node("prim::ListConstruct", items, [wanted]).output()

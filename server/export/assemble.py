@@ -130,7 +130,8 @@ def _with_size_conditions(
 def _checked(
     staging: Staging, manifest: Manifest, contents: BundleContents, check: BundleCheck, lineage: Lineage
 ) -> Manifest:
-    check.compare(contents.reference, bool(contents.dense and contents.dense.is_half), lineage.base is not None)
+    is_half, fault = (contents.dense.is_half, contents.dense.likely_fault) if contents.dense else (False, "")
+    check.compare(contents.reference, is_half, lineage.base is not None, fault)
     manifest = check.with_recipe(manifest)
     if not (contents.dense and manifest.dense):
         return manifest

@@ -12,7 +12,7 @@ from .lookups import LOOKUPS
 
 Operator = Callable[..., Any]
 
-_ARITHMETIC = "getitem add sub mul floordiv truediv mod neg eq ne lt le gt ge and_ or_"
+_ARITHMETIC = "getitem add sub mul floordiv truediv mod neg abs eq ne lt le gt ge and_ or_"
 # What a traced graph does with sizes, which are plain numbers here.
 PYTHON_OPERATORS: dict[str, Operator] = {name: getattr(operator, name) for name in _ARITHMETIC.split()} | {
     "pow": lambda base, power: type(base)(math.pow(base, power)) if power >= 0 else math.pow(base, power),
@@ -24,6 +24,7 @@ PYTHON_OPERATORS: dict[str, Operator] = {name: getattr(operator, name) for name 
     "sym_sum": sum,
     "sym_ite": lambda condition, first, second: first if condition else second,
     "_sym_sqrt": math.sqrt,
+    "round": round,
     "trunc": math.trunc,
     "floor": math.floor,
     "ceil": math.ceil,

@@ -1,6 +1,11 @@
 """The private parts of PyTorch that coldrow uses. PyTorch does not promise to keep them."""
 
+import contextlib
 import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -38,6 +43,45 @@ def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument of a call by its name, in the schema's order, with the defaults filled in."""
     defaults = {argument.name: argument.default_value for argument in operator._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def is_fake(value: object) -> bool:
+    """Whether it is a tensor of a trace, which has sizes and no values."""
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def is_assertion(function: object) -> bool:
+    return function is torch._assert
+
+
+def assume(condition: Any) -> None:
+    """Tells a trace that a condition on symbolic numbers holds."""
+    torch._check(condition)
+
+
+@contextlib.contextmanager
+def trace_placed_by(find_frame: Callable[[], FrameType | None]) -> Iterator[None]:
+    """Makes a trace note that frame's line with each node and assumption. By itself it notes only a `forward`'s."""
+    from unittest import mock  # A server has no need of it.
+
+    def frame_of_guard(_: object) -> FrameType:
+        return find_frame() or sys._getframe()
+
+    def stack(*_: object) -> traceback.StackSummary:
+        return traceback.extract_stack(frame, limit=1) if (frame := find_frame()) else traceback.StackSummary()
+
+    with (
+        mock.patch("torch.fx.experimental.symbolic_shapes.ShapeEnv._get_user_frame", frame_of_guard),
+        mock.patch("torch.fx.proxy.TracerBase._filter_traceback_frames", stack),
+    ):
+        yield
+
+
+def line_of_guard(guard: Any) -> tuple[str, int] | None:
+    """The file and line that `trace_placed_by` has noted with an assumption."""
+    frame = guard.sloc.framework_loc
+    is_noted = isinstance(frame, traceback.FrameSummary) and frame.filename != __file__
+    return (frame.filename, frame.lineno) if is_noted else None
 
 
 def has_cuda_kernel(operator_name: str) -> bool:

@@ -56,11 +56,14 @@ def on_meta():
 
 MODELS = {
     "branch": (lambda: with_top(Branching()), r"(?s)module 'top' \(Branching.*torch.where"),
-    "random": (lambda: with_top(Noisy()), r"'top' \(Noisy\) draws random numbers.*if self.training"),
+    "random": (
+        lambda: with_top(Noisy()),
+        r"'top' \(Noisy\) at test_refusals.py:\d+ draws random numbers.*if self.training",
+    ),
     "state": (lambda: with_top(Counting()), r"changes 'top.calls'.*if self.training"),
     "computed ids": (lambda: Around(two_tables(), hashing), r"'collection'.*feature 'user'.*in the client"),
     "direct weights": (lambda: Around(two_tables(), lambda t, _: t.embedding_bags), "reaches into 'collection.emb"),
-    "fixed batch": (lambda: Around(two_tables(), lambda t, f: t(f)["user"] * len(t(f)["user"])), "the batch size"),
+    "fixed batch": (lambda: Around(two_tables(), lambda t, f: torch.stack(list(t(f)["user"]))), "the batch size"),
     "dropout left on": (
         lambda: Around(two_tables(), lambda t, f: torch.nn.functional.dropout(t(f)["user"])),
         "draws random numbers",

@@ -16,10 +16,11 @@ from ...errors import BundleError, ExportError, quoted
 from ...graph.operators import find_operator
 from ...graph.stored import Graph, GraphInput, GraphNode
 from ...system.torch_internals import is_operator, named_arguments
+from .refusals import LAST_RESORT, PLAIN_OPERATORS
+from .scalars import settle_checks
 
 aten = torch.ops.aten
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
-_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[2]) + "/", "torch/")
 _CHECKS = (aten._assert_scalar.default, aten._assert_async.msg)
 
 
@@ -31,6 +32,7 @@ def lower(
     `stored_as` gives the values to store for each tensor of the model that the graph reads.
     """
     signature = program.graph_signature
+    checks = settle_checks(program.graph)
     nodes = list(program.graph.nodes)
     for node in nodes:
         if (whole := _rejoined(node)) is not None:
@@ -39,6 +41,7 @@ def lower(
     returned = list(zip(signature.output_specs, nodes[-1].args[0], strict=True))
     results = [node for spec, node in returned if spec.kind == OutputKind.USER_OUTPUT]
     needed = {*results, *(node for node in nodes if node.target in _CHECKS and not _asks_for_two(node))}
+    needed.update(checks)
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
@@ -48,11 +51,11 @@ def lower(
     read = {
         item.target for item in signature.input_specs if item.kind != InputKind.USER_INPUT and item.arg.name in names
     }
-    for spec, _ in returned:
+    for spec, node in returned:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION) and spec.target in read:
             raise ExportError(
-                f"The model changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in eval "
-                "mode, and a served model has no state. Make that change only `if self.training`."
+                f"{_owner(node)} changes {quoted(str(spec.target).removeprefix('model.'))} on every call, even in "
+                f"eval mode, and a served model has no state. Make that change only `if self.training`. {LAST_RESORT}"
             )
 
     stored = {**program.state_dict, **program.constants}
@@ -108,12 +111,12 @@ def graph_node(node: Node) -> GraphNode:
     except BundleError:
         raise ExportError(
             f"{_owner(node)} calls {quoted(name.removeprefix('python.'))}, which a server cannot run without "
-            "your code. Use PyTorch's own operators there, outside autocast and torch.cond."
+            f"your code. {PLAIN_OPERATORS} Stay outside autocast, and use torch.where for torch.cond. {LAST_RESORT}"
         ) from None
     if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) and not _has_dropout_off(node):
         raise ExportError(
             f"{_owner(node)} draws random numbers ({name}), even in eval mode, so its answers cannot be "
-            "checked or repeated. Draw them only `if self.training`, or pass them in as an input."
+            f"checked or repeated. Draw them only `if self.training`, or pass them in as an input. {LAST_RESORT}"
         )
     kwargs = {key: _argument(value, node) for key, value in node.kwargs.items()}
     return GraphNode(name=node.name, op=name, args=_argument(node.args, node), kwargs=kwargs, source=source_of(node))
@@ -121,10 +124,8 @@ def graph_node(node: Node) -> GraphNode:
 
 def source_of(node: Node) -> str:
     """Returns "file.py:123" for the innermost line outside PyTorch and coldrow that made the node, or ""."""
-    frames = [
-        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not frame[0].startswith(_LIBRARIES)
-    ]
-    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+    frame = _FRAME.search(node.meta.get("stack_trace") or "")
+    return f"{Path(frame[1]).name}:{frame[2]}" if frame else ""
 
 
 def arguments_of(node: Any) -> dict[str, Any]:
@@ -158,4 +159,5 @@ def _argument(value: Any, node: Node) -> Any:
 def _owner(node: Node) -> str:
     path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
     path = path.removeprefix("model").lstrip(".")
-    return f"Module {quoted(path)} ({kind.rpartition('.')[2]})" if path else "The model's forward"
+    owner = f"Module {quoted(path)} ({kind.rpartition('.')[2]})" if path else "The model"
+    return f"{owner} at {source}" if (source := source_of(node)) else owner

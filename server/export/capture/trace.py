@@ -7,21 +7,26 @@ import logging
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec
 from ...errors import ExportError, quoted
 from ...graph.stored import Graph, GraphInput, InputKind
+from ...system.torch_internals import line_of_guard, trace_placed_by
 from .computed import ComputedLookups
 from .decompositions import decompositions
 from .lowering import lower
 from .outputs import named_outputs
-from .refusals import explain
+from .places import line_at, model_frame
+from .refusals import explain, explain_difference, explain_fixed_size
 from .rewrites import TraceableCalls
 from .samples import TRACE_SAMPLES, Samples, Sizes
+from .scalars import symbolic_scalars
 from .sizes import BY_SAMPLE, Axis, InputKey, InputSizes, assumptions, axes_of_columns, input_nodes
 
 _LARGEST_PROBE = 1 << 14
@@ -60,6 +65,7 @@ class TracedDense:
     sizes: InputSizes
     computed: list[EmbeddingSpec]  # These are the graph's lookup nodes.
     is_half: bool  # Some of its arithmetic is in 16-bit floats.
+    likely_fault: str  # This is what to say if the bundle answers otherwise than the model.
 
 
 class TableRewriter(Protocol):
@@ -101,11 +107,12 @@ def trace_dense(
     inputs = _example_tensors(example, embeddings, dims, width)
     keys = list(inputs)
     names: list[str] = []
+    size_branches: list[str] = []
     computed = ComputedLookups()
     _restore_parameters(model)
 
     def run(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        with TraceableCalls():
+        with TraceableCalls(), symbolic_scalars(size_branches):
             outputs = named_outputs(call(GraphValues(dict(zip(keys, tensors, strict=True)), columns, computed)))
         names[:] = outputs
         return tuple(outputs.values())
@@ -118,8 +125,13 @@ def trace_dense(
         return torch.export.export(_Flat(model, run), (list(inputs.values()),), dynamic_shapes=(shapes,))
 
     try:
-        # TorchScript's optimizer would read the sizes, and so fix them.
-        with _quiet(), torch.no_grad(), torch.jit.optimized_execution(False):
+        with (
+            _quiet(),
+            trace_placed_by(model_frame),
+            torch.no_grad(),
+            torch.jit.optimized_execution(False),  # TorchScript's optimizer would read the sizes, and so fix them.
+            sdpa_kernel(SDPBackend.MATH),  # So would the choice of a kernel, which the server makes anew.
+        ):
             program = _with_free_axes(trace, set(may_vary), keys, example)
             untraced_sizes = _untraced_sizes(program, keys, embeddings, example)
             assumed = assumptions(program)
@@ -139,8 +151,9 @@ def trace_dense(
 
     first_sizes = {key: node.meta["val"].shape[0] for key, node in placeholders.items() if node.meta["val"].ndim}
     for key, size in first_sizes.items():
-        if key[0] != "dense" or key[1] not in example.unbatched:
-            _check_is_free(program, key, size, model, sizes.is_watched(size))
+        must_vary = key[0] != "dense" or key[1] not in example.unbatched
+        if must_vary and _is_fixed(program, size, sizes.is_watched(size)):
+            _refuse_fixed(key, size, placeholders[key].meta["val"], model)
     batch_sizes = {str(size) for key, size in first_sizes.items() if _is_by_sample(key, sizes.example)}
     return TracedDense(
         graph,
@@ -155,6 +168,7 @@ def trace_dense(
         sizes,
         lookups,
         any(getattr(n.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for n in program.graph.nodes),
+        explain_difference(size_branches),
     )
 
 
@@ -211,27 +225,20 @@ def _example_tensors(
     return {key: torch.tensor(array) for key, array in arrays.items()}
 
 
-def _check_is_free(
-    program: torch.export.ExportedProgram, key: InputKey, size: Any, model: torch.nn.Module, is_watched: bool
-) -> None:
+def _is_fixed(program: torch.export.ExportedProgram, size: Any, is_watched: bool) -> bool:
     """A trace that holds for some sizes only would give wrong answers for the others, unless it `is_watched`."""
-    fixed = type(size) is int or size.node.expr.is_number
-    if not (fixed or is_watched):
-        bounds = [program.range_constraints.get(symbol) for symbol in size.node.expr.free_symbols]
-        fixed = any(bound and (bound.lower > 2 or bound.upper < 2**24) for bound in bounds)
-    if fixed:
-        what = "the batch size" if key[0] in (*BY_SAMPLE, "dense") else f"the number of ids of {quoted(key[1])}"
-        scripted = [path for path, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]
-        advice = (
-            f" TorchScript fixes any size that it reads, so give {quoted(scripted[0] or 'dense')} as it was before "
-            "torch.jit.script or torch.jit.trace."
-            if scripted
-            else ""
-        )
-        raise ExportError(
-            f"The model's forward fixes or branches on {what}, so its trace would not hold for other requests. "
-            f"Use x.shape[0] instead of len(x) or a stored size, and torch.where instead of an `if` on a size.{advice}"
-        )
+    if type(size) is int or size.node.expr.is_number:
+        return True
+    bounds = [program.range_constraints.get(symbol) for symbol in size.node.expr.free_symbols]
+    return not is_watched and any(bound and (bound.lower > 2 or bound.upper < 2**24) for bound in bounds)
+
+
+def _refuse_fixed(key: InputKey, size: Any, fake: Any, model: torch.nn.Module) -> NoReturn:
+    what = "the batch size" if key[0] in (*BY_SAMPLE, "dense") else f"the number of ids of {quoted(key[1])}"
+    shape_env, symbols = fake.fake_mode.shape_env, free_symbols(size)
+    guards = [g for g in shape_env.guards if not symbols or symbols & shape_env.replace(g.expr).free_symbols]
+    assumed = [(guard.expr, line_at(*line)) for guard in guards if (line := line_of_guard(guard))]
+    raise ExportError(explain_fixed_size(what, assumed, model))
 
 
 def _untraced_sizes(

@@ -30,10 +30,6 @@ _LOADED_BYTES = 1 << 20
 # Of an output's largest value. Summation order moves float32 results far less, and a miswired model far more.
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 5e-2
-_UNTRACEABLE = (
-    "Its forward does something that a trace cannot hold, such as Python code that depends on sizes, "
-    "values or earlier calls. Write that part with tensor operations."
-)
 _ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= does not name. Name every such row."
 
 
@@ -62,8 +58,8 @@ class BundleCheck:
             with torch.no_grad(), contextlib.suppress(Exception):
                 reference(samples)
 
-    def compare(self, reference: Reference, half_precision: bool = False, is_delta: bool = False) -> None:
-        example, cause = self._example, _ROWS_LEFT_OUT if is_delta else _UNTRACEABLE
+    def compare(self, reference: Reference, half_precision: bool, is_delta: bool, likely_fault: str) -> None:
+        example, cause = self._example, _ROWS_LEFT_OUT if is_delta else likely_fault
         try:
             self._model.check(self._call, example.inputs())
         except InvalidArgumentError as error:
