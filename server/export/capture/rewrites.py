@@ -1,9 +1,11 @@
-"""Traces two calls in another form than PyTorch's, which would be lost or would hide the batch size."""
+"""Traces some calls in another form than PyTorch's, which would be lost or would hide or fix a size."""
 
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from .recurrent import traceable_layer
 
 _BAG_PARAMETERS = ("input", "weight", "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse")
 
@@ -17,7 +19,7 @@ class TraceableCalls(TorchFunctionMode):
             given = dict(zip((*_BAG_PARAMETERS, "per_sample_weights"), args, strict=False)) | kwargs
             if given["input"].ndim == 2 and given.get("offsets") is None and given["weight"].is_floating_point():
                 return function(**given | _flat_bags(given["input"], given.get("per_sample_weights")))
-        return function(*args, **kwargs)
+        return traceable_layer(function, args)(*args, **kwargs)
 
 
 def _flat_bags(ids: torch.Tensor, weights: torch.Tensor | None) -> dict[str, Any]:

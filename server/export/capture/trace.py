@@ -23,6 +23,7 @@ from .decompositions import decompositions
 from .lowering import lower
 from .outputs import named_outputs
 from .places import line_at, model_frame
+from .recurrent import restore_layers
 from .refusals import explain, explain_difference, explain_fixed_size
 from .rewrites import TraceableCalls
 from .samples import TRACE_SAMPLES, Samples, Sizes
@@ -138,6 +139,7 @@ def trace_dense(
             if tables:
                 tables.rewrite(program, computed)
             program = program.run_decompositions(decompositions())
+            restore_layers(program.graph)
     except ExportError:
         raise
     except Exception as error:

@@ -1,0 +1,46 @@
+"""Ways of writing a model that are common in public libraries, and that PyTorch alone traces for one size only."""
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import coldrow
+from coldrow.bundle.folder import ModelFolder
+
+ROWS, DIM = 30, 4
+
+
+class Histories(nn.Module):
+    def __init__(self, head, *layers):
+        super().__init__()
+        self.item, self.head, self.layers = nn.Embedding(ROWS, DIM), head, nn.ModuleList(layers)
+
+    def forward(self, seen):
+        return self.head(self, seen)
+
+
+@torch.no_grad()
+def check(model, path, sizes=((1, 1), (2, 3), (9, 14))):
+    """Returns the manifest's dense part."""
+    torch.manual_seed(0)
+    coldrow.export(model.eval(), path, (torch.randint(ROWS, (3, 5)),), dtype="fp32", storage={"item": "ssd"})
+    with coldrow.load(path) as served:
+        for seen in (torch.randint(ROWS, size) for size in sizes):
+            for answer, wanted in zip(served(seen).values(), tree_leaves(model(seen)), strict=True):
+                torch.testing.assert_close(torch.tensor(answer), wanted)
+    return ModelFolder.at(path).open().manifest.dense
+
+
+def test_recurrent_layers_take_any_length_and_merge(tmp_path):
+    def head(model, seen):
+        gru, lstm, rnn = model.layers
+        steps, last = gru(model.item(seen))
+        steps, states = lstm(steps.transpose(0, 1))
+        return rnn(steps)[0].sum(0), [state[-1] for state in (last, *states)]
+
+    layers = [
+        nn.GRU(DIM, 3, batch_first=True),
+        nn.LSTM(3, 5, num_layers=2, bidirectional=True, proj_size=3, dropout=0.5),
+        nn.RNN(6, 3, nonlinearity="relu", bias=False),
+    ]
+    assert check(Histories(head, *layers), tmp_path).batchable
