@@ -9,6 +9,8 @@ from pathlib import Path
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.dense.dense_part import stored_dense_part
+from coldrow.graph.merging import merging_of
 
 from . import trial
 from .catalog import ZOO
@@ -31,7 +33,7 @@ def main():
             return 0
         rows = _try_all(entries, models, Path(scratch))
 
-    print("| Model | Result | Merges | Why not |\n|---|---|---|---|")
+    print("| Model | Result | Merged | Reason |\n|---|---|---|---|")
     for entry in entries:
         print(f"| {entry.name} | {' | '.join(rows[entry.name])} |")
     results = [row[0] for row in rows.values()]
@@ -61,16 +63,18 @@ def _try_all(entries, models, scratch):
 def _served(entry, server, models):
     if server.check(entry):
         return "exact", "yes", ""
-    return "exact", "no", _why_not_merged(ModelFolder.at(models / entry.name).open())
+    bundle = ModelFolder.at(models / entry.name).open()
+    with stored_dense_part(bundle) as (graph, weights):
+        obstacle = merging_of(graph, weights, bundle.manifest)[1]
+    assert obstacle, "The graph allows merging, and the server merged nothing."
+    return "exact", "no", f"{obstacle[0].upper()}{obstacle[1:]}."
 
 
 def _offloaded(entry, folder, refusal):
+    if not entry.untraceable:
+        raise refusal
     trial.check_offloaded(entry, folder)
-    return "offload", "", str(refusal).splitlines()[0][:100]
-
-
-def _why_not_merged(bundle):
-    return "the queue did not merge them" if bundle.manifest.dense.batchable else "not batchable"
+    return "offload", "", entry.untraceable
 
 
 def _row(check, entry, *arguments):

@@ -2,7 +2,7 @@
 
 import torch
 
-from .entry import CITIES, DIM, GENRES, ITEMS, LENGTH, USERS, Entry
+from .entry import CITIES, DIM, GENRES, ITEMS, LENGTH, PACKS_AND_BRANCHES, USERS, Entry
 from .libraries import imported
 
 models, inputs = imported("deepctr_torch.models"), imported("deepctr_torch.inputs")
@@ -29,7 +29,7 @@ HISTORIES = [
 ]
 
 
-def _entry(name, *args, columns=ALL, fewest_samples=1, **options):
+def _entry(name, *args, columns=ALL, fewest_samples=1, untraceable="", **options):
     def matrix(draw):
         values = {"length": draw.lengths[:, None]}
         for column in columns:
@@ -44,7 +44,7 @@ def _entry(name, *args, columns=ALL, fewest_samples=1, **options):
     def construct():
         return getattr(models, name)(*args, **options)
 
-    return Entry(f"deepctr.{name}", construct, matrix, fewest_samples=fewest_samples)
+    return Entry(f"deepctr.{name}", construct, matrix, fewest_samples=fewest_samples, untraceable=untraceable)
 
 
 _EXPERTS = {"expert_dnn_hidden_units": HIDDEN, "gate_dnn_hidden_units": (8,), "tower_dnn_hidden_units": (8,)}
@@ -58,7 +58,15 @@ ENTRIES = [
     _entry("DCN", ALL, ALL, dnn_hidden_units=HIDDEN),
     _entry("DCNMix", ALL, ALL, dnn_hidden_units=HIDDEN, low_rank=4, num_experts=2, fewest_samples=2),
     _entry("DeepFM", ALL, ALL, dnn_hidden_units=HIDDEN, dnn_use_bn=True),
-    _entry("DIEN", *_ATTENDED, columns=HISTORIES, gru_type="AUGRU", dnn_hidden_units=HIDDEN, att_hidden_units=HIDDEN),
+    _entry(
+        "DIEN",
+        *_ATTENDED,
+        columns=HISTORIES,
+        gru_type="AUGRU",
+        dnn_hidden_units=HIDDEN,
+        att_hidden_units=HIDDEN,
+        untraceable=PACKS_AND_BRANCHES,
+    ),
     _entry("DIFM", ALL, ALL, dnn_hidden_units=HIDDEN),
     _entry("DIN", *_ATTENDED, columns=HISTORIES, dnn_hidden_units=HIDDEN, att_hidden_size=HIDDEN),
     _entry("ESMM", ALL, tower_dnn_hidden_units=HIDDEN),

@@ -10,6 +10,7 @@ from torch import nn
 DIM = 8
 USERS, ITEMS, GENRES, CITIES = 300, 200, 20, 30
 LENGTH, LONGEST = 6, 12  # The padded length of the example, and the longest that any model is built for.
+PACKS_AND_BRANCHES = "It packs its histories for a GRU, and branches on whether any has items."
 _NORMS = (nn.LayerNorm, nn.BatchNorm1d)
 
 
@@ -23,6 +24,7 @@ class Entry:
     has_free_length: bool = False  # Whether the model itself takes padded lengths other than LENGTH.
     fewest_samples: int = 1  # Some models squeeze the batch axis away, and fail on one sample.
     is_repeatable: bool = True  # False if the model draws random numbers, or changes itself when it is called.
+    untraceable: str = ""  # Why export refuses the model. The refusal of any other model is a failure.
 
     def build(self):
         """Every call gives the same weights."""

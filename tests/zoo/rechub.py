@@ -4,7 +4,7 @@ import importlib
 
 import torch
 
-from .entry import CITIES, DIM, GENRES, ITEMS, LENGTH, LONGEST, USERS, Entry
+from .entry import CITIES, DIM, GENRES, ITEMS, LENGTH, LONGEST, PACKS_AND_BRANCHES, USERS, Entry
 from .libraries import imported
 
 features = imported("torch_rechub.basic.features")
@@ -137,6 +137,7 @@ _RANKING = [
         "DIEN",
         "user city item seen_item skipped_item",
         lambda: ranking.DIEN(user(), seen(), padded("skipped_item", "item"), single("item"), mlp()),
+        untraceable=PACKS_AND_BRANCHES,
     ),
     _entry("DIN", _HISTORIES, lambda: ranking.DIN(user(), histories(), item(), mlp(), {"dims": [8]})),
     _entry("EDCN", _MIXED, lambda: ranking.EDCN(mixed(), 2, mlp())),
@@ -162,8 +163,20 @@ _MATCHING = [
         lambda: matching.FaceBookDSSM(user() + seen("mean"), item(), others(), mlp(), mlp()),
     ),
     _entry("GRU4Rec", _SAMPLED, _interests(matching.GRU4Rec, user_params=mlp())),
-    _entry("MIND", _SAMPLED, _interests(matching.MIND, max_length=LENGTH), has_free_length=False, is_repeatable=False),
-    _entry("NARM", "seen_item item", lambda: matching.NARM(_session(), 8, 0.1, 0.1, *single("item"))),
+    _entry(
+        "MIND",
+        _SAMPLED,
+        _interests(matching.MIND, max_length=LENGTH),
+        has_free_length=False,
+        is_repeatable=False,
+        untraceable="It draws random numbers in eval mode.",
+    ),
+    _entry(
+        "NARM",
+        "seen_item item",
+        lambda: matching.NARM(_session(), 8, 0.1, 0.1, *single("item")),
+        untraceable="It packs its histories for a GRU.",
+    ),
     _entry(
         "SASRec",
         "seq pos neg",
@@ -185,6 +198,7 @@ _MATCHING = [
         f"{_IDS} price",
         lambda: matching.YoutubeSBC(user(), item(), dense(), mlp(), mlp(), batch_size=64, n_neg=1),
         is_repeatable=False,
+        untraceable="It changes its own NumPy arrays on each call, by the batch size.",
     ),
 ]
 _GENERATIVE = [

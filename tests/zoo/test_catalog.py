@@ -1,5 +1,8 @@
 """The zoo is complete, and its models would notice wrong rows."""
 
+import sys
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -9,6 +12,11 @@ from .catalog import ZOO
 from .entry import table_paths
 
 WITHOUT_TRANSFORMERS = [name for name in ZOO if name != "rechub.TIGER"]
+
+
+def test_deepctr_s_check_for_a_newer_version_never_ran():
+    stand_in = sys.modules["deepctr_torch"].check_version
+    assert isinstance(stand_in, Mock) and stand_in.called and "deepctr_torch.utils" not in sys.modules
 
 
 def test_the_zoo_has_every_model_of_both_libraries():
