@@ -165,9 +165,8 @@ def _common_model(old: pb.ModelMetadata, new: pb.ModelMetadata) -> pb.ModelMetad
         feature.max_length = min(filter(None, (feature.max_length, other.max_length)), default=0)
     if (recipe := recipe_of(old)) and (other_recipe := recipe_of(new)):
         limits = {field.name: field.id_limit for field in other_recipe.fields}
-        fields = [
-            f.model_copy(update={"id_limit": min(f.id_limit, limits.get(f.name, f.id_limit))}) for f in recipe.fields
-        ]
+        limits = {f.name: max(f.first_id + 1, min(f.id_limit, limits.get(f.name, f.id_limit))) for f in recipe.fields}
+        fields = [field.model_copy(update={"id_limit": limits[field.name]}) for field in recipe.fields]
         old.recipe = recipe.model_copy(update={"fields": fields}).model_dump_json()
     return old
 

@@ -401,5 +401,6 @@ class Manifest(Document, _Viewed):
             if embedding.weighted and not features[embedding.feature].weighted:
                 raise ValueError(f"embedding {embedding.name!r} is weighted, and its feature is not")
         if self.dense and self.dense.recipe:
-            self.dense.recipe.check({spec.name: spec.shape for spec in self.dense.inputs}, list(features))
+            sent = [feature.name for feature in self.features if not feature.computed]
+            self.dense.recipe.check({spec.name: spec.shape for spec in self.dense.inputs}, sent)
         return self

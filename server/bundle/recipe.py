@@ -20,7 +20,7 @@ Id = Annotated[int, Field(ge=0, lt=2**63)]
 class Columns(Record):
     input: str
     first_column: Size
-    columns: Size
+    columns: Annotated[Size, Field(gt=0)]
 
     @property
     def span(self) -> slice:
@@ -84,11 +84,10 @@ class Recipe(Record):
         }
 
     def check(self, shapes: Mapping[str, Sequence[int]], features: Sequence[str]) -> None:
-        """Raises a ValueError unless the recipe fits the inputs with these shapes."""
+        """Raises a ValueError unless the recipe fits dense inputs of these shapes, and these sent features."""
         spans = [*self.constants, *(field for field in self.fields if not field.is_feature)]
         named = [field.input for field in self.fields if field.is_feature]
         named += [size.feature for size in self.free_sizes if size.feature]
-        named += [name for field in self.fields for name in field.lookups]
         if not (
             all(span.input in shapes and span.span.stop <= count_columns(shapes[span.input]) for span in spans)
             and all(field.first_id < field.id_limit for field in self.fields)

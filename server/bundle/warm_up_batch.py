@@ -5,12 +5,13 @@ it. It holds no id and no dense value of the user's example.
 """
 
 import json
+import math
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from ..errors import StorageError
+from ..errors import ResourceExhaustedError, StorageError
 from ..wire.inputs import Inputs, gather_inputs
 from .documents import MAX_DOCUMENT_BYTES, RESTORE, Document, Record, open_regular_file
 from .folder import Bundle
@@ -19,6 +20,7 @@ from .recipe import DenseInputs
 
 MOST_SAMPLES = 64
 MOST_IDS = 1 << 20
+_MOST_VALUES = 1 << 24
 _KEY = "warm_up"
 
 
@@ -73,6 +75,8 @@ class WarmUpBatch(Document):
             return {s.name: np.broadcast_to(np.array(self.dense_value, s.dtype), shapes[s.name]) for s in dense.inputs}
         maker = DenseInputs(dense.recipe, {spec.name: (np.dtype(spec.dtype), spec.shape) for spec in dense.inputs})
         shapes = maker.shapes(dense.recipe.sizes(samples, id_counts))
+        if sum(math.prod(max(1, size) for size in shape) for shape in shapes.values()) > _MOST_VALUES:
+            raise ResourceExhaustedError(f"The warm-up batch would have more than {_MOST_VALUES} values.")
         ids = [np.full(n, f.least_drawn_id) for f, n in zip(maker.fields, maker.id_counts(shapes), strict=True)]
         return maker.make(shapes, ids, lambda shape: np.full(shape, self.dense_value), {})
 

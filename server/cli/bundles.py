@@ -63,6 +63,14 @@ def inspect(
         ["Dense", "Name", "Type", "Shape"],
         [(side, spec.name, spec.dtype, spec.shape) for side, specs in sides.items() for spec in specs],
     )
+    if (recipe := manifest.dense.recipe) and recipe.fields:
+        show_table(
+            ["Field", "Ids", "Goes into"],
+            [
+                (f.name, "any" if f.takes_any_id else f"{f.first_id} to {f.id_limit - 1}", ", ".join(f.lookups))
+                for f in recipe.fields
+            ],
+        )
     show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights.")
     _show_graph(bundle)
 

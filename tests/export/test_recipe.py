@@ -1,6 +1,7 @@
 """Export finds the ids inside a model's inputs, and requests that are made up from that are valid."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.warm_up_batch import WarmUpBatch
+from coldrow.cli.bundles import inspect
 from coldrow.rpc.services.inference import metadata_of
 from coldrow.workload.traffic import Requests, Traffic
 from tests.export.models import opened_as_a_server
@@ -123,6 +125,11 @@ def test_a_trace_is_put_where_the_model_takes_its_ids(plain_version, tmp_path):
     assert (requests.counts.folded_ids, requests.counts.cut_bags) == (2, 1) and "'x[0]', 'item'" in requests.notes()[0]
     for inputs in sent:
         assert_answered(served, plain.ranker(), inputs)
+
+
+def test_inspect_lists_the_fields(plain_version, capsys):
+    inspect(plain_version)
+    assert re.search(r"x\[1\] +0 to 39 +fields *\n +item +0 to 1999 +item, cluster", capsys.readouterr().out)
 
 
 def test_a_feature_that_reaches_its_table_through_the_graph(tmp_path):
