@@ -22,7 +22,7 @@ from ..sizes import format_size
 from .capture.samples import Samples
 from .capture.trace import TracedDense
 from .distributed.process_group import ProcessGroup
-from .distributed.sharded_table import ShardedRows
+from .distributed.sharded_table import ShardedRows, fetch_rows
 from .sharding import TablePlan
 from .verify.check import BundleCheck, Reference
 from .write.deltas import Lineage, write_deltas
@@ -73,8 +73,7 @@ def assemble(
         else:
             tables = write_tables(staging, contents.plans, group)
         if not group.is_leader:
-            for source in sharded_sources:
-                source.fetch_asked_rows()
+            fetch_rows(sharded_sources, lambda: None)
             return group.all_gather(Path())[0]
 
         tables = [
@@ -93,10 +92,7 @@ def assemble(
         if contents.dense and contents.dense.sizes.has_conditions:
             draft, contents = _with_size_conditions(staging, draft, contents, contents.dense)
         check = BundleCheck(draft, contents.example, contents.dense.untraced_sizes if contents.dense else ())
-        if sharded_sources:
-            check.rehearse(contents.reference)
-        for source in sharded_sources:
-            source.fetch_asked_rows()
+        fetch_rows(sharded_sources, lambda: check.rehearse(contents.reference))
         return group.all_gather(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
 
 

@@ -14,6 +14,7 @@ from ..errors import ExportError
 from .assemble import BundleContents, assemble
 from .capture.batch_axis import with_batch_axes
 from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
+from .capture.quantized import float_layers
 from .capture.samples import Samples
 from .capture.signature import Signature
 from .capture.sizes import axes_that_may_vary
@@ -114,7 +115,8 @@ class _CopiedModel:
         warn_of_large(others)
 
         replaced = stand_ins(tables, (module for _, module in modules))
-        self._traced = dense_copy(model, collections, replaced | (torchrec.stand_ins.by_id if torchrec else {}))
+        other_stand_ins = float_layers(modules) | (torchrec.stand_ins.by_id if torchrec else {})
+        self._traced = dense_copy(model, collections, replaced | other_stand_ins)
         self._checkpoint = None
         if checkpoint is not None:
             keys = [*self._traced.state_dict(), *(torchrec.checkpoint_keys if torchrec else ())]
@@ -128,21 +130,23 @@ class _CopiedModel:
     def contents(self, group: ProcessGroup) -> BundleContents:
         torchrec = self._torchrec
         if torchrec:
-            torchrec.find_called(self._try, group, bool(self._tables))
+            torchrec.find_called(self._runnable, group, bool(self._tables))
             torchrec.settle(self._options, self._checkpoint, group)
         else:
             self._try(Samples(1, self._signature.dense, {}))
         example = with_batch_axes(torchrec.example if torchrec else Samples(1, self._signature.dense, {}), self._takes)
         plans = list(torchrec.lookups.plans.values()) if torchrec else []
-        embeddings = list(torchrec.lookups.embeddings.values()) if torchrec else []
+        embeddings = list(torchrec.lookups.sent.values()) if torchrec else []
 
         dense = None
         if group.is_leader:
             dims = {planned.name: planned.source.dim for planned in plans}
-            may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not torchrec)
+            may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not example.sparse)
             lookups = PlainLookups(self._tables) if self._tables else None
             dense = trace_dense(self._traced, self._trace, example, embeddings, dims, may_vary, lookups)
             example = dense.sizes.example
+            tied = torchrec.tied_tables(dense.sources, self._traced) if torchrec else []
+            plans = [dataclasses.replace(p, has_dense_copy=True, is_tied=True) if p.name in tied else p for p in plans]
         looked_up = {spec.table for spec in dense.computed} if dense else set()
         used = [
             (t.name, t.dense_copy is not None) for t in self._tables if t.name in looked_up or t.dense_copy is not None
@@ -192,4 +196,4 @@ def _torchrec_part(model: torch.nn.Module, signature: Signature) -> "TorchRecPar
     from .torchrec.part import TorchRecPart
 
     found = find_collections(model)
-    return TorchRecPart(found, signature) if found or signature.keyed else None
+    return TorchRecPart(model, found, signature) if found or signature.keyed else None

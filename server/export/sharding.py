@@ -40,6 +40,7 @@ class TablePlan:
     shards: list[tuple[Rectangle, Storage]]  # A virtual table's rectangles count buckets instead of rows.
     fixed: bool = False
     has_dense_copy: bool = False
+    is_tied: bool = False  # That copy is the weight of one of the model's layers, which a delta version writes anew.
 
 
 def plan_table(name: str, source: RowSource, dtype: Any, sharding: Any, storage: Any) -> TablePlan:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torchrec import EmbeddingCollection, EmbeddingConfig, PoolingType
+from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor, PoolingType
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -53,6 +53,12 @@ class Scorer(torch.nn.Module):
     def forward(self, features):
         pooled = self.tables(features)
         return self.top(torch.cat([pooled["user"], pooled["item"]], dim=1))
+
+
+def chained(tables, features):
+    """The rows of the first lookup choose the ids of the second."""
+    ids = tables(features)["item"].argmax(1).repeat(2) * 3 + 1
+    return tables(KeyedJaggedTensor(["user", "item"], ids, lengths=torch.ones_like(ids))).values()
 
 
 TRAINED_LIMITS = {"rows": 41, "columns": 20, "whole": 9, "copied": 7, "tiny": 1, "placed": 30, "raw": 12}

@@ -19,7 +19,7 @@ from torchrec.distributed.types import ShardingEnv, ShardingPlan
 
 import coldrow
 from coldrow.export.write import tables
-from tests.export.models import TRAINED_LIMITS, Scorer, Trained, bags
+from tests.export.models import TRAINED_LIMITS, Around, Scorer, Trained, bags, chained
 from tests.support.reference import kjt, on_ssd
 
 
@@ -78,6 +78,8 @@ def main(folder, rank):
     dcp.save({"model": model.state_dict(), "step": 3}, checkpoint_id=folder / "checkpoint")
 
     coldrow.export(sharded_inside(), folder / "inside", kjt(bags()))
+
+    coldrow.export(Around(sharded_inside().tables, chained), folder / "chained", kjt(bags()))
 
     notes = {"wrote": []}
     real_writer = tables.TableWriter

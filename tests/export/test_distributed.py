@@ -12,13 +12,16 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from tests.export.models import (
     TRAINED_LIMITS,
+    Around,
     Scorer,
     Trained,
     assert_serves,
     build_trained,
+    chained,
     manifest_of,
     opened_as_a_server,
     shards_of,
+    two_tables,
 )
 from tests.support.gloo import run_two_ranks
 from tests.support.reference import quantized
@@ -65,6 +68,10 @@ def test_a_live_model_gives_the_unsharded_answers(folder, notes, reference):
 
 def test_a_wrapped_collection_of_dtensors(folder):
     assert_serves(folder / "inside", quantized(Scorer()))
+
+
+def test_ids_that_come_from_rows_on_another_rank(folder):
+    assert_serves(folder / "chained", quantized(Around(two_tables(), chained)))
 
 
 def test_each_rank_writes_its_own_shards(folder, notes):

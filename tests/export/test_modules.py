@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from torchrec import EmbeddingCollection, PoolingType
+from torchrec import EmbeddingCollection, KeyedJaggedTensor, PoolingType
 from torchrec.distributed import ShardingEnv, global_settings
 from torchrec.distributed.mc_modules import InferManagedCollisionCollectionSharder
 from torchrec.distributed.quant_embeddingbag import (
@@ -60,16 +60,6 @@ def test_position_weights(tmp_path, form, already_quantized):
         assert_close(shared["user"], served.lookup({"user": ([1, 2, 3] * 2, [3, 3])})["user"])
         with pytest.raises(coldrow.InvalidArgumentError, match=r"'user'.*4 positions"):
             served.lookup({"user": ([1] * 5, [5])})
-
-
-def test_a_feature_processor_of_ones_own_is_refused(tmp_path):
-    class Doubling(PositionWeightedModule):
-        def forward(self, features):
-            return super().forward(features)
-
-    module = FeatureProcessedEmbeddingBagCollection(two_tables(weighted=True), {f: Doubling(4) for f in bags()})
-    with pytest.raises(coldrow.ExportError, match=r"'collection'.*Doubling.*send the weights"):
-        coldrow.export(Around(module), tmp_path, kjt(bags()))
 
 
 def mch(known, **options):
@@ -152,6 +142,23 @@ def test_managed_collisions(tmp_path, remap, pooled, already_quantized):
         assert len(np.unique(rows, axis=0)) > 30
 
 
+def with_ids(change, head):
+    return lambda collection, f: head(collection, KeyedJaggedTensor(f.keys(), change(f.values()), lengths=f.lengths()))
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_managed_collisions_behind_computed_ids(tmp_path, pooled):
+    known, request = raw_ids()
+    if pooled:  # A narrower type loses bits that these tables go by.
+        model = managed(hash_zch(known.astype(np.int32).astype(np.int64)))
+        model.head = with_ids(lambda ids: ids.int().long(), model.head)
+    else:
+        model = managed(mch(known, input_hash_func=lambda ids, _: ids % 1000), pooled)
+    coldrow.export(model, tmp_path, kjt(bags(limits={"a": 99, "b": 99})), fused_params=on_ssd("raw"))
+    with coldrow.load(tmp_path) as served:
+        assert_same(served.predict(None, request), run(quantize_managed(model), kjt(request)))
+
+
 def test_hash_zch_from_a_checkpoint(tmp_path):
     known, request = raw_ids()
     trained = managed(hash_zch(known))
@@ -219,7 +226,6 @@ def test_managed_collisions_that_cannot_be_served(tmp_path):
     using_ids.collection._return_remapped_features = True
     using_ids.head = lambda collection, features: collection(features)[1]["a"].values()
     for model, message in [
-        (managed(mch(known, input_hash_func=lambda ids, _: ids % 1000)), "input_hash_func.*in the client"),
         (managed(hash_zch(known, disable_fallback=True), pooled=False), "disable_fallback=False"),
         (using_ids, "returns remapped ids"),
     ]:
@@ -240,6 +246,8 @@ def test_a_pruned_table_keeps_its_first_rows(tmp_path, already_quantized):
 def test_index_remapping(tmp_path, in_kernel):
     config = table("item", 100, 8, pooling=PoolingType.MEAN, num_embeddings_post_pruning=10)
     model, limits = Around(bag_collection(config)), {"item": 100}
+    if in_kernel:
+        model.head = with_ids(lambda ids: 99 - ids, model.head)
     remapping = np.random.default_rng(0).integers(-1, 10, 100)
     reference = quantized(set_pruning_data(copy.deepcopy(model), {"item": 10}))
     reference.collection._emb_modules[0].set_index_remappings([torch.tensor(remapping, dtype=torch.int32)])
@@ -254,6 +262,6 @@ def test_index_remapping(tmp_path, in_kernel):
         narrow = kjt({"item": (np.arange(100, dtype=np.int32), np.full(50, 2))})
         assert_same(served.predict(None, request), run(reference, narrow))
         with pytest.raises(coldrow.InvalidArgumentError, match="0 to 99"):
-            served.lookup({"item": ([100], [1])})
+            served.predict(None, {"item": ([101], [1])})
     with pytest.raises(coldrow.ExportError, match="from 0 to 9"):
         coldrow.export(model, tmp_path, kjt(request), index_remapping={"item": remapping + 1})

@@ -36,10 +36,6 @@ def with_top(top):
     return model
 
 
-def hashing(tables, features):
-    return tables(KeyedJaggedTensor(features.keys(), features.values() % 31, lengths=features.lengths()))
-
-
 def doubled_if(condition):
     return Around(two_tables(), lambda tables, features: tables(features)["user"] * (2 if condition(features) else 1))
 
@@ -61,7 +57,6 @@ MODELS = {
         r"'top' \(Noisy\) at test_refusals.py:\d+ draws random numbers.*if self.training",
     ),
     "state": (lambda: with_top(Counting()), r"changes 'top.calls'.*if self.training"),
-    "computed ids": (lambda: Around(two_tables(), hashing), r"'collection'.*feature 'user'.*in the client"),
     "direct weights": (lambda: Around(two_tables(), lambda t, _: t.embedding_bags), "reaches into 'collection.emb"),
     "fixed batch": (lambda: Around(two_tables(), lambda t, f: torch.stack(list(t(f)["user"]))), "the batch size"),
     "dropout left on": (

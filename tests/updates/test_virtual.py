@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torchrec import EmbeddingBagCollection
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM
 from torchrec.modules.embedding_configs import CountBasedEvictionPolicy, FeatureScoreBasedEvictionPolicy
 
@@ -186,10 +186,17 @@ def test_a_kv_zch_state_dict(backend, dtype, tmp_path):
             coldrow.Table.from_state_dict("v", state)
 
 
-def test_a_torchrec_model_with_a_virtual_table_from_its_checkpoint(tmp_path):
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_torchrec_model_with_a_virtual_table_from_its_checkpoint(tmp_path, computed):
+    def with_signs_turned(_, given):
+        return (KeyedJaggedTensor(given[0].keys(), given[0].values().abs(), lengths=given[0].lengths()),)
+
     def dlrm(user, device):
         tables = EmbeddingBagCollection([user, reference.table("item", 30, DIM)], device=torch.device(device))
-        return DLRM(tables, 3, [DIM], [4, 1])
+        model = DLRM(tables, 3, [DIM], [4, 1])
+        if computed:
+            model.sparse_arch.register_forward_pre_hook(with_signs_turned)
+        return model
 
     random = np.random.default_rng(0)
     twin, ids = reference.randomized(dlrm(reference.table("user", 50, DIM), "cpu")), random.permutation(50) << 40
@@ -200,7 +207,7 @@ def test_a_torchrec_model_with_a_virtual_table_from_its_checkpoint(tmp_path):
     policy = CountBasedEvictionPolicy(eviction_threshold=3, inference_eviction_threshold=4)
     config = reference.table("user", 2**50, DIM, use_virtual_table=True, virtual_table_eviction_policy=policy)
     dense, bags = torch.rand(9, 3), reference.random_bags(random, {"user": 50, "item": 30}, 9)
-    raw = bags | {"user": (ids[bags["user"][0]], bags["user"][1])}
+    raw = bags | {"user": (ids[bags["user"][0]] * (-1 if computed else 1), bags["user"][1])}
     options = {"fused_params": reference.on_ssd("user"), "sharding": {"user": ("row_wise", 3)}}
     arguments = (dlrm(config, "meta"), tmp_path / "model", (dense, reference.kjt(raw)))
     coldrow.export(*arguments, checkpoint=tmp_path / "checkpoint", **options)

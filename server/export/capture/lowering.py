@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ...errors import BundleError, ExportError, quoted
 from ...graph.operators import find_operator
@@ -45,6 +46,7 @@ def lower(
     for node in reversed(nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
+    needed = _with_fewest_inputs(needed, inputs)
     names = {node.name for node in needed}
 
     # A buffer that the model only writes, such as its last loss, is no state.
@@ -72,10 +74,36 @@ def lower(
     return graph, weights, [node.meta["val"] for node in results]
 
 
+def _with_fewest_inputs(needed: set[Node], inputs: list[GraphInput]) -> set[Node]:
+    """Reads a size that several of the features' inputs share from the one that costs least, and drops the others.
+
+    A feature's weights would have to be sent for their size alone, and ids that wait for embeddings cost a round.
+    """
+    kinds = {item.name: item.kind for item in inputs if item.kind != "dense"}
+    features = [node for node in next(iter(needed)).graph.find_nodes(op="placeholder") if node.name in kinds]
+    size_readers = {n for n in needed if n.target is aten.sym_size.int and n.args[0] in features and n.args[1] == 0}
+    users = needed - size_readers
+    read = {node for node in features if any(user in users or user.op == "output" for user in node.users)}
+    for reader in size_readers:
+        size = str(reader.meta["val"])
+        alike = [node for node in features if str(node.meta["val"].shape[0]) == size] or [reader.args[0]]
+        cheapest = min(alike, key=lambda node: (node not in read, kinds[node.name] in ("pooled", "rows", "weights")))
+        reader.update_arg(0, cheapest)
+    return needed - set(features) | read | {source for reader in size_readers for source in reader.all_input_nodes}
+
+
 def _asks_for_two(check: Node) -> bool:
     """torch.export takes every input's size for 2 or more, and asserts the same of a computed size that equals one."""
     condition: Any = check.args[0]
-    return isinstance(condition, Node) and condition.target is operator.ge and bool(condition.args[1] == 2)
+    return isinstance(condition, Node) and condition.target is operator.ge and _is_least(*condition.args)
+
+
+def _is_least(size: Any, bound: Any) -> bool:
+    """Tells whether `bound` is what a size comes to when every size of an input is 2, such as 4 for a sum of two."""
+    value = size.meta["val"] if isinstance(size, Node) else size
+    if isinstance(value, torch.SymInt) and not has_free_unbacked_symbols(value):
+        return bool(value.node.expr.subs(dict.fromkeys(value.node.expr.free_symbols, 2)) == bound or bound == 2)
+    return bool(bound == 2)
 
 
 def _rejoined(node: Node) -> Node | None:

@@ -67,6 +67,7 @@ class TracedDense:
     computed: list[EmbeddingSpec]  # These are the graph's lookup nodes.
     is_half: bool  # Some of its arithmetic is in 16-bit floats.
     likely_fault: str  # This is what to say if the bundle answers otherwise than the model.
+    sources: list[torch.Tensor]  # These are the model's tensors that `weights` were made from.
 
 
 class TableRewriter(Protocol):
@@ -147,7 +148,13 @@ def trace_dense(
 
     placeholders = dict(zip(keys, input_nodes(program), strict=True))
     declared = [GraphInput(name=node.name, kind=kind, source=source) for (kind, source), node in placeholders.items()]
-    graph, weights, results = lower(program, declared, tables.dense_weight if tables else lambda tensor: tensor)
+    sources: list[torch.Tensor] = []
+
+    def stored(tensor: torch.Tensor) -> torch.Tensor:
+        sources.append(tensor)
+        return tables.dense_weight(tensor) if tables else tensor
+
+    graph, weights, results = lower(program, declared, stored)
     graph, lookups = computed.named(graph, [*example.sparse, *(embedding.name for embedding in embeddings)])
     sizes = InputSizes(placeholders, graph, results, assumed(), example)
 
@@ -171,6 +178,7 @@ def trace_dense(
         lookups,
         any(getattr(n.meta.get("val"), "dtype", None) in (torch.float16, torch.bfloat16) for n in program.graph.nodes),
         explain_difference(size_branches),
+        sources,
     )
 
 

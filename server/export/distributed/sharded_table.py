@@ -1,6 +1,6 @@
 """Reads a float table that is sharded over several ranks. Each rank writes its shards, and no shard is sent."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,14 @@ class _RemoteShard:
             return pairs[:, np.arange(self.shape[1]) % 2]
         blank = np.zeros(self.shape[1], np.float32)
         return np.stack([self.asked.setdefault(row, blank) for row in range(first, first + count)])
+
+
+def fetch_rows(sources: Sequence["ShardedRows"], ask: Callable[[], None]) -> None:
+    """Every rank calls this. The leader's `ask` tries to read rows, and is repeated, as rows may lead to other ids."""
+    before, fetched = -1, 0
+    while sources and fetched > before:
+        ask()
+        before, fetched = fetched, sum(source.fetch_asked_rows() for source in sources)
 
 
 class ShardedRows(FloatRows):
@@ -76,13 +84,14 @@ class ShardedRows(FloatRows):
         for remote in self._remote.values():
             remote.extremes = None
 
-    def fetch_asked_rows(self) -> None:
-        """Sends the leader the few rows that it has tried to read, for its check of the bundle."""
+    def fetch_asked_rows(self) -> int:
+        """Sends the leader the few rows that it has tried to read, for its check of the bundle. Returns their count."""
         asked = self._group.all_gather({area: list(remote.asked) for area, remote in self._remote.items()})[0]
         sent = {a: {row: self._local_rows(a, row, 1)[0].numpy() for row in asked.get(a, ())} for a in self._local}
         for answer in self._group.gather(sent)[1:]:
             for area, rows in answer.items():
                 self._remote[area].asked = rows
+        return sum(map(len, asked.values()))
 
     def _local_rows(self, area: Rectangle, first: int, count: int) -> torch.Tensor:
         return torch.as_tensor(self._local[area].narrow(0, first, count)).detach().cpu().float()

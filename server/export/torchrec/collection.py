@@ -1,7 +1,7 @@
 """Finds TorchRec's embedding collections in a model, and describes what they hold and return."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from torchrec.modules.fused_embedding_modules import FusedEmbeddingBagCollection
 from torchrec.modules.itep_embedding_modules import ITEPEmbeddingBagCollection, ITEPEmbeddingCollection
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.quant import embedding_modules as quantized
-from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor, KeyedTensor
+from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
 from ...bundle.manifest import POOLINGS, Pooling
 from ...errors import ExportError, quoted
@@ -87,8 +87,7 @@ class Collection:
         self.pooled = internals.is_pooled(self.inner)
         self.quantized = isinstance(self.inner, _QUANTIZED)
         self.sharded = isinstance(self.inner, ShardedModule)
-        # `weighted` means that the request's weights apply. Feature processors replace those weights.
-        self.weighted = self.pooled and internals.is_weighted(self.inner) and self.processors is None
+        self.takes_weights = self.pooled and internals.is_weighted(self.inner)
         self._refuse_changed_behaviour()
 
         configs = internals.table_configs(self.inner)
@@ -106,23 +105,31 @@ class Collection:
         keys, dims = [use.key for use in self.uses], [use.dim for use in self.uses]
         return self._returned(KeyedTensor(keys=keys, length_per_key=dims, values=values.to(self._output_dtype())))
 
-    def unpooled_output(self, features: KeyedJaggedTensor, rows: Callable[[FeatureUse], torch.Tensor]) -> Any:
+    def output(
+        self,
+        bags: Mapping[FeatureUse, JaggedTensor],
+        rows: Callable[[FeatureUse], torch.Tensor],
+        inverse_indices: tuple[list[str], torch.Tensor] | None,
+    ) -> Any:
+        """`rows` gives a row for each of a lookup's bags, or for each of its ids if it is unpooled."""
+        if self.pooled:
+            parts = [rows(use) for use in self.uses]
+            if inverse_indices:
+                keys, indices = inverse_indices
+                chosen = [indices[keys.index(use.feature)] for use in self.uses]
+                parts = [part.index_select(0, own) for part, own in zip(parts, chosen, strict=True)]
+            return self.pooled_output(torch.cat(parts, dim=1))
         with_ids = internals.needs_indices(self.inner) and self.collisions is None
         return self._returned(
             {
                 use.key: JaggedTensor(
                     values=rows(use).to(self._output_dtype()),
-                    lengths=features[use.feature].lengths(),
-                    weights=features[use.feature].values() if with_ids else None,
+                    lengths=bags[use].lengths(),
+                    weights=bags[use].values() if with_ids else None,
                 )
                 for use in self.uses
             }
         )
-
-    def output(self, features: KeyedJaggedTensor, rows: Callable[[FeatureUse], torch.Tensor]) -> Any:
-        if self.pooled:
-            return self.pooled_output(torch.cat([rows(use) for use in self.uses], dim=1))
-        return self.unpooled_output(features, rows)
 
     def _returned(self, embeddings: Any) -> Any:
         if self.collisions is None or not self.path:

@@ -50,11 +50,6 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
             "or HashZchManagedCollisionModule, or remap ids in the client and export the collection inside."
         )
     if isinstance(module, MCHManagedCollisionModule):
-        if internals.mch_hashes_input(module):
-            raise ExportError(
-                f"{what} after its input_hash_func, which a server cannot run. Apply that function in the client, "
-                "and build the module without it for export."
-            )
         ids, slots = map(state, internals.mch_buffer_names(module))
         return None if ids is None or slots is None else _mch(key, ids, slots)
     settings = internals.hash_zch_settings(module)

@@ -63,7 +63,7 @@ def managed_collisions(collection: Any, required: bool) -> Any:
 
 def feature_processors(collection: Any, required: bool) -> Any:
     """Returns the collection's feature processors, or None if it has none and none are `required`."""
-    children, names = collection._modules, ("_feature_processors", "feature_processor")
+    children, names = collection._modules, (feature_processors_name(False), feature_processors_name(True))
     if "feature_processors_per_rank" in children:
         return collection.feature_processors_per_rank[0]
     return _field(collection, *names) if required else children.get(names[0], children.get(names[1]))
@@ -111,9 +111,23 @@ def without_feature_order_cache(quantized_collection: Any) -> Any:
     return uncached
 
 
-def set_keys(keyed_jagged_tensor: Any, keys: list[str]) -> None:
-    """Sets what `keys()` returns, for a subclass that skips KeyedJaggedTensor's constructor."""
-    keyed_jagged_tensor._keys = keys
+def cached_dict(keyed_jagged_tensor: Any, first: dict[str, Any]) -> dict[str, Any]:
+    """`to_dict` returns its `first` dict every time, so a change to that dict reaches the collections."""
+    if _field(keyed_jagged_tensor, "_jt_dict") is None:
+        keyed_jagged_tensor._jt_dict = first
+    return keyed_jagged_tensor._jt_dict
+
+
+def feature_processors_name(quantized: bool) -> str:
+    """Returns the name that an unsharded collection has for its feature processors."""
+    return "feature_processor" if quantized else "_feature_processors"
+
+
+def undo_row_wise_positions(processors: Any) -> None:
+    """Row-wise sharding makes processors read each id's position from the weights, where it has put them."""
+    for module in processors.modules():
+        if getattr(module, "_pre_processed", False):
+            module._pre_processed = False
 
 
 def processors_by_feature(dict_wrapper: Any) -> Any:
@@ -124,8 +138,10 @@ def collision_module(managed_collision_collection: Any, table: str) -> Any:
     return _field(managed_collision_collection, "_managed_collision_modules")[table]
 
 
-def mch_hashes_input(mch_module: Any) -> bool:
-    return _field(mch_module, "_input_hash_func") is not None
+def hashed_input(collision_module: Any, bags: Any) -> Any:
+    """Applies an MCH module's `input_hash_func` to a JaggedTensor, if the module has one."""
+    is_mch = isinstance(collision_module, mc_modules.MCHManagedCollisionModule)
+    return _field(collision_module, "preprocess")({"": bags})[""] if is_mch else bags
 
 
 def mch_buffer_names(mch_module: Any) -> tuple[str, str]:

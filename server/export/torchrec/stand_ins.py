@@ -1,42 +1,46 @@
 """Provides the functions that stand in for the collections in export's copy of a model."""
 
-import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from ...errors import ExportError, listed, quoted
-from ..capture.modules import ModelFailure
-from ..capture.samples import Jagged, Samples
-from .collection import Collection, FeatureUse
-from .features import bags_of
+from ...errors import ExportError, quoted
+from . import internals
+from .collection import Collection
+from .processors import processed, weighs_by_position
 
 Lookup = Callable[[Collection, KeyedJaggedTensor], Any]
-_PROBE_BAG_IDS = 2000
 
 
 class _StandIn(torch.nn.Module):
     def __init__(self, collection: Collection, lookup: Lookup) -> None:
         super().__init__()
         self._look_up = lambda features: lookup(collection, features)
+        if collection.processors is not None and not weighs_by_position(collection.processors):
+            # The processors become part of the dense part, under the name that a checkpoint has for them.
+            processors = copy.deepcopy(collection.processors)
+            internals.undo_row_wise_positions(processors)
+            self.add_module(internals.feature_processors_name(collection.quantized), processors)
         self._collection = lambda: collection
 
     def forward(self, features: KeyedJaggedTensor, *_: Any, **__: Any) -> Any:
+        for processors in self.children():
+            features = processed(processors, features)
         return self._look_up(features)
 
     def __getattr__(self, name: str) -> Any:
         """Models ask their collections for configs. Those are passed through, and weights are not."""
-        if name.startswith("__") or "_collection" not in vars(self):
+        if name.startswith("__") or "_collection" not in vars(self) or name in self._modules:
             return super().__getattr__(name)
         collection = self._collection()
         found = getattr(collection.module, name)
         if isinstance(found, torch.nn.Module | torch.Tensor):
             raise ExportError(
                 f"The model reaches into {quoted(collection.path + '.' + name)}, but tables are served by lookup "
-                "only. Send the ids that it needs as a feature, or keep a small table in a torch.nn.Embedding."
+                "only. Look the rows up through the collection, or keep a small table in a torch.nn.Embedding."
             )
         return found
 
@@ -51,54 +55,3 @@ class StandIns:
             # Should anything else refer to a table, the table is not copied for it.
             self.by_id |= {id(tensor): tensor for tensor in collection.module.parameters()}
             self.by_id[id(collection.module)] = _StandIn(collection, lambda called, given: self.lookup(called, given))
-
-
-def collections_in_use(stand_ins: StandIns, run_model: Callable[[Samples], Any], example: Samples) -> list[Collection]:
-    """Runs the model to see which collections it calls, and that they get the request's ids unchanged."""
-    called: list[Collection] = []
-
-    def run(samples: Samples) -> None:
-        def lookup(collection: Collection, features: KeyedJaggedTensor) -> Any:
-            _check_features(collection, features, samples)
-            if collection not in called:
-                called.append(collection)
-
-            def zeros(use: FeatureUse) -> torch.Tensor:
-                return torch.zeros(
-                    samples.size if collection.pooled else len(samples.sparse[use.feature].values), use.dim
-                )
-
-            return collection.output(features, zeros)
-
-        stand_ins.lookup = lookup
-        run_model(samples)
-
-    run(example)
-    # Large ids and a long bag bring out a modulo, a clamp or a cut that the example happens to pass.
-    probe = example.tiled(2).with_lengths({name: np.array([1, _PROBE_BAG_IDS]) for name in example.sparse})
-    with contextlib.suppress(ModelFailure):  # The dense part need not take such a batch.
-        run(probe.with_random_ids(dict.fromkeys(example.sparse, 2**31), np.random.default_rng(0)))
-    return called
-
-
-def _check_features(collection: Collection, features: KeyedJaggedTensor, samples: Samples) -> None:
-    wanted = list(dict.fromkeys(use.feature for use in collection.uses))
-    if missing := [name for name in wanted if name not in samples.sparse]:
-        raise ExportError(f"{collection.title} reads the feature(s) {listed(missing)}, which example_inputs lacks.")
-    given = features.to_dict()
-    for name in wanted:
-        sent = samples.sparse[name]
-        if name not in given or not _same(bags_of(given[name]), sent, collection.weighted):
-            raise ExportError(
-                f"{collection.title} does not get feature {quoted(name)} as the request sends it: the model "
-                "computes ids, lengths or weights before the lookup. The server looks rows up first, so "
-                "do that step in the client and export the model without it. Position weights and managed "
-                "collisions are served when they are in TorchRec's collections for them."
-            )
-        if collection.weighted and sent.weights is None:
-            raise ExportError(f"{collection.title} is weighted, but {quoted(name)} in example_inputs has no weights.")
-
-
-def _same(first: Jagged, second: Jagged, with_weights: bool) -> bool:
-    parts: Any = zip(first, second[: 3 if with_weights else 2], strict=False)
-    return all(np.array_equal(one, other) for one, other in parts)

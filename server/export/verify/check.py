@@ -68,10 +68,10 @@ class BundleCheck:
             try:
                 with torch.no_grad():
                     expected = named_outputs(reference(samples))
-            except Exception:
-                if samples is example:
-                    raise
-                continue  # The model itself does not take such a batch.
+            except Exception as error:
+                if samples is not example:
+                    continue  # The model itself does not take such a batch.
+                raise ExportError(f"The model fails on example_inputs. {type(error).__name__}: {error}") from error
             try:
                 answer = self._answer(samples)
             except InvalidArgumentError as error:

@@ -62,7 +62,7 @@ def write_deltas(staging: Staging, plans: list[TablePlan], base: Bundle, changed
         for file in table.files():
             base.link_or_copy(file, staging.path / file, may_point=(base.path / file).is_symlink())
         ids = _distinct_ids(plan.name, changed.get(plan.name, []))
-        if len(ids) and table.has_dense_copy:
+        if len(ids) and table.has_dense_copy and not plan.is_tied:
             raise ExportError(
                 f"A delta cannot change table {quoted(plan.name)}: the dense part uses its weights too and holds a "
                 "copy of them, and the two must stay the same in every row. Export a whole version."
