@@ -40,6 +40,10 @@ def flat(model, ids, edges):
     return model.bag(ids, edges)
 
 
+def weighted(model, ids, weights):
+    return nn.functional.embedding_bag(ids, model.table.weight, mode="sum", per_sample_weights=weights)
+
+
 def narrow(model, counted_from_100, few):
     return model.table(counted_from_100 - 100) + model.table(few.long()) + model.small(few.long())
 
@@ -52,6 +56,7 @@ def hashed(model, raw, flags):
 CASES = {
     masked: ([[5, 6, 7, 8], [9, 3, 0, 0]], [4, 2], [("first", 0, 1000, False)]),
     flat: ([5, 6, 7, 8, 9, 4], [0, 1, 4, 6], [("first", 0, 700, False)]),
+    weighted: ([[5, 6, 7], [9, 3, 0]], [[0.5, 1, 2], [0.1, 0.2, 0.3]], [("first", 0, 1000, False)]),
     narrow: ([150, 170], [3.0, 9.0], [("first", 100, 1100, False), ("second", 0, 30, False)]),
     hashed: ([2**40, 17], [True, False], [("first", 0, 1000, True)]),
 }

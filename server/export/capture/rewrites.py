@@ -24,6 +24,8 @@ class TraceableCalls(TorchFunctionMode):
 
 def _flat_bags(ids: torch.Tensor, weights: torch.Tensor | None) -> dict[str, Any]:
     """PyTorch makes the offsets with a step, and the tracer cannot tell that there is then one for each row."""
+    if weights is not None and weights.shape != ids.shape:  # The comparison also tells the tracer that they are equal.
+        raise ValueError(f"per_sample_weights has the shape {weights.shape}, and the ids have {ids.shape}.")
     return {
         "input": ids.reshape(-1),
         "offsets": torch.arange(ids.shape[0], dtype=ids.dtype) * ids.shape[1],
