@@ -54,6 +54,13 @@ def is_assertion(function: object) -> bool:
     return function is torch._assert
 
 
+def numpy_in_torch(name: str, args: Any, kwargs: Any) -> torch.Tensor:
+    """Computes one of NumPy's functions with tensor operations, which a trace can follow."""
+    import torch._numpy  # A server has no need of it.
+
+    return getattr(torch._numpy, name)(*args, **kwargs).tensor
+
+
 def assume(condition: Any) -> None:
     """Tells a trace that a condition on symbolic numbers holds."""
     torch._check(condition)

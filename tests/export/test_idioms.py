@@ -1,5 +1,6 @@
 """Ways of writing a model that are common in public libraries, and that PyTorch alone traces for one size only."""
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -44,3 +45,16 @@ def test_recurrent_layers_take_any_length_and_merge(tmp_path):
         nn.RNN(6, 3, nonlinearity="relu", bias=False),
     ]
     assert check(Histories(head, *layers), tmp_path).batchable
+
+
+def test_ranges_and_numpy_arrays_that_are_built_from_sizes_take_any_size(tmp_path):
+    def head(model, seen):
+        samples, length = seen.shape
+        positions = torch.LongTensor(np.tile(np.array(range(length)), [samples, 1]))
+        rows = model.item(seen) + model.item(positions) * np.sqrt(DIM)
+        earlier = torch.from_numpy(np.triu(np.ones((1, length, length)), k=1).astype(np.uint8)) == 0
+        steps = (earlier.float() @ rows) * torch.tensor(range(length, 0, -1))[:, None]
+        steps = steps + torch.as_tensor(np.full(seen.shape, 0.5, dtype=np.float32))[..., None]
+        return steps[range(len(seen)), seen.argmax(1)], sum(rows[..., column] for column in range(rows.shape[2]))
+
+    check(Histories(head), tmp_path)

@@ -12,6 +12,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 _ABSENT = object()
+_NUMPY_ALIAS = "np"
+_MODULES = frozenset({*sys.stdlib_module_names, "numpy", _NUMPY_ALIAS})
 _LEAVING = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")
 _RAISING = ("RAISE_VARARGS", "RERAISE")
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
@@ -32,7 +34,7 @@ def calls_replaced(stand_ins: Mapping[Any, Any], applies_to: Callable[[FrameType
     `type(x) is int` keep their meaning, and nothing is left to undo.
     """
     by_id = {id(original): stand_in for original, stand_in in stand_ins.items()}
-    names = frozenset(original.__name__ for original in stand_ins)
+    names = frozenset(original.__name__ for original in stand_ins) | {_NUMPY_ALIAS}
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
         if not (applies_to(frame) and (sites := _call_sites(frame.f_code, names))):
@@ -107,7 +109,7 @@ def _call_sites(code: CodeType, names: frozenset[str]) -> dict[int, str]:
         if instruction.opname == "LOAD_GLOBAL" and instruction.argval in names:
             has_attribute = instructions[after][0].opname in ("LOAD_ATTR", "LOAD_METHOD")
             is_called = bool((instruction.arg or 0) & 1) and not has_attribute
-            if is_called or instruction.argval in sys.stdlib_module_names:
+            if is_called or instruction.argval in _MODULES:
                 sites.update(dict.fromkeys(prefix, instruction.argval))
         if instruction.opname != "EXTENDED_ARG":
             prefix = []

@@ -6,7 +6,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .recurrent import traceable_layer
+from .size_arrays import ranges_as_tensors
 
+_TAKE_RANGES = (torch.tensor, torch.as_tensor, torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _BAG_PARAMETERS = ("input", "weight", "offsets", "max_norm", "norm_type", "scale_grad_by_freq", "mode", "sparse")
 
 
@@ -15,6 +17,8 @@ class TraceableCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()  # The tracer does not see `.data`.
+        if function in _TAKE_RANGES:
+            args = ranges_as_tensors(args)
         if function is torch.nn.functional.embedding_bag:
             given = dict(zip((*_BAG_PARAMETERS, "per_sample_weights"), args, strict=False)) | kwargs
             if given["input"].ndim == 2 and given.get("offsets") is None and given["weight"].is_floating_point():

@@ -10,6 +10,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ...system.torch_internals import assume, is_assertion, is_fake
 from .bytecode import Check, calls_replaced, check_at, traced_by
 from .places import is_model_code, line_at, model_frame
+from .size_arrays import SizedNumpy, sized_range, tensor_of
 
 aten = torch.ops.aten
 _MATH = ("sqrt", "exp", "log", "log1p", "log2", "log10")
@@ -44,12 +46,15 @@ def symbolic_scalars(size_branches: list[str]) -> Iterator[None]:
         len: _len,
         isinstance: _isinstance,
         type: _type,
+        range: sized_range,
+        np: SizedNumpy(),
         math: SimpleNamespace(**vars(math) | functions),
         **{getattr(math, name): stand_in for name, stand_in in functions.items()},
     }
     with (
         mock.patch.object(torch.SymBool, "__bool__", truth),
         mock.patch.object(torch.SymInt, "__bool__", truth),
+        mock.patch.object(torch, "from_numpy", tensor_of),
         _TensorChecks(),
         calls_replaced(stand_ins, is_model_code),
     ):
