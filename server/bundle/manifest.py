@@ -326,6 +326,8 @@ class DenseSpec(Record):
     merge_rules: list[MergeRule] = []
     # A request of fewer samples runs alone, as the model treats a lone sample differently.
     fewest_merged_samples: Annotated[int, Field(ge=1, le=2)] = 1
+    # So does a request with a smaller free size.
+    smallest_merged_size: Annotated[int, Field(ge=1, le=2)] = 1
     # True or False settles whether requests merge. With None, the graph is analysed each time that it loads.
     merge: bool | None = None
     arguments: list[Argument] = []

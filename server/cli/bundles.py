@@ -98,6 +98,7 @@ def _show_graph(bundle: Bundle) -> None:
 
     conditions = [_condition(rule) for rule in spec.merge_rules]
     conditions += ["a request has two or more samples"] * (spec.fewest_merged_samples > 1)
+    conditions += ["every free size is 2 or more"] * (spec.smallest_merged_size > 1)
     if not spec.batchable:
         show(f"Requests run apart, because {obstacle}.")
         return

@@ -19,7 +19,7 @@ class Merging(NamedTuple):
 def merging_of(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifest) -> Merging:
     stored = manifest.dense
     assert stored
-    apart = stored.model_copy(update={"batchable": False, "merge_rules": [], "fewest_merged_samples": 1})
+    apart = stored.model_copy(update={"batchable": False, "merge_rules": []})
     if stored.merge is False:
         return Merging(apart, "it was exported with merge=False")
     proof = prove(graph, weights, manifest)
@@ -28,8 +28,14 @@ def merging_of(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifes
     outputs = stored.outputs
     if not proof.merge_rules:  # A request that breaks a rule may have outputs of other shapes.
         outputs = [_sized(spec, proof.values.get(name)) for spec, name in zip(outputs, graph.outputs, strict=True)]
-    found = {"merge_rules": proof.merge_rules, "fewest_merged_samples": proof.fewest_samples, "outputs": outputs}
-    merged = stored.model_copy(update={"batchable": True} | found)
+    found = {
+        "batchable": True,
+        "outputs": outputs,
+        "merge_rules": proof.merge_rules,
+        "fewest_merged_samples": proof.fewest_samples,
+        "smallest_merged_size": proof.smallest_free_size,
+    }
+    merged = stored.model_copy(update=found)
     try:
         check_shapes(merged)
     except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, NoReturn
 import numpy as np
 
 from .. import _native
-from ..bundle.manifest import Manifest, MergeRule
+from ..bundle.manifest import DenseSpec, Manifest
 from ..dense.dense_part import DensePart
 from ..devices.engine import SparseEngine
 from ..errors import InvalidArgumentError, ResourceExhaustedError, listed, quoted, suggestion
@@ -94,9 +94,7 @@ class RequestChecker:
             self.check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
         can_merge, running_bytes = samples > 0, _REPLY_COPIES * reply_bytes
         if kind == "predict" and self._dense:
-            rules = self._dense.merge_rules
-            is_large_enough = samples >= self._dense.fewest_merged_samples and 0 not in free_sizes.values()
-            can_merge = is_large_enough and self._dense.batchable and (not rules or self._keeps_to(rules, bags))
+            can_merge = self._may_merge(self._dense, samples, free_sizes, bags)
             running_bytes = _INPUT_COPIES * reply_bytes + _REPLY_COPIES * samples * self._bytes_a_score
         running_bytes += ids * self.bytes_an_id
         queued_bytes = _ID_BYTES * ids + 8 * streams.count * samples + dense_bytes
@@ -123,9 +121,14 @@ class RequestChecker:
                 f"Split it, or raise the server's --{name.replace('_', '-')}."
             )
 
-    def _keeps_to(self, rules: list[MergeRule], bags: _native.Bags) -> bool:
+    def _may_merge(self, spec: DenseSpec, samples: int, free_sizes: dict[int, int], bags: _native.Bags) -> bool:
+        """Tells whether the request meets the conditions of the proof that merging is safe."""
+        if not spec.batchable or samples < spec.fewest_merged_samples:
+            return False
+        if free_sizes and min(free_sizes.values()) < spec.smallest_merged_size:
+            return False
         stream_of = self._engine.streams.index
-        for rule in rules:
+        for rule in spec.merge_rules:
             lengths = bags.lengths(stream_of[rule.feature])
             if lengths.min() < rule.shortest or (rule.longest is not None and lengths.max() > rule.longest):
                 return False

@@ -1,4 +1,4 @@
-"""The bounds of a proof's symbols, and what the proof asks of a request's bags.
+"""The bounds of a proof's symbols, and what the proof asks of a request.
 
 Bounds speak of one sample, so the batch size in them is 1 and a feature's symbol is the length of that sample's bag.
 """
@@ -63,7 +63,8 @@ class Facts:
         self._minima: dict[Symbol, tuple[Size, Size]] = {}
         self._orders = itertools.count(1)
         self.ranges: dict[Symbol, object] = {}  # These count 0, 1, 2 and so on along a last axis, which is given.
-        self.fewest_samples = 1
+        self.free_sizes: set[Size] = set()
+        self.fewest_samples = self.smallest_free_size = 1
 
     def merge_rules(self) -> list[MergeRule]:
         rules = [
@@ -93,6 +94,11 @@ class Facts:
         symbol = Symbol(Scope.BATCH, f"({name})")
         self._bounds.setdefault(symbol, _Bounds((least,), (), 1, next(self._orders)))
         return variable(symbol)
+
+    def free_size(self, number: int) -> Size:
+        """A size that requests choose, such as a padded length. Only requests that agree on it are merged."""
+        self.free_sizes.add(size := self.fixed_size(f"free size {number}", least=1))
+        return size
 
     def minimum(self, first: Size, second: Size) -> Size:
         if self.holds(second - first):

@@ -30,6 +30,7 @@ class Proof(NamedTuple):
     misshapen: str | None  # This one names an input or an output that cannot be joined or cut, whoever vouches.
     merge_rules: list[MergeRule]
     fewest_samples: int
+    smallest_free_size: int
     values: dict[str, Any]  # What is known of each input and node that the proof has reached.
 
 
@@ -45,7 +46,8 @@ def prove(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifest) ->
         except Assumed as assumed:
             walk.forget(assumed.features)
     obstacle = misshapen or next(iter(walk.obstacles.values()), None)
-    return Proof(obstacle, misshapen, walk.facts.merge_rules(), walk.facts.fewest_samples, walk.values)
+    facts = walk.facts
+    return Proof(obstacle, misshapen, facts.merge_rules(), facts.fewest_samples, facts.smallest_free_size, walk.values)
 
 
 class _Walk:
@@ -115,8 +117,7 @@ class _Walk:
     def _input(self, item: GraphInput, feature: str | None) -> Tensor:
         if item.kind == "dense":
             spec = self._dense[item.source]
-            # A request with a free size of 0 is not merged.
-            dims = [BATCH_AXIS if n == -1 else n if n >= 0 else self.facts.fixed_size(str(n), 1) for n in spec.shape]
+            dims = [BATCH_AXIS if n == -1 else n if n >= 0 else self.facts.free_size(n) for n in spec.shape]
             return Tensor(tuple(dims), getattr(torch, spec.dtype))
         if feature is None:
             computed = {feature.name for feature in self._manifest.features if feature.computed}
@@ -190,7 +191,8 @@ def _after_squeeze(rule: Rule, call: Call, result: Any) -> Any:
     tensors = [value for value in given if isinstance(value, Tensor)]
     if rule.squeezed == "restores" or not any(tensor.may_lose_axis for tensor in tensors):
         return result
-    from_end = all(dim < 0 for dim in leaves(call.get("dim", [])))
+    rank = max([tensor.rank for tensor in (*tensors, result) if isinstance(tensor, Tensor)])
+    from_end = all(-rank < dim < 0 for dim in leaves(call.get("dim", [])))
     if not (rule.squeezed == "ignores" and from_end and isinstance(result, Tensor)):
         call.facts.fewest_samples = 2
         return result

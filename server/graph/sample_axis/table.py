@@ -32,6 +32,7 @@ _WHOLES = {
     Offsets: USES_POSITION,
     Total: "uses a sum over the whole batch",
     AllTrue: "uses a test of the whole batch",
+    SizeTest: USES_SIZE,
     Spilled: "reads rows to which several samples write",
 }
 
@@ -95,6 +96,7 @@ class Rule(NamedTuple):
     positions: frozenset[str]
     sizes: frozenset[str]
     wholes: frozenset[str]
+    kinds: tuple[type, ...]
     squeezed: Squeezed
 
     def admit(self, name: str, value: Any) -> None:
@@ -104,8 +106,8 @@ class Rule(NamedTuple):
             elif value.axis is not None:
                 _check(name, self.samples, f"takes its argument {name!r} from all samples together")
         elif type(value) in _WHOLES:
-            _check(name, self.wholes, _WHOLES[type(value)])
-        elif isinstance(value, SizeTest) or varies(value):
+            _check(name, self.wholes if type(value) in self.kinds else frozenset(), _WHOLES[type(value)])
+        elif varies(value):
             _check(name, self.sizes, USES_SIZE)
 
 
@@ -113,12 +115,18 @@ RULES: dict[str, Rule] = {}
 
 
 def rule(
-    operators: str, samples: str = "", positions: str = "", sizes: str = "", wholes: str = "", squeezed: Squeezed = ""
+    operators: str,
+    samples: str = "",
+    positions: str = "",
+    sizes: str = "",
+    wholes: str = "",
+    kinds: tuple[type, ...] = (Offsets, Total),
+    squeezed: Squeezed = "",
 ) -> Callable[[Apply], Apply]:
-    """Enters a rule for `operators`, which are ATen's unless they have a namespace. All five are lists of words.
+    """Enters a rule for `operators`, which are ATen's unless they have a namespace. The first five are lists of words.
 
     The arguments in `samples` may have a sample axis. Those in `positions` may also hold positions in the batch.
-    Those in `sizes` may be sizes of the batch, and those in `wholes` may be `Offsets`, a `Total` and the like.
+    Those in `sizes` may be sizes of the batch, and those in `wholes` may be values of the given `kinds`.
     """
 
     def enter(apply: Apply) -> Apply:
@@ -126,7 +134,7 @@ def rule(
         for name in operators.split():
             key = name if "." in name else f"aten.{name}"
             assert key not in RULES, key
-            RULES[key] = Rule(apply, names[0], names[1], names[2], names[3], squeezed)
+            RULES[key] = Rule(apply, names[0], names[1], names[2], names[3], kinds, squeezed)
         return apply
 
     return enter

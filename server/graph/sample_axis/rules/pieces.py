@@ -32,7 +32,7 @@ _NO_END = 1 << 62
 _MOST_PIECES = 1 << 12
 
 
-@rule("slice narrow", positions="self", sizes="start end length", wholes="self")
+@rule("slice narrow", positions="self", sizes="start end length", wholes="self", kinds=(Offsets, Spilled))
 def slice_(call: Call) -> Any:
     source, start, step = call.first, call.get("start", 0), call.get("step", 1)
     end = call.get("end", _NO_END)

@@ -6,7 +6,7 @@ from ...operators import PYTHON_OPERATORS
 from ..facts import Unproved
 from ..polynomials import Polynomial, Size, exact_quotient, fixed_part, for_one_sample, is_additive, varies
 from ..table import ANY, USES_SIZE, Call, covers, leaves, rule
-from ..values import AllTrue, FixedScalar, Integers, Offsets, SizeTest, Tensor, Total, flattened, size_of
+from ..values import AllTrue, FixedScalar, Integers, Offsets, SizeTest, Total, flattened, size_of
 
 _WHOLE_BATCH = "checks the whole batch for something that need not hold for each request"
 
@@ -24,16 +24,15 @@ def count(call: Call) -> Size:
     return size_of(flattened(call.first.shape))
 
 
-@rule("item _local_scalar_dense", wholes="self")
+@rule("item _local_scalar_dense", wholes="self", kinds=(Total, AllTrue))
 def item(call: Call) -> Any:
     source = call.first
     if isinstance(source, Total):
         return source.size
     if isinstance(source, AllTrue):
         return source
-    if not isinstance(source, Tensor):
-        raise Unproved(USES_SIZE)
-    return call.moved(source, ()).known.alone if isinstance(source.known, Integers) else FixedScalar()  # type: ignore[union-attr]
+    known = call.moved(source, ()).known
+    return known.alone if isinstance(known, Integers) else FixedScalar()
 
 
 @rule("python.getitem", positions="0", sizes="0", wholes="0", squeezed="restores")
@@ -108,7 +107,7 @@ def fixed_integer(call: Call) -> Size:
     return call.unknown(())
 
 
-@rule("_assert_scalar _assert_async", sizes="self", wholes="self")
+@rule("_assert_scalar _assert_async", wholes="self", kinds=(SizeTest, AllTrue))
 def assertion(call: Call) -> None:
     """A batch that fails runs again request by request. So it is enough that a batch passes only if they all would."""
     test, facts = call.first, call.facts
@@ -124,8 +123,6 @@ def assertion(call: Call) -> None:
                 facts.fewest_samples = 2
             else:
                 facts.require(for_one_sample(test.margin), _WHOLE_BATCH)
-    elif not isinstance(test, AllTrue | FixedScalar | Tensor | bool):
-        raise Unproved(_WHOLE_BATCH)
 
 
 def _operands(call: Call) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from ..bags import as_positions
 from ..facts import Facts, Unproved
 from ..polynomials import Scope, Size, exact_quotient, is_additive, product, scope_of, varies
-from ..table import Call, covers, leaves, rule
+from ..table import Call, leaves, rule
 from ..values import (
     BATCH_AXIS,
     MISALIGNED,
@@ -34,10 +34,10 @@ _REGROUPS = "makes rows that hold elements of several samples"
 def reshape(call: Call) -> Any:
     if isinstance(call.first, Total) and call["shape"] in ([], [1], [-1]):
         return call.first
-    if not isinstance(call.first, Tensor):
-        covers(call["shape"] == [-1])
+    if isinstance(call.first, Offsets) and call["shape"] == [-1]:
         return call.first
-    return reshaped(call, call.first, regrouped(call.facts, flattened(call.first.shape), call["shape"]))
+    source = as_positions(call.facts, call.first) if isinstance(call.first, Offsets) else call.first
+    return reshaped(call, source, regrouped(call.facts, flattened(source.shape), call["shape"]))
 
 
 @rule("view_as reshape_as", positions="self other")
@@ -60,13 +60,9 @@ def unflatten(call: Call) -> Tensor:
     return reshaped(call, source, source.shape_with(dim, *regrouped(call.facts, source.shape[dim], call["sizes"])))
 
 
-@rule("unsqueeze", positions="self", wholes="self", squeezed="ignores")
-def unsqueeze(call: Call) -> Any:
+@rule("unsqueeze", positions="self", squeezed="ignores")
+def unsqueeze(call: Call) -> Tensor:
     source = call.first
-    if isinstance(source, Total):
-        return source
-    if isinstance(source, Offsets):
-        source = as_positions(call.facts, source)
     dim = range(source.rank + 1)[call["dim"]]
     return reshaped(call, source, (*source.shape[:dim], 1, *source.shape[dim:]))
 
@@ -77,8 +73,10 @@ def squeeze(call: Call) -> Tensor:
     named = {source.dim_index(dim) for dim in leaves(call.get("dim", list(range(source.rank))))}
     doubted = [dim for place, dim in enumerate(source.shape) if place in named and not isinstance(dim, int)]
     for dim in doubted:
-        if dim != BATCH_AXIS:
-            facts.require(share_of(dim) - 2, "drops an axis if its size happens to be 1. Name the axis to squeeze")
+        if dim in facts.free_sizes:
+            facts.smallest_free_size = 2
+        elif dim != BATCH_AXIS:
+            facts.require(share_of(dim) - 2, "drops an axis whenever its size happens to be 1")
     shape = tuple(dim for place, dim in enumerate(source.shape) if not (place in named and dim == 1))
     result = reshaped(call, source, shape)
     if BATCH_AXIS in doubted and result.axis != 0:
