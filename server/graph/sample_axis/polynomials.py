@@ -144,7 +144,7 @@ def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def _leading_term(size: Size) -> tuple[Monomial, int]:

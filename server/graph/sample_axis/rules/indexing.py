@@ -60,7 +60,9 @@ def _locate(facts: Facts, index: Tensor, dim: Dim, may_spill: bool = False, writ
 
 def _selected(facts: Facts, source: Tensor, indices: list[Tensor | None], writes: bool = False) -> Shape:
     """The shape of `source[indices]`."""
-    places, shapes, place = [], [], 0
+    places: list[int] = []
+    shapes: list[Shape] = []
+    place = 0
     for index in indices:
         if index is None:
             place += 1
@@ -184,7 +186,8 @@ def _written(call: Call, dim: int, written: Dim, source: Tensor | None) -> Tenso
     adds_to_zeros = call.operator.endswith("add") and call.get("alpha", 1) == 1 and target.known == Integers(0)
     if source and adds_to_zeros and target.shape == (BATCH_AXIS,) and source.shape == (written,):
         # This counts each sample's elements, as a model does after it has filtered its ids.
-        is_constant = scope_of(source.known.alone) == Scope.BATCH and facts.holds(source.known.alone)
+        term = source.known.alone if isinstance(source.known, Integers) else -1
+        is_constant = scope_of(term) == Scope.BATCH and facts.holds(term)
         if (source.counted is not None or is_constant) and is_in_order(counted := counted_by(facts, source)):
             return Tensor(target.shape, target.dtype, Integers(share_of(counted)), counted)
     return Tensor(target.shape, target.dtype)

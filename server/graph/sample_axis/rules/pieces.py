@@ -8,7 +8,7 @@ import torch
 from ..bags import as_offsets, counted_by
 from ..facts import Facts, Unproved
 from ..polynomials import Size, exact_quotient, varies
-from ..table import USES_POSITION, Call, covers, rule
+from ..table import NOT_COVERED, USES_POSITION, Call, covers, rule
 from ..values import (
     BY_PLACE,
     Axis,
@@ -115,7 +115,8 @@ def select(call: Call) -> Any:
 def unbind(call: Call) -> list[Tensor]:
     source, dim = call.first, call.first.dim_index(call["dim"])
     (count,) = fixed([source.shape[dim]])
-    covers(isinstance(count, int) and count <= _MOST_PIECES)
+    if not isinstance(count, int) or count > _MOST_PIECES:
+        raise Unproved(NOT_COVERED)
     return [call.moved(source, source.shape_with(dim), f" {place}") for place in range(count)]
 
 
