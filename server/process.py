@@ -60,7 +60,7 @@ class ServerProcess:
             self.stop()
             raise
         self.port, self.metrics_port = event["port"], event["metrics_port"]
-        self.target = f"127.0.0.1:{self.port}"
+        self.target, self.http_port = f"127.0.0.1:{self.port}", event.get("http_port")
         return self
 
     def stop(self) -> int:

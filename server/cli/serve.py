@@ -23,7 +23,7 @@ _REPEATABLE = {"pin": ",", "admin_clients": ",", "replicas": ",", "shard_servers
 
 
 def command(config: Path | None, **flags: Any) -> None:
-    """Serve a model, or a folder of models, over gRPC.
+    """Serve a model, or a folder of models, over gRPC, and with --http-port over HTTP too.
 
     Each flag is also a COLDROW_* variable and a key of the config file: --cache-size, COLDROW_CACHE_SIZE, cache_size.
     """

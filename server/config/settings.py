@@ -90,6 +90,7 @@ class Settings(BaseModel):
     path: File = Field(description="A model's folder, or a folder of models.")
     host: str = _setting("127.0.0.1", "The address to listen on.")
     port: Port = _setting(50051, "The gRPC port. 0 takes a free one.")
+    http_port: Port | None = _setting(None, "A port for KServe's REST protocol and plain JSON. 0 takes a free one.")
     metrics_port: Port = _setting(9090, "The HTTP port of Prometheus metrics. 0 takes a free one.")
     health_port: Port | None = _setting(None, "A port without TLS that answers only gRPC health checks, for probes.")
     state_dir: File | None = _setting(None, "Where live updates, snapshots and the hot set are kept.")
@@ -235,6 +236,12 @@ class Settings(BaseModel):
         is_open = is_loopback(self.host) and not self.read_token_file
         if self.replicates and not (is_open or self.admin_token_file or self.tls_client_ca):
             raise ValueError("Servers pass updates on as admins, so give each --admin-token-file or --tls-client-ca")
+        return self
+
+    @model_validator(mode="after")
+    def _http_has_its_port(self) -> Self:
+        if self.http_port and self.http_port in (self.port, self.metrics_port, self.health_port):
+            raise ValueError("--http-port must differ from --port, --metrics-port and --health-port")
         return self
 
     @model_validator(mode="after")

@@ -55,20 +55,28 @@ def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
         read_text(settings.tls_cert, "The TLS certificate"),
     )
     authority = read_text(settings.tls_client_ca, "The client authority") if settings.tls_client_ca else None
-    # gRPC would only say that it cannot bind the port.
+    tls_context(settings)  # Of unusable files, gRPC would only say that it cannot bind the port.
+    return grpc.ssl_server_credentials(
+        [(key.encode(), cert.encode())], authority.encode() if authority else None, authority is not None
+    )
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    """The same certificates, for the HTTP port."""
+    if not (settings.tls_cert and settings.tls_key):
+        return None
     try:
-        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        trial.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
         if settings.tls_client_ca:
-            trial.load_verify_locations(settings.tls_client_ca)
+            context.load_verify_locations(settings.tls_client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
     except ssl.SSLError as error:
         raise InvalidArgumentError(
             f"The TLS files are not usable ({error.reason or error}). Each must be PEM, and "
             f"{settings.tls_key} must be the unencrypted key of {settings.tls_cert}."
         ) from None
-    return grpc.ssl_server_credentials(
-        [(key.encode(), cert.encode())], authority.encode() if authority else None, authority is not None
-    )
+    return context
 
 
 def _read_tokens(path: Path | None) -> list[bytes]:

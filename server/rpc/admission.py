@@ -131,6 +131,10 @@ class Admission:
         self._uploads.note_arrival(ticket.context, WINDOW_BYTES if data is None else len(data))
         return self._arriving.pop(ticket, None) is not None
 
+    def stop_expecting(self, ticket: Ticket) -> None:
+        """`has_arrived` for a message that gRPC has not read, whose bytes the call has counted itself."""
+        self._arriving.pop(ticket, None)
+
     def note_refusal(self, context: Any) -> None:
         """Of a call whose message is never read. Its bytes would be taken for another's."""
         self._uploads.note_arrival(context, WINDOW_BYTES)

@@ -54,13 +54,13 @@ LOADS = Share(256, "calls wait for a version to be loaded")
 
 class Method(NamedTuple):
     level: Level
-    handle: Callable[[Any, "Call"], Message | None]  # A `compute` handler ends with `Call.answer`, and gives None.
+    handle: Callable[[Any, "Call"], Message | bytes | None]  # A `compute` handler ends with `Call.answer` instead.
     is_counted: bool = True
 
 
 class Route(NamedTuple):
     name: str  # "package.Service/Method"
-    request_type: Any
+    request_type: Any  # None on the HTTP port, whose handlers take and give bytes.
     method: Method
     share: Share
     streams: bool
@@ -70,7 +70,7 @@ class CancelledError(ColdrowError):
     status = "CANCELLED"
 
 
-Encode = Callable[[Result], Message]  # It makes a protocol's response.
+Encode = Callable[[Result], Message | bytes]  # It makes a protocol's response.
 Outcome = bytes | ColdrowError  # The reply, or why there is none.
 
 
@@ -156,7 +156,8 @@ class Calls:
                 self._batcher.check_room(call.deadline)
             call.ticket = ticket or self.admission.enter(route.share, context)
         except ColdrowError as error:
-            self.admission.note_refusal(context)
+            if route.request_type:
+                self.admission.note_refusal(context)
             self.fail(call, error)
             return None
         return call
@@ -181,13 +182,13 @@ class Calls:
         route, call.message_bytes = call.route, len(data)
         try:
             try:
-                message = route.request_type.FromString(data)
+                message = route.request_type.FromString(data) if route.request_type else data
             except DecodeError:
                 name = route.request_type.DESCRIPTOR.full_name
                 raise InvalidArgumentError(f"The message is not a valid {name}.") from None
             if (response := route.method.handle(message, call)) is None:
                 return None
-            reply = response.SerializeToString()
+            reply = response if isinstance(response, bytes) else response.SerializeToString()
         except WouldBlock:
             raise
         except Exception as error:
@@ -270,7 +271,8 @@ class Calls:
         if isinstance(result, Exception):
             return self.fail(call, result, request)
         try:
-            reply = encode(result).SerializeToString()
+            response = encode(result)
+            reply = response if isinstance(response, bytes) else response.SerializeToString()
         except Exception as error:
             return self.fail(call, error, request, batch)
         return self._finish(call, reply, request, batch)

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from ..config.settings import Settings
 from .admission import Share
 from .calls import LOADS, Method, Route
-from .services import admin, health, replication, updates
+from .services import admin, health, replication, triton, updates
 
 Services = Mapping[ServiceDescriptor, Mapping[str, Method]]
 REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
@@ -60,7 +60,7 @@ def _share_of(service: ServiceDescriptor, name: str, method: Method) -> Share:
     if method.level == "open":
         return health.PROBES
     if method.level == "read":
-        return _REPORTS if service is admin.SERVICE else _METADATA
+        return _REPORTS if service is admin.SERVICE or name in triton.REPORTS else _METADATA
     if service is updates.SERVICE or name == "Order":
         return _UPDATES
     return _REPLICATION if service is replication.SERVICE else _COMMANDS

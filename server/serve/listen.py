@@ -20,25 +20,31 @@ def address_of(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def reserve_port(settings: Settings) -> socket.socket:
-    """Binds the gRPC port without listening on it, which tells at once whether it is free."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(
-            settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM
-        )[0]
-        reserved = socket.socket(family)
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise cannot_listen(settings, getattr(error, "strerror", None) or error) from None
+def reserve_port(settings: Settings, name: str = "port") -> socket.socket:
+    """Binds the port of that setting without listening on it, which tells at once whether it is free."""
+    reserved = bind_port(settings, name, is_shared=False)
     # Only now, or the bind would have joined another server's workers instead of failing.
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     return reserved
 
 
-def cannot_listen(settings: Settings, cause: object) -> InvalidArgumentError:
-    address = address_of(settings.host, settings.port)
-    return InvalidArgumentError(f"Cannot listen on {address}: {cause}. Choose another --port or --host.")
+def bind_port(settings: Settings, name: str, is_shared: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(
+            settings.host.strip("[]"), getattr(settings, name), type=socket.SOCK_STREAM
+        )[0]
+        bound = socket.socket(family)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
+        bound.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(settings, getattr(error, "strerror", None) or error, name) from None
+    return bound
+
+
+def cannot_listen(settings: Settings, cause: object, name: str = "port") -> InvalidArgumentError:
+    address, flag = address_of(settings.host, getattr(settings, name)), name.replace("_", "-")
+    return InvalidArgumentError(f"Cannot listen on {address}: {cause}. Choose another --{flag} or --host.")
 
 
 def connection_options(most_connections: int) -> list[tuple[str, Any]]:
@@ -57,6 +63,7 @@ def connection_options(most_connections: int) -> list[tuple[str, Any]]:
 def announce(settings: Settings, port: int, metrics_port: int | None, models: list[str] | None) -> None:
     """Logs where the server listens. `models` is None while it still waits for other servers."""
     where = {"host": settings.host, "port": port, "metrics_port": metrics_port}
+    where |= {} if settings.http_port is None else {"http_port": settings.http_port}
     if models is None:
         log.info("listening", extra=where)
         return

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,12 +21,12 @@ from ..models.loader import Loader
 from ..models.repository import Repository
 from ..models.versions import VersionPolicy
 from ..rpc import routes
-from ..rpc.access import Access, server_credentials
+from ..rpc.access import Access, server_credentials, tls_context
 from ..rpc.admission import Admission
 from ..rpc.calls import Calls, Method
 from ..rpc.event_loop import EventLoop
 from ..rpc.metrics import Metrics
-from ..rpc.services import admin, health, inference, kserve, predictor, replication, shards, updates
+from ..rpc.services import admin, health, inference, kserve, predictor, replication, shards, triton, updates
 from ..rpc.threads import threaded_server
 from ..runtime.batcher import Batcher, BatchPolicy
 from ..runtime.check import Limits
@@ -35,10 +35,13 @@ from ..system.signals import STOPPING_SECONDS, StopSignal, exit_within
 from ..updates.writer.client import WriterClient
 from ..wire import grpc_internals
 from ..wire.remote_servers import RemoteServers
-from .capacity import capacity_of
-from .listen import address_of, announce, cannot_listen, connection_options, reserve_port
+from .capacity import Capacity, capacity_of
+from .listen import address_of, announce, bind_port, cannot_listen, connection_options, reserve_port
 from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady
+
+if TYPE_CHECKING:
+    from ..rpc.http.port import HttpPort
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +69,8 @@ class Server:
         self._metrics_port: int | None = None
         if settings.workers == 1:
             reserve_port(settings).close()  # Loading may take minutes, so a taken port is reported first.
+            if settings.http_port:
+                reserve_port(settings, "http_port").close()
         access, self._credentials = Access(settings), server_credentials(settings)
         self._remote_servers = RemoteServers(settings) if settings.addresses else None
         capacity = capacity_of(settings, provision)
@@ -103,12 +108,16 @@ class Server:
         self._grpc.add_registered_method_handlers(health.SERVICE.full_name, self._health.handlers())
         calls = Calls(self._repository, self._batcher, access, self._admission, self._metrics, settings.slow_ms / 1e3)
         self._loop = self._add_routes(offered, calls)
+        self._http = None if settings.http_port is None else self._http_port(offered, calls, capacity)
 
     def run(self, report_ready: ReportReady | None = None) -> None:
         """Loads the models, serves until SIGTERM or SIGINT, then drains."""
         self._report_ready = report_ready or self._report_ready
         self._repository.start()
         port = self._listen()
+        if self._http:
+            self._http.start(listener := bind_port(self._settings, "http_port", self._settings.workers > 1))
+            self._settings = self._settings.model_copy(update={"http_port": listener.getsockname()[1]})
         stop = StopSignal()
         self._report_health()
         # A full collection over PyTorch's own objects would stop every request for 100 ms.
@@ -171,7 +180,10 @@ class Server:
         self._draining = True
         self._report_ready(False)
         self._health.end()
+        http_drained = self._http.drain(self._settings.drain_seconds) if self._http else None
         self._grpc.stop(self._settings.drain_seconds).wait()
+        if http_drained:
+            http_drained.result()
         is_idle = self._batcher.stop()
         self._repository.stop()
         if not is_idle:  # Tearing Python down under a thread in native code would abort.
@@ -182,12 +194,14 @@ class Server:
         log.info("stopped")
 
     def _offered_services(self) -> dict[Any, dict[str, Method]]:
+        admin_methods = self._admin_methods()
+        extensions = triton.Triton(self._repository, self._settings, admin_methods, self._registry().collect)
         offered = {
             inference.SERVICE: inference.METHODS,
-            admin.SERVICE: self._admin_methods(),
+            admin.SERVICE: admin_methods,
             updates.SERVICE: self._updates.methods(),
             predictor.SERVICE: predictor.METHODS,
-            kserve.SERVICE: kserve.methods(self._repository, self._is_ready),
+            kserve.SERVICE: kserve.methods(self._repository, self._is_ready) | extensions.methods(),
         }
         if self._settings.shard is not None:
             offered = {service: shards.without_answers(methods) for service, methods in offered.items()}
@@ -210,6 +224,14 @@ class Server:
                 service, name = route.name.split("/")
                 self._grpc.add_registered_method_handlers(service, {name: calls.threaded_handler(route)})
         return EventLoop(self._grpc, calls, looped, self._batcher.is_backed_up) if looped else None
+
+    def _http_port(self, offered: routes.Services, calls: Calls, capacity: Capacity) -> "HttpPort":
+        from ..rpc.http import handlers, paths, port
+
+        methods = handlers.methods({**offered[inference.SERVICE], **offered[admin.SERVICE], **offered[kserve.SERVICE]})
+        methods = methods if self._settings.shard is None else shards.without_answers(methods)
+        most, tls = capacity.http_connections, tls_context(self._settings)
+        return port.HttpPort(calls, paths.Paths(methods, most), tls, most, capacity.message_bytes)
 
     def _listen(self) -> int:
         address = address_of(self._settings.host, self._settings.port)

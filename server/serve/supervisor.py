@@ -1,5 +1,6 @@
 """Runs several workers on one port, and replaces those that die. It serves no request itself."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -34,7 +35,10 @@ def supervise(settings: Settings, writer: WriterClient | None, provision: Provis
         raise InvalidArgumentError("Several workers need Linux. Leave --workers at 1.")
     stop = StopSignal()
 
-    with reserve_port(settings) as reserved, scratch_folder() as folder:
+    with reserve_port(settings) as reserved, scratch_folder() as folder, contextlib.ExitStack() as other_ports:
+        if settings.http_port is not None:
+            http = other_ports.enter_context(reserve_port(settings, "http_port"))
+            settings = settings.model_copy(update={"http_port": http.getsockname()[1]})
         port, sockets = reserved.getsockname()[1], WorkerSockets(folder, settings.workers)
         metrics_port = serve_metrics(settings, Registry(sockets.metrics))
         worker_settings = settings.model_copy(update={"port": port})

@@ -15,6 +15,7 @@ from coldrow.models.loader import Loader
 from coldrow.models.repository import Repository
 from coldrow.models.split import Split
 from coldrow.rpc.shadows import largest_difference
+from tests.support import http
 from tests.support.servers import DIM, command, events, eventually, export_rows, rows_of, singles, table_file, wipe_rows
 from tests.support.updates import connect, serve
 
@@ -116,7 +117,7 @@ def test_a_rollout_across_workers_updates_and_a_restart(folder):
             np.testing.assert_array_equal(answer["item"][1:], rows_of(answer.version, 500)[IDS[1:]])
         return [answer.version for answer in answers]
 
-    with serve(folder, workers=2, pin=1) as server, connect(server, connections=7) as client:
+    with serve(folder, workers=2, pin=1, http_port=0) as server, connect(server, connections=7) as client:
         client.lookup(SPARSE)
         done = command("models", "split", "items", "1=70", "2=30%", "--shadow", 3, "--target", server.target)
         assert "split 1=70% 2=30%, shadow 3=100%, kept" in " ".join(done.stdout.split()), done.stderr
@@ -134,6 +135,16 @@ def test_a_rollout_across_workers_updates_and_a_restart(folder):
         assert metrics.by("version", "version_share") == {"1": 0.7, "2": 0.3, "3": 1}
         assert 1 < metrics.mean("shadow_difference", version="3") < 10
         assert metrics.total("request_memory_used_bytes") < 1 << 16
+
+        # Each of these has a connection of its own, and so they reach both workers.
+        requests = [{"sparse": {"item": [1]}, "split_key": f"user-{key}"} for key in range(40)]
+        assert [http.call(server, "/models/items/lookup", request)[1]["version"] for request in requests] == by_key
+        assert client.metrics().by("worker", "requests_total", method="http/Lookup").keys() == {"0", "1"}
+        statistics = http.call(server, "/v2/models/items/stats")[1]["model_stats"]
+        assert sum(version["inference_stats"]["success"]["count"] for version in statistics) == 182
+        for change, status in (("unload", 503), ("load", 200)):
+            assert http.call(server, f"/v2/repository/models/items/{change}", {}) == (200, {})
+            assert {http.call(server, "/v2/models/items/versions/2/ready")[0] for _ in range(10)} == {status}
 
         client.update({"item": ([0], np.ones((1, DIM), np.float32))})
         client.compact("items")

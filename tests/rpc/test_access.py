@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import json
+import ssl
 
 import grpc
 import pytest
@@ -19,6 +20,7 @@ from coldrow.config.settings import Settings
 from coldrow.process import ServerProcess
 from coldrow.protos import predictor_pb2, predictor_pb2_grpc
 from coldrow.rpc.access import Access, server_credentials
+from tests.support import http
 from tests.support.servers import command, eventually, export_rows, singles
 
 SPARSE = {"item": singles([1])}
@@ -61,7 +63,7 @@ def files(tmp_path_factory):
 
 def serve(files, **settings):
     tls = {"tls_cert": files / "server.pem", "tls_key": files / "server.key"}
-    return ServerProcess(files / "items", cache_size="1MiB", **tls, **settings)
+    return ServerProcess(files / "items", cache_size="1MiB", http_port=0, **tls, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +122,8 @@ def test_tls_refuses_plain_text_and_is_checked_by_the_client(with_tokens, files,
 def test_the_other_protocols_need_the_token_too_but_probes_do_not(with_tokens, files):
     with triton.InferenceServerClient(with_tokens.target, ssl=True, root_certificates=str(files / "ca.pem")) as client:
         assert client.is_server_ready()
+        with pytest.raises(InferenceServerException, match="PERMISSION_DENIED"):
+            client.unload_model("items", headers={"authorization": "Bearer read-secret"})
         for call in (lambda: client.infer("items", []), lambda: client.get_model_metadata("items")):
             with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
                 call()
@@ -146,6 +150,35 @@ def test_mutual_tls(with_certificates, files, name, expected):
     assert outcomes(connect(with_certificates, files, name=name)) == expected
 
 
+def http_statuses(server, files, token=None, name=None):
+    """Of a probe, a lookup, the statistics and a load."""
+    context = ssl.create_default_context(cafile=files / "ca.pem")
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if name:
+        context.load_cert_chain(files / f"{name}.pem", files / f"{name}.key")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    calls = {
+        "/v2/health/live": None,
+        "/models/items/lookup": {"sparse": {"item": [1] * 20_000}},
+        "/v2/models/stats": None,
+        "/v2/repository/models/items/load": {},
+    }
+    return [http.call(server, path, body, headers, context)[0] for path, body in calls.items()]
+
+
+def test_the_http_port_has_the_same_rules(with_tokens, with_certificates, files):
+    assert http_statuses(with_tokens, files, "admin-secr\xe9t") == [200, 401, 401, 401]
+    assert http_statuses(with_tokens, files, "read-secret") == [200, 200, 200, 403]
+    assert http_statuses(with_tokens, files, "admin-secret") == [200] * 4
+    assert http_statuses(with_certificates, files, name="reader") == [200, 200, 200, 403]
+    assert http_statuses(with_certificates, files, name="deployer") == [200] * 4
+    for name in (None, "stranger"):
+        with pytest.raises(OSError):
+            http_statuses(with_certificates, files, name=name)
+    with pytest.raises(OSError):
+        http.call(with_tokens, "/v2/health/live")
+
+
 def test_the_command_line_sends_credentials(with_tokens, with_certificates, files):
     load = ["models", "load", "--tls-ca", files / "ca.pem", "--target"]
     assert "valid admin token" in command(*load, with_tokens.target).stderr
@@ -155,8 +188,10 @@ def test_the_command_line_sends_credentials(with_tokens, with_certificates, file
     assert command(*load, with_certificates.target, *identity).returncode == 0
 
 
-def test_a_load_test_sends_credentials(with_tokens, files):
+@pytest.mark.parametrize("over_http", [False, True])
+def test_a_load_test_sends_credentials(with_tokens, files, over_http):
     load = ["--concurrency=1", "--duration=0.3", "--warm-up=0", "--json", files / "load.json"]
+    load += ["--http-port", with_tokens.http_port] if over_http else []
     access = ["--target", with_tokens.target, "--tls-ca", files / "ca.pem", "--token-file", files / "read"]
     assert command("loadtest", *load, *access).returncode == 0
     text = (files / "load.json").read_text()

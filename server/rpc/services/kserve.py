@@ -1,74 +1,82 @@
-"""`inference.GRPCInferenceService`: KServe v2, which Triton's clients speak too."""
+"""`inference.GRPCInferenceService`: KServe v2, which Triton's clients speak too. The HTTP port answers through it."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ... import __version__
-from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, listed, quoted
+from ...errors import (
+    ColdrowError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    listed,
+    quoted,
+    suggestion,
+)
 from ...models.loaded_model import LoadedModel
 from ...models.repository import Repository
 from ...protos import kserve_pb2 as pb
 from ...result import Result
 from ...runtime.check import Limits
-from ...wire.inputs import LONE_DENSE_NAME, Inputs, gather_inputs
-from ...wire.messages import check_shape, from_bytes
+from ...wire.inputs import LONE_DENSE_NAME, gather_inputs
+from ...wire.kserve import DATATYPES, PARTS, InferRequest, check_parameters, numpy_type, parameter, raw_array
+from ...wire.messages import check_shape
 from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
-# Each datatype's numpy type, and the field of InferTensorContents that carries it.
-_TYPES: dict[str, tuple[np.dtype, str | None]] = {
-    name: (np.dtype(name.lower().replace("fp", "float")), field)
-    for field, names in {
-        "bool_contents": ["BOOL"],
-        "int_contents": ["INT8", "INT16", "INT32"],
-        "int64_contents": ["INT64"],
-        "uint_contents": ["UINT8", "UINT16", "UINT32"],
-        "uint64_contents": ["UINT64"],
-        "fp32_contents": ["FP32"],
-        "fp64_contents": ["FP64"],
-        None: ["FP16"],
-    }.items()
-    for name in names
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", "statistics"]
+# The field of InferTensorContents that carries each datatype.
+_FIELDS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
 }
-_DATATYPES = {dtype: name for name, (dtype, _) in _TYPES.items()}
-_PARTS = {"values": "INT64", "lengths": "INT32", "weights": "FP32"}
+
+# Makes a transport's response of the model's name, the request's id, and the outputs that were asked for.
+Respond = Callable[[str, str, Result], Any]
 
 
 def methods(repository: Repository, is_ready: Callable[[], bool]) -> dict[str, Method]:
     def model_ready(request: pb.ModelReadyRequest, call: Call) -> pb.ModelReadyResponse:
         try:
             loaded = [model.version for model in repository.find(request.name).loaded()]
-            return pb.ModelReadyResponse(ready=bool(loaded) and _version(request.version) in (0, *loaded))
+            return pb.ModelReadyResponse(ready=bool(loaded) and version_of(request.version) in (0, *loaded))
         except ColdrowError:
             return pb.ModelReadyResponse(ready=False)
 
     def model_metadata(request: pb.ModelMetadataRequest, call: Call) -> pb.ModelMetadataResponse:
-        metadata = _metadata(call.model(request.name, _version(request.version)))
+        metadata = metadata_of(call.model(request.name, version_of(request.version)))
         metadata.versions.extend(str(model.version) for model in repository.find(request.name).loaded())
         return metadata
+
+    def server_metadata(*_: object) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(name="coldrow", version=__version__, extensions=_EXTENSIONS)
 
     return {
         "ServerLive": Method("open", lambda *_: pb.ServerLiveResponse(live=True)),
         "ServerReady": Method("open", lambda *_: pb.ServerReadyResponse(ready=is_ready())),
-        "ServerMetadata": Method("read", lambda *_: pb.ServerMetadataResponse(name="coldrow", version=__version__)),
+        "ServerMetadata": Method("read", server_metadata),
         "ModelReady": Method("open", model_ready),
         "ModelMetadata": Method("read", model_metadata),
         "ModelInfer": Method("compute", _infer),
     }
 
 
-def _version(text: str) -> int:
+def version_of(text: str) -> int:
     if text and not (text.isascii() and text.isdigit() and len(text) < 19):
         raise NotFoundError(f"There is no version {quoted(text)}: versions are numbers.")
     return int(text or 0)
 
 
-def _metadata(model: LoadedModel) -> pb.ModelMetadataResponse:
+def metadata_of(model: LoadedModel) -> pb.ModelMetadataResponse:
     manifest = model.manifest
     metadata = pb.ModelMetadataResponse(name=model.name, platform="coldrow")
     has_features = any(feature.required for feature in manifest.features)
@@ -76,104 +84,137 @@ def _metadata(model: LoadedModel) -> pb.ModelMetadataResponse:
         for spec in manifest.dense.inputs:
             name = LONE_DENSE_NAME if len(manifest.dense.inputs) == 1 and has_features else spec.name
             shape = [max(-1, size) for size in spec.shape]
-            metadata.inputs.add(name=name, datatype=_DATATYPES[np.dtype(spec.dtype)], shape=shape)
+            metadata.inputs.add(name=name, datatype=DATATYPES[np.dtype(spec.dtype)], shape=shape)
         for spec in manifest.dense.outputs:
-            metadata.outputs.add(name=spec.name, datatype=_DATATYPES[np.dtype(spec.dtype)], shape=spec.shape)
+            metadata.outputs.add(name=spec.name, datatype=DATATYPES[np.dtype(spec.dtype)], shape=spec.shape)
     else:
         for name, place in model.engine.places.items():
             metadata.outputs.add(name=name, datatype="FP32", shape=[-1, place.columns.stop - place.columns.start])
     for feature in manifest.features:
-        for part in list(_PARTS)[: 3 if feature.weighted else 2] if feature.required else ():
-            metadata.inputs.add(name=f"{feature.name}.{part}", datatype=_PARTS[part], shape=[-1])
+        for part in list(PARTS)[: 3 if feature.weighted else 2] if feature.required else ():
+            metadata.inputs.add(name=f"{feature.name}.{part}", datatype=PARTS[part], shape=[-1])
     return metadata
 
 
-def _infer(request: pb.ModelInferRequest, call: Call) -> None:
+def infer(model_name: str, version: str, request: InferRequest, call: Call, respond: Respond) -> None:
     """Predicts, or looks up if the model has no dense part."""
-    call.request_id = request.id
-    model = call.model(request.model_name, _version(request.model_version))
-    encode = functools.partial(_encode, request, model)
-    inputs = _inputs(request, model, call.calls.repository.limits)
-    call.answer("predict" if model.manifest.dense else "lookup", inputs, encode)
+    request_id, parameters, tensors, wanted = request
+    call.request_id = request_id
+    check_parameters(parameters, "The request")
+    if (timeout_us := parameter(parameters, "timeout", int, 0)) > 0:
+        call.deadline = min(call.deadline or math.inf, call.began + timeout_us / 1e6)
+    key = parameters.get("split_key")
+    key = str(key) if type(key) is int else parameter(parameters, "split_key", str, "")
+    model = call.model(model_name, version_of(version), key)
+    if wanted:
+        spec = model.manifest.dense
+        _check_outputs(wanted, [output.name for output in spec.outputs] if spec else model.engine.places)
+
+    def encode(answer: Result) -> Any:
+        if wanted:
+            _check_outputs(wanted, answer)  # A lookup gives only the embeddings of the features that were sent.
+            answer = Result({name: answer[name] for name in wanted}, answer.version, answer.update_sequence)
+        return respond(model.name, request_id, answer)
+
+    dense, sparse = _by_kind(tensors, model)
+    shared = [name.strip() for name in parameter(parameters, "shared", str, "").split(",") if name.strip()]
+    call.answer("predict" if model.manifest.dense else "lookup", gather_inputs(dense, sparse, shared), encode)
 
 
-def _encode(request: pb.ModelInferRequest, model: LoadedModel, answer: Result) -> pb.ModelInferResponse:
-    response = pb.ModelInferResponse(model_name=model.name, model_version=str(model.version), id=request.id)
-    names = list(dict.fromkeys(output.name for output in request.outputs)) or list(answer)
-    if unknown := [name for name in names if name not in answer]:
-        raise InvalidArgumentError(f"The model has no output {quoted(unknown[0])}. It has {listed(answer)}.")
+def _check_outputs(wanted: list[str], known: Collection[str]) -> None:
+    if (unknown := next((name for name in wanted if name not in known), None)) is not None:
+        raise InvalidArgumentError(f"The model has no output {quoted(unknown)}. It has {listed(known)}.")
+
+
+def _by_kind(tensors: Any, model: LoadedModel) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]]]:
+    spec = model.manifest.dense
+    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(tensor.name for tensor in spec.inputs)} if spec else set()
+    known_features = model.engine.streams.index
+    dense: dict[str, np.ndarray] = {}
+    features: dict[str, dict[str, np.ndarray]] = {}
+    for name, array in tensors:
+        feature, _, part = name.rpartition(".")
+        if name in dense_names:
+            arrays, key = dense, name
+        elif part in PARTS and feature in known_features:
+            arrays, key, array = features.setdefault(feature, {}), part, array if array.ndim == 1 else array.ravel()
+        else:
+            known = [tensor.name for tensor in metadata_of(model).inputs]
+            raise InvalidArgumentError(
+                f"The model has no input {quoted(name)}.{suggestion(name, known)} Its inputs are {listed(known)}."
+            )
+        if key in arrays:
+            raise InvalidArgumentError(f"The input {quoted(name)} is given twice.")
+        arrays[key] = array
+    sparse = {}
+    for feature, parts in features.items():
+        if "values" not in parts or "lengths" not in parts:
+            missing = [f"{feature}.{part}" for part in ("values", "lengths") if part not in parts]
+            raise InvalidArgumentError(f"Feature {quoted(feature)} lacks the input(s) {listed(missing)}.")
+        sparse[feature] = (parts["values"], parts["lengths"], parts.get("weights"))
+    return dense, sparse
+
+
+def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A map of InferParameter or ModelRepositoryParameter."""
+    return {name: value for name, one in parameters.items() for _, value in one.ListFields()}
+
+
+def _infer(request: pb.ModelInferRequest, call: Call) -> None:
+    for output in request.outputs:
+        if output.parameters:
+            check_parameters(plain_parameters(output.parameters), f"The output {quoted(output.name)}")
+    outputs = list(dict.fromkeys(output.name for output in request.outputs))
+    inputs = _inputs(request, call.calls.repository.limits)
+    plain = InferRequest(request.id, plain_parameters(request.parameters), inputs, outputs)
+    infer(request.model_name, request.model_version, plain, call, _response)
+
+
+def _response(model: str, request_id: str, answer: Result) -> pb.ModelInferResponse:
+    response = pb.ModelInferResponse(model_name=model, model_version=str(answer.version), id=request_id)
     # Triton's clients read raw contents only, and the protocol lets a server answer in either form.
-    for name in names:
-        response.outputs.add(name=name, datatype=_DATATYPES[answer[name].dtype], shape=answer[name].shape)
-        response.raw_output_contents.append(np.ascontiguousarray(answer[name]).tobytes())
+    for name, array in answer.items():
+        response.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+        response.raw_output_contents.append(np.ascontiguousarray(array).tobytes())
     return response
 
 
-def _inputs(request: pb.ModelInferRequest, model: LoadedModel, limits: Limits) -> Inputs:
-    raw = request.raw_input_contents
-    if len(raw) not in (0, len(request.inputs)):
-        raise InvalidArgumentError(f"There are {len(request.inputs)} inputs but {len(raw)} raw contents.")
-    spec = model.manifest.dense
-    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(tensor.name for tensor in spec.inputs)} if spec else set()
-    dense: dict[str, int] = {}  # Here and below, the input's place in the request.
-    features: dict[str, dict[str, int]] = {}
+def _inputs(request: pb.ModelInferRequest, limits: Limits) -> Iterator[tuple[str, np.ndarray]]:
+    raw, counts = request.raw_input_contents, dict.fromkeys([*PARTS, ""], 0)
     for index, tensor in enumerate(request.inputs):
-        feature, _, part = tensor.name.rpartition(".")
-        is_sparse = part in _PARTS and feature and tensor.name not in dense_names
-        places, key = (features.setdefault(feature, {}), part) if is_sparse else (dense, tensor.name)
-        if key in places:
-            raise InvalidArgumentError(f"The input {quoted(tensor.name)} is given twice.")
-        places[key] = index
-    if unknown := [name for name in dense if name not in dense_names]:
-        known = [tensor.name for tensor in _metadata(model).inputs]
-        raise InvalidArgumentError(f"The model has no input {listed(unknown)}. Its inputs are {listed(known)}.")
-
-    if not raw:
-        _check_typed_sizes(request, dense, features, limits)
-
-    def decode(index: int) -> np.ndarray:
-        return _array(request.inputs[index], raw[index] if raw else None)
-
-    sparse = {}
-    for feature, parts in features.items():
-        if missing := [f"{feature}.{part}" for part in ("values", "lengths") if part not in parts]:
-            raise InvalidArgumentError(f"Feature {quoted(feature)} lacks the input(s) {listed(missing)}.")
-        sparse[feature] = tuple(decode(parts[part]).ravel() if part in parts else None for part in _PARTS)
-    shared = request.parameters["shared"].string_param.split(",") if "shared" in request.parameters else []
-    arrays = {name: decode(index) for name, index in dense.items()}
-    return gather_inputs(arrays, sparse, [name.strip() for name in shared if name.strip()])
+        if tensor.parameters:
+            check_parameters(plain_parameters(tensor.parameters), f"The input {quoted(tensor.name)}")
+        if not raw:
+            _check_typed_size(tensor, counts, limits)
+            yield tensor.name, _typed_array(tensor)
+        elif len(raw) == len(request.inputs):
+            yield (name := tensor.name), raw_array(name, tensor.datatype, tensor.shape[:], raw[index])
+        else:
+            raise InvalidArgumentError(f"There are {len(request.inputs)} inputs but {len(raw)} raw contents.")
 
 
-def _check_typed_sizes(
-    request: pb.ModelInferRequest, dense: dict[str, int], features: dict[str, dict[str, int]], limits: Limits
-) -> None:
-    """Typed contents are decoded a value at a time, so the limits come first."""
-
-    def count(index: int) -> int:
-        return sum(len(values) for _, values in request.inputs[index].contents.ListFields())
-
-    counts = {part: [count(parts[part]) for parts in features.values() if part in parts] for part in _PARTS}
-    for name, size, what in (
-        ("max_samples", max(counts["lengths"], default=0), "samples"),
-        ("max_ids", sum(counts["values"]), "ids"),
-        ("max_ids", sum(counts["weights"]), "weights"),
-        ("max_reply_bytes", sum(map(count, dense.values())), "dense values"),  # Each takes a byte or more.
-    ):
-        if size > getattr(limits, name):
-            raise ResourceExhaustedError(
-                f"The request comes to {size} {what}, and the limit is {getattr(limits, name)}. "
-                f"Split it, or raise the server's --{name.replace('_', '-')}."
-            )
+def _check_typed_size(tensor: Any, counts: dict[str, int], limits: Limits) -> None:
+    """Typed contents are decoded a value at a time, so the limits come first. `counts` gathers the sizes so far."""
+    part, count = tensor.name.rpartition(".")[2], sum(len(values) for _, values in tensor.contents.ListFields())
+    part = part if part in PARTS else ""
+    size = counts[part] = count + (0 if part == "lengths" else counts[part])
+    name, what = {
+        "lengths": ("max_samples", "samples"),
+        "values": ("max_ids", "ids"),
+        "weights": ("max_ids", "weights"),
+        "": ("max_reply_bytes", "dense values"),  # Each takes a byte or more.
+    }[part]
+    if size > getattr(limits, name):
+        raise ResourceExhaustedError(
+            f"The request comes to {size} {what} or more, and the limit is {getattr(limits, name)}. "
+            f"Split it, or raise the server's --{name.replace('_', '-')}."
+        )
 
 
-def _array(tensor: Any, raw: bytes | None) -> np.ndarray:
+def _typed_array(tensor: Any) -> np.ndarray:
     what, shape = f"The input {quoted(tensor.name)}", tensor.shape[:]
-    if tensor.datatype not in _TYPES:
-        raise InvalidArgumentError(f"{what} is {quoted(tensor.datatype)}. The datatypes are {listed(_TYPES)}.")
-    dtype, field = _TYPES[tensor.datatype]
-    if raw is not None:
-        return from_bytes(raw, dtype, shape, what)
-    if field is None:
+    dtype = numpy_type(tensor.name, tensor.datatype)
+    if (field := _FIELDS.get(tensor.datatype)) is None:
         raise InvalidArgumentError(f"{what} is FP16, which goes in raw_input_contents only.")
     check_shape(shape, what)
     values = getattr(tensor.contents, field)
