@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint zoo soak deploy-test image-test bench protos clean
+.PHONY: setup demo test lint zoo soak outside-test deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -42,6 +42,12 @@ zoo: setup
 soak: setup
 	$(BIN)/python -m tests.faults $(SOAK)
 	$(BIN)/python -m tests.fuzz
+
+build/outside/.installed: tests/outside/install.sh
+	PYTHON=$(PYTHON) $< $(CURDIR)/build/outside
+
+outside-test: setup build/outside/.installed
+	$(BIN)/python -m pytest tests/outside/checks.py
 
 build/tools/.installed: deploy/checks/install-tools.sh
 	$< $(CURDIR)/build/tools

@@ -18,6 +18,7 @@ from .measure import MedianRange, hardware
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     **{name: functools.partial(serving.against_baseline, name) for name in ("single", "rank", "dcn", "multihot")},
     "full": serving.full,
+    "http": serving.http,
     "curves": curves.curves,
     "workers": operations.workers,
     "overload": operations.overload,

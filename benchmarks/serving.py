@@ -6,6 +6,7 @@ import itertools
 import shutil
 import statistics
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import grpc
 import numpy as np
 
 import coldrow
+from coldrow.clients.load.http_sender import body_of
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
+from coldrow.wire.kserve_rest import JSON_LENGTH_HEADER
 from coldrow.wire.messages import read_tensor
 from coldrow.workload.traffic import Requests
 
@@ -61,6 +64,28 @@ def full(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
         results["largest difference"] = _difference_from_fbgemm(server, large)
         ours, theirs = (stack.enter_context(Contender.of(*pair)) for pair in ((server, large), (other, small)))
         return results | race({"full": ours, "dcn": theirs}, rounds)
+
+
+def http(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+    """`rank` in KServe's binary form over HTTP, against coldrow.v1 over gRPC, on one server."""
+    workload = workload_named("rank", scale)
+    with serve(workload, workload.export(folder), http_port=0) as server:
+        results: dict[str, Any] = {"warm-up": warm_up(server, workload)}
+        results["largest difference"] = _difference_over_http(server, workload)
+        with Contender.of(server, workload, http_port=server.http_port) as ours, Contender.of(server, workload) as rpc:
+            return results | race({"HTTP": ours, "gRPC": rpc}, rounds)
+
+
+def _difference_over_http(server: ServerProcess, workload: Workload) -> float:
+    metadata, traffic = metadata_of(server), traffic_of(workload)
+    body = body_of(next(Requests(metadata, traffic).inputs()))
+    with contextlib.closing(HTTPConnection("127.0.0.1", server.http_port)) as connection:
+        connection.request("POST", f"/v2/models/{metadata.name}/infer", body, {JSON_LENGTH_HEADER: body.json_bytes})
+        response = connection.getresponse()
+        scores = np.frombuffer(response.read()[int(response.headers[JSON_LENGTH_HEADER]) :], np.float32)
+    with grpc.insecure_channel(server.target) as channel:
+        expected = stubs.InferenceStub(channel).Predict(next(Requests(metadata, traffic).messages()))
+    return _checked(scores, read_tensor(expected.outputs["default"], "").ravel())
 
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class LoadRunner:
     """Each `measure` adds a step to `report`. No request is sent twice.
 
     `connection` has the `target`, `token` and `tls` of `Client`. Each process opens `connections`,
-    and `timeout` is each request's deadline. As processes are spawned, a script that uses this
+    and `timeout` is each request's deadline. With `http_port`, the load goes to that port of the target's host.
+    As processes are spawned, a script that uses this
     needs `if __name__ == "__main__"`.
     """
 
@@ -55,6 +56,7 @@ class LoadRunner:
         connections: int = 1,
         timeout: float = 10,
         on_progress: Callable[[Progress], None] = lambda _: None,
+        http_port: int | None = None,
     ) -> None:
         if processes < 1 or not 0 < timeout <= 3600:
             raise InvalidArgumentError("A load test needs at least one process, and a timeout of up to 3600 seconds.")
@@ -78,6 +80,9 @@ class LoadRunner:
             )
             self._traffic_notes = requests.notes()
             keywords = {**connection, "connections": connections, "timeout": timeout}
+            if http_port:
+                keywords["http_port"] = http_port
+                self._traffic_notes.append(f"The requests went to the HTTP port {http_port}, in KServe's binary form.")
             context = multiprocessing.get_context("spawn")
             for part in range(processes):
                 ours, theirs = context.Pipe()
@@ -202,7 +207,10 @@ def _work(
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
             requests = Requests(pb.ModelMetadata.FromString(metadata), traffic, version=version, part=part, parts=parts)
-            with Sender(requests, np.random.default_rng([traffic.seed, part, 1]), **keywords) as sender:
+            sender_type: Any = Sender
+            if "http_port" in keywords:
+                from .http_sender import HttpSender as sender_type
+            with sender_type(requests, np.random.default_rng([traffic.seed, part, 1]), **keywords) as sender:
                 sender.connect()
                 pipe.send(None)
                 while True:

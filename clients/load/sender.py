@@ -5,7 +5,7 @@ import math
 import queue
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -75,15 +75,12 @@ class Sender(Client):
 
     def __init__(self, requests: Requests, rng: np.random.Generator, **keywords: Any) -> None:
         super().__init__(**keywords)
-        self._requests, self._payloads, self._rng = requests, iter(requests), rng
+        self._requests, self._payloads, self._rng = requests, self._payloads_of(requests), rng
         # The next payload is made ahead of time. It is None when a trace has ended.
         self._payload = next(self._payloads, None)
         self._path = f"/coldrow.v1.Inference/{requests.method}"
         self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
-        self._callers = [
-            cheapest_caller(channel)(channel, self._path, self._metadata, self._timeout or 60, self._answers.put)
-            for channel in self._channels
-        ]
+        self._callers = self._open_callers()
         self._round_robin = itertools.cycle(self._callers)
 
     def connect(self) -> None:
@@ -136,6 +133,15 @@ class Sender(Client):
         for caller in self._callers:
             caller.close()
         super().close()
+
+    def _payloads_of(self, requests: Requests) -> Iterator[bytes]:
+        return iter(requests)
+
+    def _open_callers(self) -> list[Any]:
+        return [
+            cheapest_caller(channel)(channel, self._path, self._metadata, self._timeout or 60, self._answers.put)
+            for channel in self._channels
+        ]
 
     def _gap(self) -> float:
         return self._rng.exponential(1 / self._schedule.rate)

@@ -44,6 +44,7 @@ def test_the_chart_has_the_version_of_the_package():
         ("shards=2,state.enabled=true", "Set tokens.secret"),
         ("state.enabled=true,server.autoscaling.enabled=true", "Turn server.autoscaling off"),
         ("tls.clientCertificates=true", "needs tls.secret"),
+        ("ports.http=9090", "ports must differ"),
         ("server.settings.port=1", "The chart sets `port`"),
     ],
 )
@@ -63,6 +64,19 @@ def test_gpus_autoscaling_and_a_cache_of_a_given_size(cluster):
     settings = json.loads(workload["spec"]["template"]["metadata"]["annotations"]["coldrow/config"])
     assert (settings["device"], settings["pin"]) == ("cuda", {"a b": 20260101120000})
     cluster.call("/apis/apps/v1/namespaces/default/statefulsets?dryRun=All&fieldValidation=Strict", workload)
+
+
+def test_the_http_port_is_on_the_fronts_and_open_to_clients():
+    objects = rendered(
+        "ports.http=8080,shards=1,networkPolicy.enabled=true,networkPolicy.clients[0].podSelector.matchLabels.a=b"
+    )
+    for workload, port in ((("Deployment", "coldrow-front"), 8080), (("StatefulSet", "coldrow-shard-0"), None)):
+        pod = objects[workload]["spec"]["template"]
+        assert json.loads(pod["metadata"]["annotations"]["coldrow/config"]).get("http_port") == port
+        assert {p["name"]: p["containerPort"] for p in pod["spec"]["containers"][0]["ports"]}.get("http") == port
+    assert {"name": "http", "port": 8080, "targetPort": "http"} in objects["Service", "coldrow"]["spec"]["ports"]
+    assert {"port": "http"} in objects["NetworkPolicy", "coldrow-clients"]["spec"]["ingress"][0]["ports"]
+    assert "http" not in str(rendered()["Service", "coldrow"]["spec"]["ports"])
 
 
 def test_a_long_release_name_leaves_room_for_the_pods_names():

@@ -58,6 +58,9 @@ def loadtest(
     processes: Annotated[int, _load("Processes that send.", min=1, max=256)] = 1,
     connections: Annotated[int, _load("Connections of each process.", min=1, max=256)] = 4,
     timeout: Annotated[float, _load("Each request's deadline, in seconds.")] = 10,
+    http_port: Annotated[
+        int | None, _load("Send the load to this HTTP port of the target's host.", min=1, max=65535)
+    ] = None,
     batch: Batch = 1,
     zipf: Zipf = 1.05,
     bag_length: BagLength = "",
@@ -76,6 +79,7 @@ def loadtest(
     loads = _loads(rate, concurrency, searching=p99_ms is not None)
     check_writable(json_path, html)
     options: dict[str, Any] = {"processes": processes, "connections": connections, "timeout": timeout}
+    options["http_port"] = http_port
     with (
         _live_progress() as on_progress,
         LoadRunner(remote.keywords(), traffic, model=model, version=version, on_progress=on_progress, **options) as run,

@@ -11,6 +11,7 @@ from .kserve import DATATYPES, InferRequest, check_parameters, numpy_type, param
 from .messages import check_shape
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"  # With it, the body has raw tensors after so many bytes.
+STATUS_HEADER = "Coldrow-Status"  # On an error: the name of the gRPC status that it would have had.
 _NONE: dict[str, Any] = {}
 
 

@@ -101,6 +101,14 @@ class Requests:
             )
         self._block_requests = int(np.clip(_BLOCK_VALUES // max(1, values), 1, _MAX_BLOCK_REQUESTS))
 
+    @property
+    def model_name(self) -> str:
+        return self._model.name
+
+    @property
+    def version(self) -> int:
+        return self._version
+
     def without_trace(self) -> "Requests":
         """Requests of the same shape that use up neither the trace nor this one's random numbers."""
         traffic = self._traffic.without_trace(seed=self._traffic.seed + 2**64)

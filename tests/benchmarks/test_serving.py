@@ -16,6 +16,11 @@ def test_a_workload_gets_the_baselines_answers(name, folder, tmp_path):
     assert name in (tmp_path / "headline.svg").read_text()
 
 
+def test_http_against_grpc(folder):
+    results = serving.http(folder, SCALE, rounds=1)
+    assert results["largest difference"] <= 1e-5 and 0 < results["HTTP"]["hit rate"] < 1
+
+
 def test_the_curves(folder, tmp_path):
     results = curves.curves(folder, SCALE, rounds=1, shares=(0.05, 1), exponents=(1.05, 0))
     cache, skew = ({x: p["coldrow"]["hit rate"] for x, p in results[key].items()} for key in list(results)[1:])

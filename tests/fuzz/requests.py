@@ -70,11 +70,11 @@ class Requests:
 
 def _answer(call, kind, inputs, encode, sequence=LATEST):
     request = call.held.pipeline.answer(kind, inputs, lambda request: request, None, sequence)
-    _assert_well_formed(inputs, request.samples)
+    assert_well_formed(inputs, request.samples)
     encode(run_alone(request)).SerializeToString()
 
 
-def _assert_well_formed(inputs, samples):
+def assert_well_formed(inputs, samples):
     assert samples <= LIMITS.max_samples
     for names, values, lengths, weights, _ in inputs.groups:
         assert values.dtype.kind == lengths.dtype.kind == "i" and lengths.min(initial=0) >= 0
@@ -82,7 +82,7 @@ def _assert_well_formed(inputs, samples):
         assert len(lengths) == sum(1 if name in inputs.shared else samples for name in names)
 
 
-def _valid_inputs(pick, model, large, may_share=True):
+def valid_inputs(pick, model, large, may_share=True):
     """`large` names a feature that is shared, and so stands for far more ids than it has."""
     random, features = np.random.default_rng(pick.getrandbits(32)), model.manifest.features
     samples = 4000 if large else pick.choice([0, 1, 1, 2, 3, 5])
@@ -105,7 +105,7 @@ class Coldrow(Requests):
         if pick.random() < 0.02:
             return coldrow_v1_pb2.GetModelRequest(model=model.name), inference.METHODS["GetModel"].handle, model.name
         message = getattr(coldrow_v1_pb2, f"{name}Request")(model=model.name)
-        dense, sparse, shared = _valid_inputs(pick, model, large)
+        dense, sparse, shared = valid_inputs(pick, model, large)
         write_inputs(message, gather_inputs(dense if name == "Predict" else None, sparse, shared))
         return message, inference.METHODS[name].handle, model.name
 
@@ -128,7 +128,7 @@ class KServe(Requests):
             name = pick.choice(["ModelReady", "ModelMetadata"])
             return getattr(kserve_pb2, f"{name}Request")(name=model.name), methods[name].handle, model.name
         message, is_raw = kserve_pb2.ModelInferRequest(model_name=model.name), large or pick.random() < 0.5
-        arrays, sparse, shared = _valid_inputs(pick, model, large)
+        arrays, sparse, shared = valid_inputs(pick, model, large)
         for feature, parts in sparse.items():
             arrays |= {f"{feature}.{p}": a for p, a in zip(("values", "lengths", "weights"), parts, strict=False)}
         for name, array in arrays.items():
@@ -144,7 +144,7 @@ class KServe(Requests):
 
 class Predictor(Requests):
     def seed(self, pick, model, large):
-        dense, sparse, _ = _valid_inputs(pick, model, None, may_share=False)
+        dense, sparse, _ = valid_inputs(pick, model, None, may_share=False)
         message = predictor_pb2.PredictionRequest()
         message.float_features.values = b"".join(array.tobytes() for array in dense.values())
         for field, parts in ((message.id_list_features, 2), (message.id_score_list_features, 3)):
@@ -161,7 +161,7 @@ class Pool(Requests):
     PART = (0, 2)
 
     def seed(self, pick, model, large):
-        _, sparse, _ = _valid_inputs(pick, model, None, may_share=False)
+        _, sparse, _ = valid_inputs(pick, model, None, may_share=False)
         message = links_pb2.PoolRequest(model=model.name, digest=model.manifest.part.whole, shard=0, shards=2)
         message.ids = b"".join(bags[0].astype("i8").tobytes() for bags in sparse.values())
         message.lengths = b"".join(bags[1].tobytes() for bags in sparse.values())

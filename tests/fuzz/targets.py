@@ -1,10 +1,11 @@
 """Each target, with its number of inputs in the long form and under pytest."""
 
-from . import bundles, requests, traces
+from . import bundles, http, requests, traces
 
 TARGETS = {
     "coldrow.v1": (requests.Coldrow, 330_000, 800),
     "kserve": (requests.KServe, 110_000, 400),
+    "http": (http.Http, 165_000, 600),
     "predictor": (requests.Predictor, 100_000, 400),
     "pool": (requests.Pool, 50_000, 300),
     "updates": (requests.Updates, 320_000, 800),

@@ -22,10 +22,11 @@ from .requests import LIMITS
 from .targets import TARGETS
 
 CASES = answers(RELEASES[-1])
+OF_KSERVE = ["kserve", "http"]
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in TARGETS if name != "kserve"])
+@pytest.mark.parametrize("name", [name for name in TARGETS if name not in OF_KSERVE])
 def test_each_input_is_answered_or_refused(name, tmp_path):
     make, _, count = TARGETS[name]
     tally = engine.run(make(tmp_path), 0, range(count))
@@ -35,10 +36,12 @@ def test_each_input_is_answered_or_refused(name, tmp_path):
 
 def test_kserve_in_a_process_without_tritonclient():
     _, whole, count = TARGETS["kserve"]
-    line = [sys.executable, "-m", "tests.fuzz", "kserve", "--scale", str(count / whole)]
+    line = [sys.executable, "-m", "tests.fuzz", *OF_KSERVE, "--scale", str(count / whole)]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert count / 50 < int(re.search(r"(\d+) accepted", done.stdout)[1]) < count * 0.9
+    for name in OF_KSERVE:
+        inputs, accepted = map(int, re.search(rf"{name}: (\d+) inputs.* (\d+) accepted", done.stdout).groups())
+        assert inputs / 50 < accepted < inputs * 0.9
 
 
 @pytest.mark.parametrize(

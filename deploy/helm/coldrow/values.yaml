@@ -84,7 +84,7 @@ tokens:
   adminKey: admin
   readKey: ""  # With one, reading needs a token.
 
-ports: {grpc: 50051, metrics: 9090, health: 50052}
+ports: {grpc: 50051, metrics: 9090, health: 50052, http: 0}  # `http` is for REST and JSON, and 0 leaves it out.
 
 service:
   type: ClusterIP

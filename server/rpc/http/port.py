@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 from ...errors import ColdrowError, InvalidArgumentError, PermissionDeniedError, ResourceExhaustedError, quoted
 from ...models.versions import WouldBlock
 from ...sizes import format_size
+from ...wire.kserve_rest import STATUS_HEADER
 from ..admission import MESSAGE_COPIES, SMALL_BYTES, Ticket
 from ..calls import LARGE_MESSAGE_BYTES, Call, Calls, Outcome
 from .connections import WRITE_BYTES, Connection, Connections, error_response
@@ -190,7 +191,7 @@ class HttpPort:
 
 def _refusal(error: Outcome, has_arrived: bool = True) -> web.Response:
     assert isinstance(error, ColdrowError)
-    status, headers = _STATUSES.get(error.status, 500), {"Coldrow-Status": error.status}
+    status, headers = _STATUSES.get(error.status, 500), {STATUS_HEADER: error.status}
     if status == 429 and not is_overload(error):
         status = 413
     elif status == 504 and not has_arrived:

@@ -4,6 +4,7 @@
 {{- $v := .root.Values -}}
 {{- $config := dict "path" "/models" "host" "0.0.0.0" "port" (int $v.ports.grpc) "drain_seconds" $v.drain.seconds -}}
 {{- $config = merge $config (dict "metrics_port" (int $v.ports.metrics) "health_port" (int $v.ports.health)) -}}
+{{- if and $v.ports.http (not (hasKey . "shard")) }}{{ $_ := set $config "http_port" (int $v.ports.http) }}{{ end -}}
 {{- $_ := set $config "device" (gt (int .own.gpus) 0 | ternary "cuda" "cpu") -}}
 {{- $pins := dict -}}
 {{- range $model, $version := $v.models -}}
@@ -135,7 +136,7 @@ spec:
         {{- end }}
         {{- with .own.env }}{{ toYaml . | nindent 8 }}{{ end }}
       ports:
-        {{- range $name, $port := $v.ports }}
+        {{- range $name, $port := or (not $v.ports.http) (hasKey . "shard") | ternary (omit $v.ports "http") $v.ports }}
         - {name: {{ $name }}, containerPort: {{ int $port }}}
         {{- end }}
       {{- /* Kubernetes' gRPC probes cannot do TLS, so they have a port of their own. */}}

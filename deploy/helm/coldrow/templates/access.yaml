@@ -36,7 +36,7 @@ spec:
   podSelector: {matchLabels: {{ set (deepCopy $all) "app.kubernetes.io/component" (include "coldrow.entry" $) | toJson }}}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: grpc}]
+    - ports: [{port: grpc}{{ if $.Values.ports.http }}, {port: http}{{ end }}]
       from: {{ toJson . }}
 {{- end }}
 {{- end }}

@@ -22,6 +22,9 @@ spec:
     app.kubernetes.io/component: {{ include "coldrow.entry" $ }}
   ports:
     - {name: grpc, port: {{ int $.Values.ports.grpc }}, targetPort: grpc}
+    {{- with $.Values.ports.http }}
+    - {name: {{ if $.Values.tls.secret }}https{{ else }}http{{ end }}, port: {{ int . }}, targetPort: http}
+    {{- end }}
 {{- end }}
 ---
 # Every pod, ready or not: the servers find each other through it, and Prometheus finds them all.
