@@ -101,7 +101,7 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{ fail "Fronts ask for a version until every shard has the next. Set sync.keep to 2 or more." }}
 {{- else if and $v.shards $v.server.gpus -}}
 {{ fail "With shards, the dense part runs on the fronts. Set front.gpus instead of server.gpus." }}
-{{- else if ne (len (uniq (values $v.ports))) (len $v.ports) -}}
+{{- else if ne (len (uniq (toStrings (values $v.ports)))) (len $v.ports) -}}
 {{ fail "The ports must differ." }}
 {{- end -}}
 {{- end }}
