@@ -25,7 +25,7 @@ def with_batch_axes(example: Samples, is_taken: Callable[[Samples], bool]) -> Sa
     for _, guess in zip(range(_MOST_GUESSES), _guesses(example), strict=False):
         if is_taken(guess.tiled(TRACE_SAMPLES)):
             return guess
-    return dataclasses.replace(example, size=1, unbatched=frozenset(example.dense))
+    return dataclasses.replace(example, size=1, unbatched=frozenset(example.dense), boundaries={})
 
 
 def _guesses(example: Samples) -> Iterator[Samples]:

@@ -71,6 +71,8 @@ class Samples:
             has_end = self.boundaries[name].kind == "edges"
             each, rest = divmod(len(dense[name]) - has_end, self.size)
             dense[name] = dense[name] if rest else _resized(dense[name], [each * len(chosen) + has_end])
+        for name in self.boundaries:
+            dense |= self._whole_bags(name, chosen)
         sparse = {name: bags.select(chosen) for name, bags in self.sparse.items()}
         return replace(self, size=len(chosen), dense=dense, sparse=sparse)._fitted()
 
@@ -126,6 +128,19 @@ class Samples:
         integers = {name: array for name, array in self.dense.items() if array.dtype.kind in "iu"}
         limited = {name: np.minimum(a, min(max(most, 0), np.iinfo(a.dtype).max)) for name, a in integers.items()}
         return replace(self, dense=self.dense | {name: np.asarray(a) for name, a in limited.items()})._fitted()
+
+    def _whole_bags(self, name: str, chosen: np.ndarray) -> dict[str, np.ndarray]:
+        """If that input gives each sample one bag, returns it and the flat inputs with the chosen samples' bags."""
+        (kind, values), array = self.boundaries[name], self.dense[name]
+        count = len(self.dense[values])
+        lengths = array if kind == "lengths" else np.diff(array if kind == "edges" else np.append(array, count))
+        if len(lengths) != self.size or values not in self.unbatched:
+            return {}
+        terms, lengths, _ = Jagged(np.arange(count), lengths, None).select(chosen)
+        edges = np.append(0, lengths.cumsum())
+        flat = [other for other in self.unbatched - self.boundaries.keys() if self.dense[other].shape[:1] == (count,)]
+        bounds = {"lengths": lengths, "edges": edges, "offsets": edges[:-1]}[kind].astype(array.dtype)
+        return {other: self.dense[other][terms] for other in flat} | {name: bounds}
 
     def _fitted(self) -> Self:
         """Makes the inputs that describe others agree with them."""
