@@ -9,7 +9,11 @@ import pytest
 import torch
 
 import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.dense.dense_part import DensePart
 from coldrow.export.capture.bytecode import calls_replaced, check_at
+from coldrow.graph.program import decode
+from coldrow.graph.stored import Graph
 from tests.export.sequences import Sequential, assert_serves, export, histories
 
 
@@ -70,6 +74,23 @@ def test_checks_refuse_what_the_model_refuses(tmp_path):
             place = f"test_scalars.py:{checking.__code__.co_firstlineno + line}"
             with pytest.raises(coldrow.InvalidArgumentError, match=f"check at {place} fails.{message}$"):
                 served(*request)
+
+
+def test_checks_of_each_sample_leave_requests_merged(tmp_path):
+    def head(model, rows, lengths):
+        if (lengths < 1).any() or len(rows) > 100:
+            raise ValueError
+        return rows.sum(1)
+
+    export(Sequential(head), tmp_path)
+    bundle = ModelFolder.at(tmp_path).open()
+    assert DensePart.load(bundle, torch.device("cpu")).spec.batchable
+
+    # For a GPU, the check of values runs on the host.
+    graph = Graph.from_bytes(bundle.read(bundle.manifest.dense.graph), tmp_path)
+    steps = {step.name: step for step in decode(graph, {}, torch.device("cuda")).steps}
+    (check,) = (step for step in steps.values() if step.operator is torch.ops.aten._assert_async.msg)
+    assert steps[check.args[0].name].kwargs == {"device": torch.device("cpu")}
 
 
 def test_a_failed_trace_leaves_python_as_it_was(tmp_path):

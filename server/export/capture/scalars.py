@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ from .size_arrays import SizedNumpy, sized_range, tensor_of
 
 aten = torch.ops.aten
 _MATH = ("sqrt", "exp", "log", "log1p", "log2", "log10")
+_PAIRS = {operator.lt: operator.ge, operator.gt: operator.le, operator.eq: operator.ne}
+_OPPOSITES = _PAIRS | {second: first for first, second in _PAIRS.items()}
 _PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 # This stands for aten._assert_scalar until the graph is stored. That one would narrow the sizes that the trace takes.
@@ -73,7 +76,21 @@ def settle_checks(graph: torch.fx.Graph) -> list[torch.fx.Node]:
             later[-1].append(repeated)
     for check in checks:
         check.target = aten._assert_scalar.default
+    for check in (*checks, *graph.find_nodes(op="call_function", target=aten._assert_async.msg)):
+        _drop_negation(check.args[0])
     return checks
+
+
+def _drop_negation(condition: Any) -> None:
+    """Turns `not a > b` into `a <= b`, and `not x.any()` into `(~x).all()`, which the proof of merging can read."""
+    if getattr(condition, "target", None) not in (torch.sym_not, aten.logical_not.default):
+        return
+    test = condition.args[0]
+    are_integers = all(isinstance(node.meta.get("val"), torch.SymInt) for node in test.all_input_nodes)
+    if test.target in _OPPOSITES and are_integers:  # A NaN would tell the two apart.
+        condition.target, condition.args = _OPPOSITES[test.target], test.args
+    elif test.target is aten.any.default and len(test.users) == 1:
+        test.target, condition.target = aten.logical_not.default, aten.all.default
 
 
 def _symbols_of(check: torch.fx.Node) -> set[Any]:

@@ -184,6 +184,8 @@ class InputSizes:
             resized = example.reshaped(shapes)
             yield from (resized, resized.with_integers_up_to(size - 1), resized.with_integers_up_to(1))
             yield resized.with_integers_up_to(0)
+        if example.boundaries and example.size > 1:  # The model may refuse bags that grew too long, or empty.
+            yield from self._resized(example.select([0]), symbol, size)
 
     def _size_in(self, samples: Samples, axis: Axis) -> int:
         (kind, name), number = axis
