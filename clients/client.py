@@ -10,9 +10,12 @@ import grpc
 from ..protos import coldrow_v1_pb2 as pb
 from ..result import Result
 from ..wire.arguments import inputs_of_call
+from ..wire.catalog import Catalog
 from ..wire.inputs import gather_inputs
+from ..wire.messages import write_ranking
+from ..wire.ranking import Unknown, gather_ranking
 from .connection import Connection, result_of
-from .updates import Acknowledgement, update_request
+from .updates import Acknowledgement, add_items, update_request
 
 
 class Client(Connection):
@@ -43,6 +46,25 @@ class Client(Connection):
         request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
         return result_of(self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key))
 
+    def rank(
+        self,
+        dense: Any = None,
+        sparse: Any = None,
+        candidates: Any = None,
+        top_k: int | None = None,
+        by: str | None = None,
+        *,
+        unknown: Unknown = "error",
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        """Scores items of the catalog for one user. See `Model.rank`."""
+        request = pb.RankRequest(model=self._model, version=version or 0)
+        write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
+        response = self._call(next(self._inference).Rank, request, timeout, request_id)
+        return result_of(response, response.output_order)
+
     def lookup(
         self,
         sparse: Any,
@@ -61,6 +83,8 @@ class Client(Connection):
         rows: Mapping[str, Any] | None = None,
         deletes: Mapping[str, Any] | None = None,
         *,
+        items: Catalog | None = None,
+        deleted_items: Any = None,
         by_id: bool | Iterable[str] = False,
         publisher: str | None = None,
         sequence: int | None = None,
@@ -68,10 +92,12 @@ class Client(Connection):
     ) -> Acknowledgement:
         """Applies `{table: (ids, rows)}` and `{table: ids}` as one atomic batch, which is durable on return.
 
-        The ids are row numbers. With `by_id`, which is True or names some tables, they are the ids that requests send.
-        With a `publisher` and its rising `sequence`, the batch is safe to send again, and is retried.
+        `items` adds or replaces items of the catalog, and `deleted_items` removes some, in the same batch.
+        The ids of rows are row numbers. With `by_id`, which is True or names some tables, they are the ids that
+        requests send. With a `publisher` and its rising `sequence`, the batch is safe to send again, and is retried.
         """
         request = update_request(self._model, rows, deletes, publisher, sequence, by_id)
+        add_items(request, items, deleted_items)
         response = self._call(self._updates.Update, request, timeout, safe=bool(publisher))
         return Acknowledgement(response.update_sequence, response.duplicate)
 
@@ -133,6 +159,24 @@ class AsyncClient(Connection):
             await self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key)
         )
 
+    async def rank(
+        self,
+        dense: Any = None,
+        sparse: Any = None,
+        candidates: Any = None,
+        top_k: int | None = None,
+        by: str | None = None,
+        *,
+        unknown: Unknown = "error",
+        version: int | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+    ) -> Result:
+        request = pb.RankRequest(model=self._model, version=version or 0)
+        write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
+        response = await self._call(next(self._inference).Rank, request, timeout, request_id)
+        return result_of(response, response.output_order)
+
     async def lookup(
         self,
         sparse: Any,
@@ -153,12 +197,15 @@ class AsyncClient(Connection):
         rows: Mapping[str, Any] | None = None,
         deletes: Mapping[str, Any] | None = None,
         *,
+        items: Catalog | None = None,
+        deleted_items: Any = None,
         by_id: bool | Iterable[str] = False,
         publisher: str | None = None,
         sequence: int | None = None,
         timeout: float | None = None,
     ) -> Acknowledgement:
         request = update_request(self._model, rows, deletes, publisher, sequence, by_id)
+        add_items(request, items, deleted_items)
         response = await self._call(self._updates.Update, request, timeout, safe=bool(publisher))
         return Acknowledgement(response.update_sequence, response.duplicate)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..errors import InvalidArgumentError, listed, quoted
 from ..protos import coldrow_v1_pb2 as pb
+from ..wire.catalog import CATALOG_TABLE, Catalog, Column
 from ..wire.inputs import as_array, as_integers, as_weights
 from ..wire.messages import write_tensor
 
@@ -49,6 +50,26 @@ def _tables_by_id(by_id: Any, tables: list[str]) -> list[str]:
             f"`by_id` is True, or names tables of the batch, and {quoted(unknown[0])} is not among {listed(tables)}."
         )
     return names
+
+
+def add_items(request: pb.UpdateRequest, items: Catalog | None, deleted_items: Any) -> pb.UpdateRequest:
+    if items is None and deleted_items is None:
+        return request
+    if not isinstance(items, Catalog | None):
+        raise InvalidArgumentError(f"`items` must be a coldrow.Catalog, not a {type(items).__name__}.")
+    request.changes.add(table=CATALOG_TABLE)
+    message, chunks = request.items, [] if items is None else list(items.chunks())
+    deleted = as_integers([] if deleted_items is None else deleted_items, "The deleted items")
+    write_tensor(message.deleted_ids, deleted, flat=True)
+    if chunks:
+        write_tensor(message.ids, np.concatenate([chunk.ids for chunk in chunks]), flat=True)
+        message.is_table = chunks[0].is_table
+        for name in (name for name in chunks[0].columns if all(name in chunk.columns for chunk in chunks)):
+            column, sent = Column.joined([chunk.columns[name] for chunk in chunks]), message.columns[name]
+            for tensor, array in zip((sent.values, sent.lengths, sent.weights), column, strict=True):
+                if array is not None:
+                    write_tensor(tensor, array, flat=True)
+    return request
 
 
 def update_request(

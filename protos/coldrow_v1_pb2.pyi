@@ -100,6 +100,33 @@ class PredictResponse(_message.Message):
     output_order: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., version: _Optional[int] = ..., update_sequence: _Optional[int] = ..., output_order: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class RankRequest(_message.Message):
+    __slots__ = ("model", "version", "dense", "sparse", "candidates", "top_k", "by", "skip_unknown")
+    class DenseEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DENSE_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    BY_FIELD_NUMBER: _ClassVar[int]
+    SKIP_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: int
+    dense: _containers.MessageMap[str, Tensor]
+    sparse: _containers.RepeatedCompositeFieldContainer[FeatureGroup]
+    candidates: Tensor
+    top_k: int
+    by: str
+    skip_unknown: bool
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., dense: _Optional[_Mapping[str, Tensor]] = ..., sparse: _Optional[_Iterable[_Union[FeatureGroup, _Mapping]]] = ..., candidates: _Optional[_Union[Tensor, _Mapping]] = ..., top_k: _Optional[int] = ..., by: _Optional[str] = ..., skip_unknown: _Optional[bool] = ...) -> None: ...
+
 class LookupRequest(_message.Message):
     __slots__ = ("model", "version", "sparse", "shared")
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -138,7 +165,7 @@ class GetModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ModelMetadata(_message.Message):
-    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable", "update_sequence", "recipe")
+    __slots__ = ("name", "version", "features", "dense_inputs", "outputs", "embeddings", "tables", "batchable", "update_sequence", "recipe", "catalog")
     class TensorInfo(_message.Message):
         __slots__ = ("name", "dtype", "shape", "declared_shape")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +222,24 @@ class ModelMetadata(_message.Message):
         size_bytes: int
         virtual: bool
         def __init__(self, name: _Optional[str] = ..., rows: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., storage: _Optional[_Iterable[str]] = ..., size_bytes: _Optional[int] = ..., virtual: _Optional[bool] = ...) -> None: ...
+    class Catalog(_message.Message):
+        __slots__ = ("items", "features", "dense_inputs", "size_bytes")
+        class Input(_message.Message):
+            __slots__ = ("name", "columns")
+            NAME_FIELD_NUMBER: _ClassVar[int]
+            COLUMNS_FIELD_NUMBER: _ClassVar[int]
+            name: str
+            columns: _containers.RepeatedScalarFieldContainer[int]
+            def __init__(self, name: _Optional[str] = ..., columns: _Optional[_Iterable[int]] = ...) -> None: ...
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        FEATURES_FIELD_NUMBER: _ClassVar[int]
+        DENSE_INPUTS_FIELD_NUMBER: _ClassVar[int]
+        SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+        items: int
+        features: _containers.RepeatedScalarFieldContainer[str]
+        dense_inputs: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Catalog.Input]
+        size_bytes: int
+        def __init__(self, items: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.Catalog.Input, _Mapping]]] = ..., size_bytes: _Optional[int] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +250,7 @@ class ModelMetadata(_message.Message):
     BATCHABLE_FIELD_NUMBER: _ClassVar[int]
     UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: int
     features: _containers.RepeatedCompositeFieldContainer[ModelMetadata.Feature]
@@ -215,7 +261,8 @@ class ModelMetadata(_message.Message):
     batchable: bool
     update_sequence: int
     recipe: str
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ..., update_sequence: _Optional[int] = ..., recipe: _Optional[str] = ...) -> None: ...
+    catalog: ModelMetadata.Catalog
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[int] = ..., features: _Optional[_Iterable[_Union[ModelMetadata.Feature, _Mapping]]] = ..., dense_inputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[ModelMetadata.TensorInfo, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[ModelMetadata.Embedding, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[ModelMetadata.Table, _Mapping]]] = ..., batchable: _Optional[bool] = ..., update_sequence: _Optional[int] = ..., recipe: _Optional[str] = ..., catalog: _Optional[_Union[ModelMetadata.Catalog, _Mapping]] = ...) -> None: ...
 
 class ListModelsRequest(_message.Message):
     __slots__ = ()
@@ -324,7 +371,7 @@ class RollBackModelRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
-    __slots__ = ("model", "changes", "publisher", "sequence")
+    __slots__ = ("model", "changes", "publisher", "sequence", "items")
     class TableChange(_message.Message):
         __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id")
         TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -342,15 +389,44 @@ class UpdateRequest(_message.Message):
         row_type: str
         table_by_id: str
         def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ...) -> None: ...
+    class ItemChange(_message.Message):
+        __slots__ = ("ids", "columns", "deleted_ids", "is_table")
+        class Column(_message.Message):
+            __slots__ = ("values", "lengths", "weights")
+            VALUES_FIELD_NUMBER: _ClassVar[int]
+            LENGTHS_FIELD_NUMBER: _ClassVar[int]
+            WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+            values: Tensor
+            lengths: Tensor
+            weights: Tensor
+            def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+        class ColumnsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: UpdateRequest.ItemChange.Column
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[UpdateRequest.ItemChange.Column, _Mapping]] = ...) -> None: ...
+        IDS_FIELD_NUMBER: _ClassVar[int]
+        COLUMNS_FIELD_NUMBER: _ClassVar[int]
+        DELETED_IDS_FIELD_NUMBER: _ClassVar[int]
+        IS_TABLE_FIELD_NUMBER: _ClassVar[int]
+        ids: Tensor
+        columns: _containers.MessageMap[str, UpdateRequest.ItemChange.Column]
+        deleted_ids: Tensor
+        is_table: bool
+        def __init__(self, ids: _Optional[_Union[Tensor, _Mapping]] = ..., columns: _Optional[_Mapping[str, UpdateRequest.ItemChange.Column]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., is_table: _Optional[bool] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
     model: str
     changes: _containers.RepeatedCompositeFieldContainer[UpdateRequest.TableChange]
     publisher: str
     sequence: int
-    def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Iterable[_Union[UpdateRequest.TableChange, _Mapping]]] = ..., publisher: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
+    items: UpdateRequest.ItemChange
+    def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Iterable[_Union[UpdateRequest.TableChange, _Mapping]]] = ..., publisher: _Optional[str] = ..., sequence: _Optional[int] = ..., items: _Optional[_Union[UpdateRequest.ItemChange, _Mapping]] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
     __slots__ = ("update_sequence", "duplicate", "publisher_sequence")

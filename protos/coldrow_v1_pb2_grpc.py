@@ -40,6 +40,11 @@ class InferenceStub:
                 request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictRequest.SerializeToString,
                 response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.FromString,
                 _registered_method=True)
+        self.Rank = channel.unary_unary(
+                '/coldrow.v1.Inference/Rank',
+                request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RankRequest.SerializeToString,
+                response_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/coldrow.v1.Inference/Lookup',
                 request_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.LookupRequest.SerializeToString,
@@ -58,6 +63,13 @@ class InferenceServicer:
 
     def Predict(self, request, context):
         """Scores samples with the whole model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rank(self, request, context):
+        """Scores items of the model's catalog for one user.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +95,11 @@ def add_InferenceServicer_to_server(servicer, server):
             'Predict': grpc.unary_unary_rpc_method_handler(
                     servicer.Predict,
                     request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictRequest.FromString,
+                    response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.SerializeToString,
+            ),
+            'Rank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rank,
+                    request_deserializer=coldrow_dot_protos_dot_coldrow__v1__pb2.RankRequest.FromString,
                     response_serializer=coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.SerializeToString,
             ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
@@ -123,6 +140,33 @@ class Inference:
             target,
             '/coldrow.v1.Inference/Predict',
             coldrow_dot_protos_dot_coldrow__v1__pb2.PredictRequest.SerializeToString,
+            coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/coldrow.v1.Inference/Rank',
+            coldrow_dot_protos_dot_coldrow__v1__pb2.RankRequest.SerializeToString,
             coldrow_dot_protos_dot_coldrow__v1__pb2.PredictResponse.FromString,
             options,
             channel_credentials,

@@ -35,12 +35,14 @@ if TYPE_CHECKING:
     from .result import Result
     from .updates.snapshots.snapshot import open_snapshot
     from .wire.bags import bags
+    from .wire.catalog import Catalog
     from .wire.channels import Tls
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
     "BundleError",
+    "Catalog",
     "Client",
     "ColdrowError",
     "DeadlineExceededError",
@@ -70,6 +72,7 @@ __all__ = [
 
 _HOMES = {
     "AsyncClient": ".clients.client",
+    "Catalog": ".wire.catalog",
     "Client": ".clients.client",
     "Model": ".models.local",
     "Plan": ".planner.result",

@@ -100,6 +100,30 @@ class Bags:
     def weights(self, stream: int) -> np.ndarray | None: ...
     def lengths(self, stream: int) -> np.ndarray: ...
 
+class StoredVectors:
+    used: int
+    stale: int
+    def __init__(self, stale_sequence: int) -> None: ...
+    def add(
+        self,
+        embedding: int,
+        pooled: bool,
+        dim: int,
+        current: np.ndarray,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        weights: np.ndarray | None,
+        vectors: np.ndarray,
+        sizes: np.ndarray,
+    ) -> None: ...
+
+def split_records(
+    matrices: list[np.ndarray], rows: np.ndarray, sections: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+def join_records(
+    states: np.ndarray, lengths: np.ndarray, flat: np.ndarray, chosen: np.ndarray, width: int
+) -> np.ndarray: ...
+
 class PendingLookup:
     def finish(self, patience_ms: int) -> tuple[int, float]: ...
 
@@ -114,4 +138,7 @@ class Kernel:
         ranges: list[tuple[int, Shard]],
     ) -> None: ...
     def add_layer(self, index: ChangeIndex, table: int, ranges: list[tuple[int, Shard]]) -> None: ...
-    def start(self, requests: list[Bags], outputs: tuple[np.ndarray, ...], sequence: int) -> PendingLookup: ...
+    def use_stored(self, embedding: int, column: int) -> None: ...
+    def start(
+        self, requests: list[Bags], outputs: tuple[np.ndarray, ...], sequence: int, stored: StoredVectors | None = None
+    ) -> PendingLookup: ...

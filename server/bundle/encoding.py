@@ -1,12 +1,12 @@
 """Row encodings. The bytes are those of FBGEMM's inference kernel, without its padding."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 
-RowType = Literal["fp32", "fp16", "int8", "int4", "int2"]
-ROW_TYPES: tuple[RowType, ...] = get_args(RowType)
-BITS: dict[RowType, int] = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4, "int2": 2}
+RowType = Literal["fp32", "fp16", "int8", "int4", "int2", "raw"]  # A raw row is a catalog's record.
+ROW_TYPES: tuple[RowType, ...] = ("fp32", "fp16", "int8", "int4", "int2")  # Those of embedding tables.
+BITS: dict[RowType, int] = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4, "int2": 2, "raw": 32}
 MAX_DIM = 16384
 
 

@@ -153,6 +153,11 @@ class TableSpec(Record):
         return self.shards[0].index is not None
 
     @property
+    def holds_records(self) -> bool:
+        """Whether it is part of the catalog, and not an embedding table."""
+        return self.dtype == "raw"
+
+    @property
     def is_whole(self) -> bool:
         return all(shard.is_held for shard in self.shards)
 
@@ -199,6 +204,10 @@ class TableSpec(Record):
 
     def files(self) -> list[str]:
         return [*(shard.file for shard in self.row_files()), *(spec.file for spec in self.small_files())]
+
+    def shards_id(self) -> str:
+        """Names the contents of the table's shards, without its deltas."""
+        return hashlib.sha256("".join(shard.file_id for shard in self.shards).encode()).hexdigest()[:32]
 
     def band_spans(self) -> list[tuple[int, int]]:
         """The first column and the width of each band."""
@@ -334,6 +343,59 @@ class DenseSpec(Record):
     recipe: Recipe | None = None  # This says how to make up requests, where the inputs' shapes do not tell.
 
 
+class ItemFeature(Record):
+    name: Name
+    id_limit: Count | None  # With None, any 64-bit id is valid.
+    max_length: Count | None = None
+    weighted: bool = False
+
+
+class ItemInput(Record):
+    """A dense input that the items give, in whole or in some `columns` of its last axis."""
+
+    name: Name
+    dtype: TensorType
+    shape: list[Count] | None  # Of one item's values. It is None for the values or weights of `FlatBags`.
+    columns: list[Count] | None = None
+
+
+class FlatBags(Record):
+    """Dense inputs that hold a bag for each sample, as an nn.EmbeddingBag takes them. Edges are offsets and an end."""
+
+    values: Name
+    weights: Name | None
+    boundaries: Name
+    kind: Literal["offsets", "edges", "lengths"]
+
+
+class StoredEmbedding(Record):
+    """An embedding whose vectors the records hold. A shard server's view lacks the embedding, so this repeats it."""
+
+    embedding: Name
+    table: Name
+    pooling: Pooling
+    weighted: bool  # By the request or by position.
+    # The item feature whose bags are pooled as they are. With None, a record has the ids that reach the table too.
+    feature: Name | None
+
+    @classmethod
+    def of(cls, embedding: EmbeddingSpec, feature: str | None) -> Self:
+        weighted = embedding.weighted or embedding.position_weights is not None
+        name, table, pooling = embedding.name, embedding.table, embedding.pooling
+        return cls(embedding=name, table=table, pooling=pooling, weighted=weighted, feature=feature)
+
+
+class CatalogSpec(Record):
+    tables: Annotated[list[Name], Field(min_length=1)]  # Narrowest first. A record is in the first that it fits.
+    features: list[ItemFeature] = []
+    inputs: list[ItemInput] = []
+    flat_bags: list[FlatBags] = []  # Both the user's and the items'.
+    stored: list[StoredEmbedding] = []
+    usual_ids: Count = 0  # The mean number of ids that an item had at export. Memory is reserved by it.
+    # For each table, the `shards_id` that its stored vectors were pooled from. They hold for no other shards.
+    pooled_from: dict[Name, str] = {}
+
+
 class Manifest(Document, _Viewed):
     FORMAT_VERSION: ClassVar[int] = 2
 
@@ -346,6 +408,11 @@ class Manifest(Document, _Viewed):
     hot_set: FileSpec | None = None  # This file lists the rows to cache at a first start.
     update_sequence: Annotated[int, Field(ge=0, lt=2**62)] = 0  # This is the last live update that the rows contain.
     part: Part | None = None
+    catalog: CatalogSpec | None = None
+
+    @property
+    def embedding_tables(self) -> list[TableSpec]:
+        return [table for table in self.tables if not table.holds_records]
 
     def digest(self) -> str:
         """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
@@ -406,3 +473,33 @@ class Manifest(Document, _Viewed):
             sent = [feature.name for feature in self.features if not feature.computed]
             self.dense.recipe.check({spec.name: spec.shape for spec in self.dense.inputs}, sent)
         return self
+
+    @model_validator(mode="after")
+    def _catalog_resolves(self) -> Self:
+        catalog, records = self.catalog, [table for table in self.tables if table.holds_records]
+        if [table.name for table in records] != (catalog.tables if catalog else []):
+            raise ValueError("the catalog's tables are not those with raw rows")
+        if catalog is None or (self.part and self.part.shard is not None):
+            return self
+        embeddings = {embedding.name: embedding for embedding in self.embeddings}
+        inputs = {spec.name for spec in self.dense.inputs} if self.dense else set()
+        flat = [name for bags in catalog.flat_bags for name in (bags.values, bags.weights, bags.boundaries) if name]
+        item_features = {feature.name for feature in catalog.features}
+        if not (
+            self.dense
+            and all(t.virtual and embeddings.get(t.name) == record_embedding(t.name) for t in records)
+            and sum(embedding.table in catalog.tables for embedding in self.embeddings) == len(records)
+            and item_features <= {feature.name for feature in self.features}
+            and {*(spec.name for spec in catalog.inputs), *flat} <= inputs
+            and all(spec.shape is not None or spec.name in flat for spec in catalog.inputs)
+            and all(s.embedding in embeddings and s.feature in {None, *item_features} for s in catalog.stored)
+            and all(s == StoredEmbedding.of(embeddings[s.embedding], s.feature) for s in catalog.stored)
+            and all(f.weighted for s in catalog.stored for f in catalog.features if s.weighted and s.feature == f.name)
+        ):
+            raise ValueError("the catalog names a missing table, feature, input or embedding")
+        return self
+
+
+def record_embedding(table: str) -> EmbeddingSpec:
+    """Records are read as the unpooled rows of a computed feature, which has their table's name."""
+    return EmbeddingSpec(name=table, feature=table, table=table, pooling="none")

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ..bundle.folder import Bundle, ModelFolder, geometry_of
-from ..bundle.manifest import STORAGES, EmbeddingSpec, MergeRule, TableSpec
+from ..bundle.manifest import STORAGES, CatalogSpec, EmbeddingSpec, MergeRule, TableSpec
 from ..errors import StorageError, listed, quoted
 from ..reports.progress import byte_progress
 from ..reports.terminal import show, show_table
@@ -48,13 +48,16 @@ def inspect(
                 format_size(t.size_bytes),
                 ", ".join([_storage([s.storage for s in t.shards]), *_notes(t)]),
             )
-            for t in manifest.tables
+            for t in manifest.embedding_tables
         ],
     )
+    records = {table.name: table for table in manifest.tables if table.holds_records}
     show_table(
         ["Embedding", "Feature", "Table", "Pooling"],
-        [(e.name, e.feature, e.table, _pooling(e)) for e in manifest.embeddings],
+        [(e.name, e.feature, e.table, _pooling(e)) for e in manifest.embeddings if e.table not in records],
     )
+    if manifest.catalog:
+        _show_catalog(manifest.catalog, list(records.values()))
     if not manifest.dense:
         show("No dense part: the model answers lookup only.")
         return
@@ -73,6 +76,15 @@ def inspect(
         )
     show(f"The dense part has {format_size(manifest.dense.weights.size_bytes)} of weights.")
     _show_graph(bundle)
+
+
+def _show_catalog(catalog: CatalogSpec, tables: list[TableSpec]) -> None:
+    size = format_size(sum(table.size_bytes for table in tables))
+    by_width = ", ".join(f"{table.rows:,} of {format_size(table.row_bytes)}" for table in tables if table.rows)
+    show(f"The catalog has {sum(table.rows for table in tables):,} items in {size}. Its records: {by_width or 'none'}.")
+    inputs = [spec.name + (f"{spec.columns}" if spec.columns else "") for spec in catalog.inputs]
+    show(f"The items give {listed([*(feature.name for feature in catalog.features), *inputs])}.")
+    show(f"The records store the vectors of {listed(spec.embedding for spec in catalog.stored)}.")
 
 
 def _show_graph(bundle: Bundle) -> None:

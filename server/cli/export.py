@@ -49,6 +49,13 @@ def export(
     merge: Annotated[
         bool | None, typer.Option(help="Let servers merge requests without a proof, or forbid it. See docs/merging.md.")
     ] = None,
+    catalog: Annotated[
+        list[Path] | None, typer.Option(help="A Parquet file or folder of the items that `rank` takes by id.")
+    ] = None,
+    catalog_id_column: Annotated[str, typer.Option(help="The catalog's column of item ids.")] = "item_id",
+    catalog_columns: Annotated[
+        list[str] | None, typer.Option(help="INPUT=7,8,9: the items give only those columns of that dense input.")
+    ] = None,
 ) -> None:
     """Export a model, or a checkpoint of one, as a new version. Options for tables can be repeated."""
     options: dict[str, Any] = {
@@ -62,6 +69,10 @@ def export(
         raise ExportError("--changed needs --base, the version since which those ids have changed.")
     if base is not None:
         options |= {"base": base, "changed": _changed_ids(changed or [])}
+    if catalog:
+        options["catalog"] = _catalog(catalog, catalog_id_column, catalog_columns or [])
+    elif catalog_columns:
+        raise ExportError("--catalog-columns needs --catalog, the Parquet file or folder of the items.")
     model, example_inputs = build_model(builder)
 
     with _needing_torchrec():
@@ -93,6 +104,21 @@ def by_table(flag: str, values: list[str] | None) -> dict[str, str]:
         if "=" not in value:
             raise ExportError(f"{flag} takes TABLE=VALUE here, not {quoted(value)}.")
     return {table: text for table, _, text in (value.rpartition("=") for value in values or ())}
+
+
+def _catalog(paths: list[Path], id_column: str, given: list[str]) -> Any:
+    from ..wire.catalog import Catalog
+
+    columns = {}
+    for value in given:
+        name, _, numbers = value.rpartition("=")
+        try:
+            columns[name] = [int(number) for number in numbers.split(",")]
+        except ValueError:
+            name = ""
+        if not name:
+            raise ExportError(f"--catalog-columns takes INPUT=7,8,9, not {quoted(value)}.")
+    return Catalog.from_parquet(paths, id_column, columns)
 
 
 def _changed_ids(values: list[str]) -> dict[str, Any]:

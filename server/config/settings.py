@@ -123,6 +123,9 @@ class Settings(BaseModel):
     update_index_size: Annotated[Size, Field(ge=1 << 14, le=1 << 35)] = _setting(
         "128MiB", "Memory for the index of a version's updated rows, at 48 bytes each. Half of it starts a compaction."
     )
+    catalog_lag_seconds: Duration = _setting(
+        0, "For how long `rank` may leave an updated row out of the vectors that a catalog stores. 0 is exact."
+    )
     update_log_size: Size = _setting("8GiB", "How much of a model's past updates to keep, for swaps and rollbacks.")
     compaction_rate: Annotated[Size, Field(gt=0)] = _setting("32MiB", "The most bytes a second that compaction writes.")
     evict_seconds: Duration = _setting(0, "How often to evict from virtual tables that have a policy. 0 is never.")

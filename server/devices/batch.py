@@ -24,6 +24,7 @@ class Batch:
     device_parts: list[tuple[int, Any, Any]] = field(default_factory=list)
     # If the graph computes ids, these are the inputs of its last stage, once all its lookups are done.
     staged: list[Any] | None = None
+    stored: _native.StoredVectors | None = None  # The vectors that came with the candidates' records.
 
     # What it has cost.
     ids: int = 0
@@ -32,5 +33,17 @@ class Batch:
     read_seconds: float = 0.0  # Part of the sparse time.
     sparse_seconds: float = 0.0
     dense_seconds: float = 0.0
+    stored_vectors: int = 0  # These were taken from the catalog's records,
+    stale_vectors: int = 0  # and these were pooled afresh, because one of their rows had changed.
     slow_path: str = ""
     is_counted: bool = False  # In the server's metrics.
+
+    def add_costs(self, step: "Batch") -> None:
+        """Counts a batch that ran as one step of this one."""
+        self.ids += step.ids
+        self.ids_out_of_range += step.ids_out_of_range
+        self.reads += step.reads
+        self.read_seconds += step.read_seconds
+        self.sparse_seconds += step.sparse_seconds
+        self.dense_seconds += step.dense_seconds
+        self.slow_path = step.slow_path or self.slow_path

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import operator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from .remote import FilledBags, RemoteGroup, RemoteSlot
 from .shard_servers import ShardServers
 from .streams import Streams
 from .transfers import Transfers
+
+log = logging.getLogger(__name__)
 
 
 class Place(NamedTuple):
@@ -60,6 +63,7 @@ class SparseEngine:
         self.places: dict[str, Place] = {}
         self._gpu = gpu
         self._outputs = [_Output()]
+        self._stored, self.slow_path = _stored_embeddings(bundle)
 
         slots: dict[Storage, list[Slot]] = {storage: [] for storage in STORAGES}
         remote: list[RemoteSlot] = []
@@ -98,15 +102,15 @@ class SparseEngine:
             return 4 * samples * self._widths[POOLED_OUTPUT]
         return 4 * sum(map(operator.mul, self.heights_of(bags, samples, shared), self._widths))
 
-    def run(self, batch: Batch) -> None:
-        """Fills in the batch's outputs."""
+    def run(self, batch: Batch, stays_on_host: bool = False) -> None:
+        """Fills in the batch's outputs. With `stays_on_host`, they are only what the host has computed."""
         shapes = [(sum(batch.samples), len(self._outputs[POOLED_OUTPUT].host_columns))]
         for place in self._unpooled:
             rows = 0
             for bags in batch.bags:
                 rows += bags.id_count(place.stream)
             shapes.append((rows, len(self._outputs[place.output].host_columns)))
-        pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu else []
+        pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu and not stays_on_host else []
         batch.outputs = tuple([b.numpy() for b in pinned] if pinned else [np.empty(s, np.float32) for s in shapes])
         if batch.sequence == LATEST and not self._remote:  # On a front, the shards' replies settle it.
             batch.sequence = self._overlay.changes.sequence if self._overlay else self._first_sequence
@@ -138,12 +142,15 @@ class SparseEngine:
             output.host_columns += range(first, output.width)
             return
         layers = self.placement.layers[table.name][piece.band]
-        for group, shards in self.placement.groups_of(table, piece.shards).items():
+        groups, stored = self.placement.groups_of(table, piece.shards), None
+        if embedding.name in self._stored and "cuda" not in groups:  # A GPU's part would be added to the vector.
+            stored = (self._stored[embedding.name], first - columns.start)
+        for group, shards in groups.items():
             column = first if group == "cuda" else len(output.host_columns)
             if group != "cuda":
                 output.host_columns += range(first, output.width)
             slots[group].append(
-                Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards, layers)
+                Slot(stream, embedding.pooling, weighted, table.dtype, dim, index, column, shards, layers, stored)
             )
 
     def _make_groups(self, slots: dict[Storage, list[Slot]], cpu_kernel: CpuKernel) -> list[DeviceGroup]:
@@ -189,3 +196,19 @@ class SparseEngine:
                     rows.append(np.tile(places, samples) if place.feature in shared else places)
                 outputs[place.output] = outputs[place.output][np.concatenate(rows)]
         batch.outputs = tuple(outputs)
+
+
+def _stored_embeddings(bundle: Bundle) -> tuple[dict[str, int], str]:
+    """Numbers the embeddings whose stored vectors hold for these shards. If some do not, it names the slow path."""
+    manifest, catalog = bundle.manifest, bundle.manifest.catalog
+    if catalog is None or manifest.part:  # A front cannot see which rows have changed, so it asks for every row.
+        return {}, "pooled_on_shards" if catalog and catalog.stored else ""
+    tables = {
+        table.name: table for table in manifest.tables if catalog.pooled_from.get(table.name) == table.shards_id()
+    }
+    holding = {embedding.name for embedding in manifest.embeddings if embedding.table in tables}
+    numbers = {spec.embedding: number for number, spec in enumerate(catalog.stored) if spec.embedding in holding}
+    if len(numbers) == len(catalog.stored):
+        return numbers, ""
+    log.warning("the catalog's vectors are of other rows, and are pooled afresh", extra={"model": bundle.name})
+    return numbers, "outdated_vectors"

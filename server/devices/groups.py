@@ -31,7 +31,7 @@ class SsdGroup:
 
     def input_dist(self, batch: Batch) -> _native.PendingLookup:
         """Routes ids to shards, pools what the cache holds, and starts one read for each missing page."""
-        return self._kernel.start(batch.bags, batch.outputs, batch.sequence)
+        return self._kernel.start(batch.bags, batch.outputs, batch.sequence, batch.stored)
 
     def output_dist(self, batch: Batch, pending: _native.PendingLookup) -> None:
         """Waits for the reads, and pools the bags that needed them into their places."""

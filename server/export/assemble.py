@@ -19,8 +19,10 @@ from ..errors import ExportError, listed, quoted
 from ..graph.merging import merging_of
 from ..graph.stored import InputKind
 from ..sizes import format_size
+from ..wire.catalog import Catalog
 from .capture.samples import Samples
 from .capture.trace import TracedDense
+from .catalog.write import inherited_catalog, with_catalog
 from .distributed.process_group import ProcessGroup
 from .distributed.sharded_table import ShardedRows, fetch_rows
 from .sharding import TablePlan
@@ -44,6 +46,7 @@ class BundleContents:
     tensors: dict[str, np.ndarray] = field(default_factory=dict)
     arguments: list[Argument] = field(default_factory=list)
     merge: bool | None = None
+    catalog: Catalog | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.merge, bool | None):
@@ -93,7 +96,18 @@ def assemble(
             draft, contents = _with_size_conditions(staging, draft, contents, contents.dense)
         check = BundleCheck(draft, contents.example, contents.dense.untraced_sizes if contents.dense else ())
         fetch_rows(sharded_sources, lambda: check.rehearse(contents.reference))
-        return group.all_gather(staging.publish(_checked(staging, draft.manifest, contents, check, lineage)))[0]
+        draft = dataclasses.replace(draft, manifest=_checked(staging, draft.manifest, contents, check, lineage))
+        return group.all_gather(staging.publish(_with_items(staging, draft, contents, lineage)))[0]
+
+
+def _with_items(staging: Staging, draft: Bundle, contents: BundleContents, lineage: Lineage) -> Manifest:
+    if contents.catalog is not None:
+        return with_catalog(staging, draft, contents.catalog, contents.example)
+    if lineage.base and lineage.base.manifest.catalog:
+        return inherited_catalog(staging, draft, lineage.base)
+    if (previous := staging.previous()) and previous.manifest.catalog:
+        log.warning(f"Version {previous.version} has a catalog, and this one cannot rank without. Give catalog=.")
+    return draft.manifest
 
 
 def _warn_of_leaving_ssd(staging: Staging, tables: list[TableSpec]) -> None:
@@ -101,7 +115,11 @@ def _warn_of_leaving_ssd(staging: Staging, tables: list[TableSpec]) -> None:
     if (previous := staging.previous()) is None:
         return
     settled = {t.name for t in tables if t.fixed or any(shard.storage == "ssd" for shard in t.shards)}
-    left = [t for t in previous.manifest.tables if t.name not in settled and any(s.storage == "ssd" for s in t.shards)]
+    left = [
+        t
+        for t in previous.manifest.embedding_tables
+        if t.name not in settled and any(s.storage == "ssd" for s in t.shards)
+    ]
     if left:
         log.warning(
             f"Version {previous.version} serves the table(s) {listed(t.name for t in left)} "

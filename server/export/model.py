@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ..bundle.plan_file import choices_of
-from ..errors import ExportError
+from ..errors import ExportError, quoted
+from ..wire.catalog import Catalog
 from .assemble import BundleContents, assemble
 from .capture.batch_axis import with_batch_axes
 from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
@@ -50,6 +51,7 @@ def export(
     update_sequence: int | None = None,
     plan: Any = None,
     merge: bool | None = None,
+    catalog: Catalog | None = None,
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
@@ -61,7 +63,8 @@ def export(
     unless `storage` says otherwise. With `checkpoint`, all weights come from there. Every rank of
     a DistributedModelParallel model must make this call. With `base` and `changed`, only those rows are
     written. `update_sequence` is the last live update that the rows contain. `plan`, from
-    `coldrow.plan`, settles what the other arguments leave open. docs/export.md has the rest.
+    `coldrow.plan`, settles what the other arguments leave open. `catalog` adds the items that `rank` takes by id.
+    docs/export.md has the rest.
     """
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
@@ -72,6 +75,8 @@ def export(
         )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
+    if not isinstance(catalog, Catalog | None):
+        raise ExportError(f"catalog= takes a coldrow.Catalog, or one from Catalog.from_parquet, not {quoted(catalog)}.")
     lineage = lineage_of(path, base, changed, update_sequence)
     with export_group(_training_group(model)) as group:
         model = unwrapped(model)
@@ -87,7 +92,8 @@ def export(
             index_remapping=index_remapping,
         )
         copied = _CopiedModel(model, signature, torchrec, options, checkpoint, checkpoint_prefix)
-        return assemble(path, dataclasses.replace(copied.contents(group), merge=merge), shard_dirs, lineage, group)
+        contents = dataclasses.replace(copied.contents(group), merge=merge, catalog=catalog)
+        return assemble(path, contents, shard_dirs, lineage, group)
 
 
 class _CopiedModel:

@@ -14,6 +14,8 @@ def native_kernel(slots: Iterable[Slot]) -> _native.Kernel:
         kernel.add_slot(slot.stream, pooling, slot.weighted, slot.output, slot.column, _ranges(slot.shards))
         for layer in slot.layers:
             kernel.add_layer(layer.changes, layer.table, _ranges(layer.shards))
+        if slot.stored:
+            kernel.use_stored(*slot.stored)
     return kernel
 
 

@@ -41,3 +41,5 @@ class Slot:
     # The first row, or the first hash, of each shard that this kernel holds, in order. Other ids add nothing.
     shards: ShardList
     layers: tuple[Layer, ...] = ()  # The oldest layer comes first.
+    # If a catalog stores its vectors: the embedding's number among those, and the band's first column.
+    stored: tuple[int, int] | None = None

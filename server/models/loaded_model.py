@@ -19,11 +19,14 @@ from ..devices.transfers import Transfers
 from ..kernels.store import RowStore
 from ..result import Result
 from ..runtime.check import Limits, OutOfRange, RequestChecker
+from ..runtime.lag import Lag
 from ..runtime.pipeline import NO_GATE, Pipeline
+from ..runtime.ranking import Ranker
 from ..runtime.request import Kind, Request
 from ..runtime.request_memory import RequestMemory
 from ..runtime.scoring import Scorer
 from ..wire.inputs import Inputs
+from ..wire.ranking import Ranking
 from .footprint import Budget
 
 
@@ -39,6 +42,7 @@ class Host:
     budget: Budget = field(default_factory=Budget)
     shard_servers: ShardServers | None = None  # On a front.
     request_memory: RequestMemory | None = None  # On a server.
+    catalog_lag_seconds: float = 0.0
 
 
 class LoadedModel:
@@ -74,7 +78,12 @@ class LoadedModel:
             self.dense_spec = part.spec if part else None
             checker = RequestChecker(self.manifest, part, self.engine, host.limits, host.out_of_range)
             scorer = Scorer(part, self.manifest, self.engine, checker, host.gpu, host.request_memory) if part else None
-            self.pipeline: Pipeline = Pipeline(bundle, checker, self.engine, scorer, host.gpu)
+            ranker = None
+            if part and self.manifest.catalog:
+                earlier = like.pipeline.ranker if like else None
+                lag = earlier.lag if earlier else Lag(host.catalog_lag_seconds)
+                ranker = Ranker(self.manifest, part.spec, checker, self.engine, host.request_memory, lag)
+            self.pipeline: Pipeline = Pipeline(bundle, checker, self.engine, scorer, ranker, host.gpu)
             self.resources = owner.pop_all()
 
     def hold(self) -> bool:
@@ -94,7 +103,7 @@ class LoadedModel:
     def is_shard(self) -> bool:
         return self.manifest.part is not None and self.manifest.part.shard is not None
 
-    def check(self, kind: Kind, inputs: Inputs) -> Request:
+    def check(self, kind: Kind, inputs: Inputs | Ranking) -> Request:
         """Takes a request as far as the queue, for a caller that makes its batches itself."""
         return self.pipeline.answer(kind, inputs, lambda request: request)
 

@@ -19,11 +19,12 @@ from ..runtime.request import Kind
 from ..sizes import parse_size
 from ..wire.arguments import inputs_of_call
 from ..wire.inputs import Inputs, gather_inputs
+from ..wire.ranking import Ranking, Unknown, gather_ranking
 from .loaded_model import Host, LoadedModel
 
 DEFAULT_CACHE_SIZE = "1GiB"
 _CLOSED = "This model is closed. Load it again with coldrow.load."
-_COUNTS = ("requests", "ids", "out_of_range_ids")
+_COUNTS = ("requests", "ids", "out_of_range_ids", "stored_vectors", "stale_vectors")
 _SSD_COUNTS = ("lookups", "cache_hits", "cache_misses", "unknown_ids", "ssd_reads", "ssd_rows_read")
 
 
@@ -76,6 +77,25 @@ class Model:
         """The model's outputs by name. A model that returns one tensor calls it "default"."""
         return self._answer("predict", gather_inputs(dense, sparse, shared), version)
 
+    def rank(
+        self,
+        dense: Any = None,
+        sparse: Any = None,
+        candidates: Any = None,
+        top_k: int | None = None,
+        by: str | None = None,
+        *,
+        unknown: Unknown = "error",
+        version: int | None = None,
+    ) -> Result:
+        """Scores items of the catalog for one user, whose inputs `dense` and `sparse` are.
+
+        The result has the items' ids as "candidates", beside the model's outputs. With `top_k` it has only the best,
+        by the output `by`. With `unknown="skip"`, items that the catalog lacks are listed as "unknown_candidates".
+        """
+        ranking = gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown)
+        return self._answer("rank", ranking, version)
+
     def lookup(self, sparse: Any, *, shared: Iterable[str] | None = None, version: int | None = None) -> Result:
         """The embeddings of the features given: `[batch, dim]`, or `[ids, dim]` when unpooled."""
         return self._answer("lookup", gather_inputs(None, sparse, shared), version)
@@ -112,7 +132,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer(self, kind: Kind, inputs: Inputs, version: int | None) -> Result:
+    def _answer(self, kind: Kind, inputs: Inputs | Ranking, version: int | None) -> Result:
         version = self.version if version is None else _as_version(version)
         loaded = self._versions.get(version) or self._load(version)
         if not loaded.hold():

@@ -36,7 +36,7 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> None:
 
 def _check_takes_request_ids(table: str, model: LoadedModel) -> None:
     manifest = model.manifest
-    if table not in (tables := [spec.name for spec in manifest.tables]):
+    if table not in (tables := [spec.name for spec in manifest.embedding_tables]):
         raise InvalidArgumentError(
             f"The model has no table {quoted(table)}.{suggestion(table, tables)} Its tables are {listed(tables)}."
         )

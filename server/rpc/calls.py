@@ -31,6 +31,7 @@ from ..runtime.request import Kind, Reply, Request
 from ..runtime.scoring import DenseInputError
 from ..wire.channels import SPLIT_KEY_HEADER
 from ..wire.inputs import Inputs
+from ..wire.ranking import Ranking
 from . import threads
 from .access import Access, header
 from .admission import CALL_BYTES, MESSAGE_COPIES, SMALL_BYTES, Admission, Share, Ticket
@@ -105,7 +106,7 @@ class Call:
         self.held = served.hold(version, self.may_block)
         return self.held
 
-    def answer(self, kind: Kind, inputs: Inputs, encode: Encode, sequence: int = LATEST) -> None:
+    def answer(self, kind: Kind, inputs: Inputs | Ranking, encode: Encode, sequence: int = LATEST) -> None:
         """Sends the inputs through the pipeline of the call's model. A batch thread then responds with `encode`."""
         assert self.held
         enqueue = functools.partial(self.calls.enqueue, self)

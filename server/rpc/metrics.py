@@ -86,6 +86,7 @@ class Metrics:
         self._lock = threading.Lock()
         self._requests: Counter[Labels] = Counter()
         self._out_of_range: Counter[Labels] = Counter()
+        self._vectors: Counter[Labels] = Counter()
         self._slow_paths: Counter[Labels] = Counter()
         model = ("model",)
         self._latency = _Histogram("request_seconds", "Time to answer a request.", ("model", "method"), _SECONDS)
@@ -138,6 +139,9 @@ class Metrics:
                     observed.append((self._read_seconds, (model,), batch.read_seconds, 1))
                 if batch.slow_path:
                     self._slow_paths[model, batch.slow_path] += 1
+                if batch.stored_vectors or batch.stale_vectors:
+                    self._vectors[model, "stored"] += batch.stored_vectors
+                    self._vectors[model, "stale"] += batch.stale_vectors
                 if batch.ids_out_of_range:
                     self._out_of_range[model,] += batch.ids_out_of_range
             for histogram, labels, value, times in observed:
@@ -167,6 +171,7 @@ class Metrics:
             histograms = (self._latency, self._stages, self._batch_samples, self._batch_requests)
             families = [
                 _counter("requests", "Calls by status.", ("model", "method", "status"), self._requests),
+                _counter("catalog_vectors", "Vectors in candidates' records.", ("model", "state"), self._vectors),
                 _counter("out_of_range_ids", "Ids answered with zeros.", ("model",), self._out_of_range),
                 _counter("slow_batches", "Batches that took a slower way.", ("model", "path"), self._slow_paths),
                 *(histogram.family() for histogram in (*histograms, self._reads, self._read_seconds)),

@@ -57,12 +57,14 @@ class RequestChecker:
         self._limits = limits
         self.zeros_allowed = out_of_range == "zeros"
         uses = Counter(embedding.feature for embedding in manifest.embeddings)
-        row_bytes = max((table.row_bytes for table in manifest.tables), default=0)
+        row_bytes = max((table.row_bytes for table in manifest.embedding_tables), default=0)
         self.bytes_an_id = max(uses.values(), default=1) * (_MISS_BYTES + row_bytes)
         outputs = self._dense.outputs if self._dense and self._dense.batchable else []
         self._bytes_a_score = sum(np.dtype(spec.dtype).itemsize * abs(math.prod(spec.shape[1:])) for spec in outputs)
         # Not a bound method: that would be a cycle, and keep the model's memory until a collection.
-        self._shape_of = functools.lru_cache(256)(functools.partial(_shape_of, manifest, engine.streams.index))
+        records = manifest.catalog.tables if manifest.catalog else []
+        stream_of = {name: stream for name, stream in engine.streams.index.items() if name not in records}
+        self._shape_of = functools.lru_cache(256)(functools.partial(_shape_of, manifest, stream_of))
 
     def check(self, kind: Kind, inputs: Inputs, sequence: int) -> Request:
         dense, groups, shared = inputs

@@ -1,6 +1,7 @@
 """A request's way through one loaded model. `Pipeline.answer` is the whole of it."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from .. import _native
 from ..bundle.folder import Bundle
 from ..devices.batch import LATEST, Batch
 from ..devices.engine import SparseEngine
@@ -17,7 +19,9 @@ from ..devices.transfers import Transfers
 from ..errors import InvalidArgumentError, UnavailableError
 from ..result import Result
 from ..wire.inputs import Inputs
+from ..wire.ranking import NO_CATALOG, Ranking
 from .check import RequestChecker
+from .ranking import Ranker
 from .request import Gate, Kind, Reply, Request
 from .scoring import Answer, Scorer
 
@@ -36,10 +40,12 @@ class Pipeline:
         checker: RequestChecker,
         engine: SparseEngine,
         scorer: Scorer | None,
+        ranker: Ranker | None,
         gpu: Transfers | None,
     ) -> None:
         self._name, self._version = bundle.name, bundle.version
         self._checker, self._engine, self.scorer, self._gpu = checker, engine, scorer, gpu
+        self.ranker = ranker
         self._is_closed = False
         self._totals: Counter[str] = Counter()
         self._totals_lock = threading.Lock()
@@ -47,7 +53,7 @@ class Pipeline:
     def answer(
         self,
         kind: Kind,
-        inputs: Inputs,
+        inputs: Inputs | Ranking,
         enqueue: Callable[[Request], T],
         reply: Reply | None = None,
         sequence: int = LATEST,
@@ -59,29 +65,49 @@ class Pipeline:
         """
 
         def run(requests: list[Request], dense_gate: Gate) -> tuple[list[Result], Batch]:
-            batch = self._look_up(requests)
-            if kind == "predict" and self.scorer:
-                answers = self.scorer.score(requests, batch, dense_gate)
+            if kind == "rank":  # It reads the candidates' records, and then looks up and scores as a prediction.
+                answers, batch = self._ranker().run(requests, functools.partial(self._predict, dense_gate))
+            elif kind == "predict":
+                answers, batch = self._predict(dense_gate, requests)
             else:
+                batch = self._look_up(requests)
                 answers = self._split_embeddings(requests, batch)
             return self._reply(requests, answers, batch), batch
 
-        request = self._checker.check(kind, inputs, sequence)
+        if isinstance(inputs, Ranking):
+            request = self._ranker().check(inputs, sequence)
+        else:
+            request = self._checker.check(kind, inputs, sequence)
         request.model, request.version, request.run, request.reply = self._name, self._version, run, reply
         return enqueue(request)
 
     def close(self) -> None:
-        self._is_closed, self.scorer = True, None
+        self._is_closed, self.scorer, self.ranker = True, None, None
 
     def totals(self) -> Counter[str]:
         with self._totals_lock:
             return self._totals.copy()
 
-    def _look_up(self, requests: list[Request]) -> Batch:
+    def _predict(
+        self, dense_gate: Gate, requests: list[Request], stored: _native.StoredVectors | None = None
+    ) -> tuple[list[Answer], Batch]:
+        batch = self._look_up(requests, stored)
+        assert self.scorer
+        return self.scorer.score(requests, batch, dense_gate), batch
+
+    def _ranker(self) -> Ranker:
+        if self.ranker is None:
+            raise self._unloaded() if self._is_closed else InvalidArgumentError(NO_CATALOG)
+        return self.ranker
+
+    def _unloaded(self) -> UnavailableError:
+        return UnavailableError(f"Version {self._version} has been unloaded. Try again.")
+
+    def _look_up(self, requests: list[Request], stored: _native.StoredVectors | None = None) -> Batch:
         if self._is_closed:
-            raise UnavailableError(f"Version {self._version} has been unloaded. Try again.")
+            raise self._unloaded()
         started, first = time.perf_counter(), requests[0]
-        batch = Batch([], [], [], [], first.sequence)
+        batch = Batch([], [], [], [], first.sequence, stored=stored)
         for request in requests:
             batch.bags.append(request.bags)
             batch.samples.append(request.samples)
@@ -127,6 +153,8 @@ class Pipeline:
             self._totals["requests"] += len(requests)
             self._totals["ids"] += batch.ids
             self._totals["out_of_range_ids"] += batch.ids_out_of_range
+            if batch.stored_vectors or batch.stale_vectors:
+                self._totals.update(stored_vectors=batch.stored_vectors, stale_vectors=batch.stale_vectors)
         for request, result in zip(requests, results, strict=True):
             try:
                 if request.reply:

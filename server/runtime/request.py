@@ -10,8 +10,9 @@ import numpy as np
 from .. import _native
 from ..devices.batch import LATEST, Batch
 from ..result import Result
+from ..wire.ranking import Ranking
 
-Kind = Literal["predict", "lookup", "pool"]  # The last is a front's lookup on a shard server.
+Kind = Literal["predict", "rank", "lookup", "pool"]  # The last is a front's lookup on a shard server.
 # The dense part runs inside the gate, and the reads do not.
 Gate = AbstractContextManager[Any]
 Run = Callable[[list["Request"], Gate], tuple[list[Result], Batch]]
@@ -33,6 +34,7 @@ class Request:
     queued_bytes: int  # Its ids, offsets and dense inputs.
     running_bytes: int  # The most that it takes while it runs, beside the dense part's tensors.
     sequence: int = LATEST  # It reads the rows as they were after this update.
+    ranking: Ranking | None = None  # A `rank` request has this in place of bags and dense inputs.
 
     # The pipeline sets these.
     model: str = ""

@@ -25,10 +25,12 @@ class TooLarge(Exception):
 
 
 class ComputedBags(NamedTuple):
-    """The ids of one lookup. An unpooled lookup has no `lengths`."""
+    """The ids of one lookup. An unpooled lookup has no `lengths`, and its flat ids had the shape `shape`."""
 
     ids: np.ndarray
     lengths: np.ndarray | None
+    weights: np.ndarray | None = None
+    shape: tuple[int, ...] = ()
 
     def equals(self, other: "ComputedBags") -> bool:
         return np.array_equal(self.ids, other.ids)
@@ -110,8 +112,9 @@ class Round:
 
     def bags(self, values: dict[str, torch.Tensor]) -> dict[str, ComputedBags]:
         """Returns the ids that `run` would look up, by feature. They may be out of range."""
-        unpooled = {x.place.feature: ComputedBags(self._array(x.ids, values).ravel(), None) for x in self._unpooled}
-        return unpooled | {x.place.feature: ComputedBags(*self._bags_of(x, values)[:2]) for x in self._pooled}
+        ids = {lookup.place.feature: self._array(lookup.ids, values) for lookup in self._unpooled}
+        unpooled = {feature: ComputedBags(array.ravel(), None, None, array.shape) for feature, array in ids.items()}
+        return unpooled | {x.place.feature: ComputedBags(*self._bags_of(x, values)) for x in self._pooled}
 
     def _look_up(self, bags: _native.Bags, samples: int, batch: Batch, with_requests: bool) -> tuple[Any, int]:
         """The computed bags follow the requests as one more of them. Returns the outputs, and their first row."""
@@ -122,6 +125,7 @@ class Round:
             [*batch.shared[:sent], frozenset()],
             batch.deadlines,
             batch.sequence,
+            stored=batch.stored,
         )
         self._engine.run(reads)
         batch.sequence = reads.sequence  # Later rounds read the rows as they were for this one.

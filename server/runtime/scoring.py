@@ -67,7 +67,7 @@ class Scorer:
     def score(self, requests: list[Request], batch: Batch, dense_gate: Gate) -> list[Answer]:
         samples, outputs = sum(batch.samples), self.part.spec.outputs
         if not samples:
-            return [_empty_answer(outputs)]
+            return [empty_answer(outputs)]
         with dense_gate:
             started, batch.slow_path = time.perf_counter(), self.part.slow_path
             try:
@@ -221,7 +221,7 @@ class Scorer:
         return DenseInputError(f"The dense part cannot run on this request: {error}")
 
 
-def _empty_answer(outputs: list[TensorSpec]) -> Answer:
+def empty_answer(outputs: list[TensorSpec]) -> Answer:
     if not all(spec.shape[:1] == [-1] for spec in outputs):
         raise InvalidArgumentError("The request has no samples, and this model needs at least one.")
     return {spec.name: np.empty([max(0, size) for size in spec.shape], spec.dtype) for spec in outputs}

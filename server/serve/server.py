@@ -264,6 +264,7 @@ def make_host(settings: Settings, memory: Memory | None = None, budget: Budget |
         settings.out_of_range,
         Limits(settings.max_samples, settings.max_ids, settings.max_reply_bytes),
         budget or Budget(),
+        catalog_lag_seconds=settings.catalog_lag_seconds,
     )
 
 

@@ -11,8 +11,10 @@ from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.parts import are_held
 from ..errors import BundleError, InvalidArgumentError, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
+from ..wire.catalog import CATALOG_TABLE, Items
 from ..wire.inputs import as_integers
 from ..wire.messages import read_flat, read_tensor
+from .items import ItemChange
 
 _HEAD_SIZE = struct.Struct("<I")
 _NOTES = ("publisher", "publisher_sequence", "discard_after", "follows")
@@ -26,6 +28,10 @@ class TableChange(NamedTuple):
     deleted_ids: np.ndarray
     scores: np.ndarray
     rows: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.ids) + len(self.deleted_ids)
 
     def fitted_to(self, table: TableSpec) -> Self | None:
         """Adapts the change to another version's table or a shard server's, or returns None if that cannot take it."""
@@ -65,27 +71,56 @@ class Batch(NamedTuple):
     publisher_sequence: int | None = None
     discard_after: int | None = None  # Among replicas, a discard is an entry of the log too.
     follows: LogEnd | None = None  # The log's end before this entry. The log fills it in.
+    items: ItemChange | None = None
 
     @property
     def size(self) -> int:
-        return sum(len(change.ids) + len(change.deleted_ids) for change in self.changes)
+        return sum(change.size for change in self.changes) + (self.items.size if self.items else 0)
+
+    def changes_in(self, manifest: Manifest) -> list[TableChange]:
+        """The changes to rows, and those to items as changes to that version's records.
+
+        Items that do not fit the version's catalog give a change that fits no table. Deleted items always fit.
+        """
+        if self.items is None:
+            return self.changes
+        misfits = []
+        try:
+            records = self.items.record_changes(manifest)
+        except InvalidArgumentError:
+            none = self.items.deleted_ids[:0]
+            misfits = [TableChange(CATALOG_TABLE, "raw", 0, none, none, none, none)]
+            deletions = ItemChange(Items(none, {}), self.items.deleted_ids)
+            records = deletions.record_changes(manifest) if manifest.catalog else []
+        return [
+            *self.changes,
+            *misfits,
+            *(
+                TableChange(table.name, "raw", table.dim, ids, deleted, np.ones(len(ids), np.float32), rows)
+                for table, ids, deleted, rows in records
+            ),
+        ]
 
     def to_bytes(self) -> bytes:
         tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
         notes = {name: getattr(self, name) for name in _NOTES if getattr(self, name) not in (None, "")}
+        arrays = [array for change in self.changes for array in change[3:]]
+        if self.items:
+            notes["items"] = self.items.head()
+            arrays += self.items.arrays()
         head = json.dumps({"time": self.time, "tables": tables, **notes}).encode()
-        return b"".join([_HEAD_SIZE.pack(len(head)), head, *(a.tobytes() for c in self.changes for a in c[3:])])
+        return b"".join([_HEAD_SIZE.pack(len(head)), head, *(array.tobytes() for array in arrays)])
 
     @staticmethod
     def is_update(data: bytes) -> bool:
         """Whether a client sent it. Among replicas, a discard or a version's jump is an entry too."""
         head, _ = _head_of(data)
-        return bool(head["tables"]) or "publisher" in head
+        return bool(head["tables"]) or "publisher" in head or "items" in head
 
     @classmethod
     def from_bytes(cls, sequence: int, data: bytes) -> Self:
         (head, offset), changes = _head_of(data), []
-        if unknown := head.keys() - {"time", "tables", *_NOTES}:
+        if unknown := head.keys() - {"time", "tables", "items", *_NOTES}:
             raise BundleError(f"Update {sequence} has {listed(sorted(unknown))}, of a newer format. Upgrade coldrow.")
         for table, dtype, dim, rows, deleted in head["tables"]:
             arrays, width = [], row_bytes(dtype, dim)
@@ -97,6 +132,7 @@ class Batch(NamedTuple):
             )
         notes = {name: head[name] for name in _NOTES if name in head}
         notes["follows"] = LogEnd(*head["follows"]) if "follows" in head else None
+        notes["items"] = ItemChange.from_bytes(head["items"], data, offset) if "items" in head else None
         return cls(sequence, head["time"], changes, **notes)
 
 
@@ -107,9 +143,11 @@ def _head_of(data: bytes) -> tuple[dict[str, Any], int]:
 
 
 def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[TableChange]:
-    tables, changes = {table.name: table for table in manifest.tables}, {}
+    tables, changes = {table.name: table for table in manifest.embedding_tables}, {}
     for message in request.changes:
         name = message.table
+        if name == CATALOG_TABLE and request.HasField("items") and not message.HasField("ids"):
+            continue
         if name not in tables:
             raise InvalidArgumentError(
                 f"The model has no table {quoted(name)}.{suggestion(name, tables)} Its tables are {listed(tables)}."

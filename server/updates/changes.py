@@ -59,7 +59,7 @@ def net_changes(
                 for change in _changes_of(base, table, delta):
                     add(change, delta.time)
         for batch in batches:
-            for change in batch.changes:
+            for change in batch.changes_in(base.manifest):
                 add(change, batch.time)
         for spool in spools.values():
             spool.finish()

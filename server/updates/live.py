@@ -20,6 +20,7 @@ from ..system.patience import PatientLock
 from ..system.sockets import Caller
 from .batch import Batch, checked_changes
 from .compaction.bases import Bases, require_files
+from .items import checked_items
 from .log import BaseRecord, UpdateLog
 from .missing_files import LogFiles, MissingFileAlarm
 from .named_locks import NamedLocks
@@ -139,12 +140,15 @@ class LiveModel:
         publisher, sequence = request.publisher, request.sequence if request.HasField("sequence") else None
         if len(publisher.encode()) > _MOST_PUBLISHER_BYTES:
             raise InvalidArgumentError(f"A publisher's name has up to {_MOST_PUBLISHER_BYTES} bytes.")
-        if bool(publisher) != (sequence is not None) and (request.changes or not publisher):
+        if bool(publisher) != (sequence is not None) and (
+            request.changes or request.HasField("items") or not publisher
+        ):
             raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
         serving = next((feed for feed in self.feeds if feed.digest == digest), None)
         if serving is None:
             raise NotLoadedError("The server is reopening this model's updates. Try again.")
         batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest), publisher, sequence)
+        batch = batch._replace(items=checked_items(request, serving.base.manifest))
         self._check_size(batch, serving)
 
         with self._room_for(batch, caller or Caller()):
@@ -152,7 +156,7 @@ class LiveModel:
             is_duplicate = last is not None and sequence is not None and sequence <= last
             if is_duplicate:
                 self.counts["duplicates"] += 1
-            elif batch.changes or sequence is not None:
+            elif batch.changes or batch.items or sequence is not None:
                 self._apply(batch._replace(sequence=self.log.state.sequence + 1), caller)
                 last = sequence
             return pb.UpdateResponse(
@@ -326,7 +330,7 @@ class LiveModel:
             self._void_overlays()
         for feed, entries in zip(self.feeds, written, strict=True):
             feed.publish(entries, batch.sequence)
-        upserts = sum(len(change.ids) for change in batch.changes)
+        upserts = sum(len(change.ids) for change in batch.changes) + (len(batch.items.items.ids) if batch.items else 0)
         self.counts.update(batches=1, upserts=upserts, deletes=batch.size - upserts)
         self._log_alarm.check(self._log_files.missing())
 

@@ -9,11 +9,13 @@ import numpy as np
 from ..errors import InvalidArgumentError, listed, quoted
 from ..protos import coldrow_v1_pb2 as pb
 from .inputs import FeatureGroup, Inputs, as_integers, as_weights
+from .ranking import Ranking, gather_ranking
 
 NUMPY_TYPES: dict[int, np.dtype] = {
     code: np.dtype(name.removeprefix("DATA_TYPE_").lower()) for name, code in pb.DataType.items() if code
 }
 DATA_TYPES: dict[np.dtype, Any] = {dtype: code for code, dtype in NUMPY_TYPES.items()}
+Scored = pb.PredictRequest | pb.RankRequest
 _MAX_RANK = 16
 _NUMBER_TYPES = {code: dtype for code, dtype in NUMPY_TYPES.items() if dtype.kind != "b"}
 _INDEX_TYPES = {code: dtype for code, dtype in NUMPY_TYPES.items() if dtype in (np.int32, np.int64)}
@@ -51,11 +53,12 @@ def write_tensor(tensor: pb.Tensor, array: np.ndarray, flat: bool = False) -> No
     tensor.data = np.ascontiguousarray(array).tobytes()
 
 
-def write_inputs(request: pb.PredictRequest | pb.LookupRequest, inputs: Inputs) -> None:
-    if isinstance(request, pb.PredictRequest):
+def write_inputs(request: Scored | pb.LookupRequest, inputs: Inputs) -> None:
+    if not isinstance(request, pb.LookupRequest):
         for name, array in inputs.dense.items():
             write_tensor(request.dense[name], array)
-    request.shared.extend(inputs.shared)
+    if not isinstance(request, pb.RankRequest):
+        request.shared.extend(inputs.shared)
     for group in inputs.groups:
         message = request.sparse.add(names=group.names)
         write_tensor(message.values, group.values, flat=True)
@@ -66,10 +69,10 @@ def write_inputs(request: pb.PredictRequest | pb.LookupRequest, inputs: Inputs) 
             write_tensor(message.id_counts, group.id_counts, flat=True)
 
 
-def read_inputs(request: pb.PredictRequest | pb.LookupRequest) -> Inputs:
+def read_inputs(request: Scored | pb.LookupRequest) -> Inputs:
     """A well-formed tensor of a usual type is read here at once. The general readers take the rest, or explain."""
     dense = {}
-    for name in request.dense if isinstance(request, pb.PredictRequest) else ():
+    for name in () if isinstance(request, pb.LookupRequest) else request.dense:
         tensor = request.dense[name]  # type: ignore[union-attr]
         dtype, shape, data = _NUMBER_TYPES.get(tensor.dtype), tensor.shape[:], tensor.data
         if (
@@ -93,7 +96,22 @@ def read_inputs(request: pb.PredictRequest | pb.LookupRequest) -> Inputs:
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"In the feature(s) {listed(names)}, {error}") from None
         groups.append(FeatureGroup(names, values, lengths, weights, id_counts))
-    return Inputs(dense, groups, frozenset(request.shared))
+    return Inputs(dense, groups, frozenset(() if isinstance(request, pb.RankRequest) else request.shared))
+
+
+def write_ranking(request: pb.RankRequest, ranking: Ranking) -> None:
+    write_inputs(request, ranking.user)
+    write_tensor(request.candidates, ranking.candidates, flat=True)
+    request.by, request.skip_unknown = ranking.by or "", ranking.skips_unknown
+    if ranking.top_k is not None:
+        request.top_k = ranking.top_k
+
+
+def read_ranking(request: pb.RankRequest) -> Ranking:
+    candidates = _read_integers(request.candidates, "The candidates")
+    top_k = request.top_k if request.HasField("top_k") else None
+    unknown = "skip" if request.skip_unknown else "error"
+    return gather_ranking(read_inputs(request), candidates, top_k, request.by, unknown)
 
 
 def _read_integers(tensor: pb.Tensor, what: str) -> np.ndarray:

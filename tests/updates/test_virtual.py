@@ -13,7 +13,7 @@ import coldrow
 from coldrow.bundle import virtual
 from coldrow.bundle.encoding import ROW_TYPES
 from coldrow.bundle.folder import ModelFolder
-from coldrow.export.write import virtual as writing
+from coldrow.export.write import hash_order
 from tests.support import reference
 from tests.support.servers import singles
 from tests.support.updates import DIM, Mirror, random_ids, random_rows
@@ -28,7 +28,7 @@ def stored_tails(path):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_any_virtual_table_answers_as_an_ordinary_table_of_the_same_rows(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "SORTED_BYTES", 4000)
+    monkeypatch.setattr(hash_order, "SORTED_BYTES", 4000)
     monkeypatch.setattr(virtual, "_HASHES_AT_ONCE", 50)
     random = np.random.default_rng(seed)
     count, shards = random.choice([1, 3, 700, 2000]), int(random.choice([1, 2, 7]))

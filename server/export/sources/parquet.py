@@ -2,16 +2,14 @@
 
 import bisect
 import itertools
-import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ...errors import ExportError, listed, quoted
+from ...system.parquet_files import Paths, column_named, files_in, opened, roots_of
 
 _BATCH_ROWS = 8192
 
@@ -22,13 +20,13 @@ class ParquetColumn:
     _held: np.ndarray  # This is the last batch that was read.
     _at: int  # This is the number of that batch's first row.
 
-    def __init__(self, path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], name: str) -> None:
-        roots = [Path(given).expanduser() for given in ([path] if isinstance(path, str | os.PathLike) else path)]
-        root, paths = listed(map(str, roots), 3), [file for given in roots for file in _files_in(given)]
+    def __init__(self, path: Paths, name: str) -> None:
+        roots = roots_of(path)
+        root, paths = listed(map(str, roots), 3), [file for given in roots for file in files_in(given)]
         self._what, self._groups = f"The column {quoted(name)} of {root}", []
         for file_path in paths:
-            with _opened(file_path) as file:
-                column = _column_named(name, file.schema_arrow.names, file_path)
+            with opened(file_path) as file:
+                column = column_named(name, file.schema_arrow.names, file_path)
                 sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
                 self._groups += [(file_path, column, group, size) for group, size in enumerate(sizes) if size]
         if not self._groups:
@@ -61,7 +59,7 @@ class ParquetColumn:
     def _read_from(self, first_group: int) -> Iterator[np.ndarray]:
         for path, column, group, _ in self._groups[first_group:]:
             try:
-                with _opened(path) as file:
+                with opened(path) as file:
                     for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
                         yield self._as_numpy(batch.column(0))
             except (OSError, pa.ArrowException) as error:
@@ -86,38 +84,3 @@ class ParquetColumn:
         numbers = values.to_numpy().reshape(shape)
         # Joined with another file's signed ids, unsigned ones would become floats.
         return numbers.view(np.int64) if numbers.dtype == np.uint64 else numbers
-
-
-def _files_in(root: Path) -> list[Path]:
-    """Lists the data files under `root`.
-
-    Spark starts the names of markers, checksums and failed tasks' parts with "." or "_", so those are skipped. A name
-    such as `_key=value` is a partition, and is kept.
-    """
-    if not root.is_dir():
-        return [root]
-    if (root / "_delta_log").is_dir():
-        raise ExportError(f"{root} is a Delta Lake table, which keeps old rows too. Give a list of its current files.")
-    return [
-        path
-        for path in sorted(root.rglob("*"))
-        if path.is_file() and not any(part[0] in "._" and "=" not in part for part in path.relative_to(root).parts)
-    ]
-
-
-def _opened(path: Path) -> Any:
-    try:
-        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-    except (OSError, pa.ArrowException) as error:
-        raise ExportError(f"{path} cannot be read as Parquet: {error}") from None
-
-
-def _column_named(name: str, names: list[str], path: Path) -> str:
-    found = [column for column in names if column == name] or [
-        column for column in names if column.strip().lower() == name.lower()
-    ]
-    if len(found) != 1:
-        raise ExportError(
-            f"{path} needs one column {quoted(name)}, and has {listed(names)}. Name the one that is meant."
-        )
-    return found[0]

@@ -35,7 +35,7 @@ _ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= doe
 
 class BundleCheck:
     def __init__(self, bundle: Bundle, example: Samples, untraced_sizes: Sequence[Sizes] = ()) -> None:
-        self._model = LoadedModel(_read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
+        self._model = LoadedModel(read_from_disk(bundle), Host(RowStore(cache_bytes=1 << 20)))
         self._call: Kind = "predict" if bundle.manifest.dense else "lookup"
         self._example = example = example.tiled(min(example.size, _MOST_EXAMPLE_SAMPLES))
         self._random = np.random.default_rng(0)
@@ -184,7 +184,7 @@ def _within(rules: list[MergeRule], lengths: dict[str, np.ndarray]) -> dict[str,
     return lengths | {rule.feature: lengths[rule.as_long_as] for rule in rules if rule.as_long_as}
 
 
-def _read_from_disk(bundle: Bundle) -> Bundle:
+def read_from_disk(bundle: Bundle) -> Bundle:
     """The bundle with every large shard on SSD, so that checking it loads none of those into memory."""
 
     def placed(table: TableSpec, shard: ShardSpec) -> ShardSpec:

@@ -1,8 +1,6 @@
 """Writes a virtual table. Its rows are sorted through files, so that it need not fit in memory."""
 
-import itertools
-import math
-import shutil
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -10,15 +8,14 @@ import numpy as np
 
 from ...bundle.encoding import row_bytes
 from ...bundle.folder import Bundle
-from ...bundle.manifest import BUCKETS, ShardSpec, TableSpec
-from ...bundle.virtual import TAIL, VirtualWriter, buckets_of, in_hash_order, tails_of
+from ...bundle.manifest import ShardSpec, TableSpec
+from ...bundle.virtual import TAIL, VirtualWriter, tails_of
 from ...errors import BundleError
 from ..sharding import TablePlan
 from ..sources.keyed import KeyedRows, repeated_id
 from ..sources.rows import row_ranges
+from .hash_order import HashOrder
 from .staging import Staging
-
-SORTED_BYTES = 64 << 20  # This many bytes are sorted at once, which takes three times as much memory.
 
 
 def write_virtual(
@@ -27,31 +24,21 @@ def write_virtual(
     source, shards, rows = plan.source, [], 0
     assert isinstance(source, KeyedRows)
     width = row_bytes(plan.dtype, source.dim) + TAIL.itemsize
-    piles = min(BUCKETS, 1 + math.ceil(source.rows * width / SORTED_BYTES))
-    # Each pile is a range of buckets within one shard.
-    edges = sorted({*(BUCKETS * n // piles for n in range(piles)), *(area.first_row for area, _ in plan.shards)})
-    scratch = staging.path / ".piles"
-    scratch.mkdir()
-    for records in _chunks(plan, source):
-        records = _sorted(plan, records)
-        bounds = [*buckets_of(tails_of(records)["id"]).searchsorted(edges), len(records)]
-        for edge, (first, end) in zip(edges, itertools.pairwise(bounds), strict=True):
-            if first < end:
-                with (scratch / str(edge)).open("ab") as pile:
-                    pile.write(records[first:end].data)
-        advance(len(records) * (width - TAIL.itemsize))
+    cuts, on_repeat = (area.first_row for area, _ in plan.shards), functools.partial(repeated_id, plan.name)
+    sorter = HashOrder(staging.path / ".piles", width, source.rows, cuts, on_repeat)
+    for first, count in row_ranges(0, source.rows, source.dim):
+        sorter.add(source.records(first, count, plan.dtype))
+        advance(count * (width - TAIL.itemsize))
 
     for number, (area, storage) in enumerate(plan.shards):
         listed_as = staging.path / f"{stem}.{number}.rows"
         path = staging.place(listed_as.name, next(disks) if storage == "ssd" else None)
         with VirtualWriter(path, plan.dtype, source.dim) as writer:
-            for pile_path in (scratch / str(edge) for edge in edges if 0 <= edge - area.first_row < area.rows):
-                if pile_path.exists():
-                    writer.write(_sorted(plan, np.fromfile(pile_path, np.uint8).reshape(-1, width)))
-                    pile_path.unlink()
+            for records in sorter.between(area.first_row, area.first_row + area.rows):
+                writer.write(records)
             shards.append(writer.finish(listed_as, area.first_row, rows, storage))
         rows += shards[-1].rows
-    shutil.rmtree(scratch)
+    sorter.close()
     table = TableSpec(
         name=plan.name, rows=rows, dim=source.dim, dtype=plan.dtype, shards=shards, eviction=source.eviction
     )
@@ -59,24 +46,6 @@ def write_virtual(
         draft = staging.draft(tables=[table], features=[], embeddings=[])
         shards = [_relinked(previous, draft, shard, source.has_times) for shard in shards]
     return table.model_copy(update={"shards": shards})
-
-
-def _chunks(plan: TablePlan, source: KeyedRows) -> Iterator[np.ndarray]:
-    parts, size_bytes = [], 0
-    for first, count in row_ranges(0, source.rows, source.dim):
-        parts.append(source.records(first, count, plan.dtype))
-        size_bytes += parts[-1].nbytes
-        if size_bytes >= SORTED_BYTES or first + count == source.rows:
-            joined, parts, size_bytes = np.concatenate(parts), [], 0
-            yield joined
-
-
-def _sorted(plan: TablePlan, records: np.ndarray) -> np.ndarray:
-    records = in_hash_order(records)
-    ids = tails_of(records)["id"]
-    if len(twice := ids[1:][ids[1:] == ids[:-1]]):
-        raise repeated_id(plan.name, twice[0])
-    return records
 
 
 def _relinked(previous: Bundle, draft: Bundle, shard: ShardSpec, with_times: bool) -> ShardSpec:

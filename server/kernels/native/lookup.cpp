@@ -56,7 +56,7 @@ struct Lookup::Chunk {
 };
 
 Lookup::Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
-               const std::vector<Output>& outputs, int64_t sequence)
+               const std::vector<Output>& outputs, int64_t sequence, StoredVectors* stored)
     : sequence_(sequence) {
   for (const Slot& slot : slots) {
     const Output& output = outputs.at(slot.output);
@@ -67,24 +67,48 @@ Lookup::Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& r
       if ((slot.weighted && stream.id_count && !stream.weights) || stream.bags > bags->samples ||
           row + rows > output.rows || slot.column + slot.shape().dim > output.columns)
         throw std::invalid_argument("the bags or the output do not fit the slot");
-      run_stream(slot, *bags, output.data + row * output.columns + slot.column, output.columns);
+      run_stream(slot, *bags, output.data + row * output.columns + slot.column, output.columns, stored);
       row += rows;
     }
   }
   fetch_.start();
 }
 
-void Lookup::run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride) {
+// Copies the stored vectors that still hold, and pools the stretches of bags between them.
+void Lookup::run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride, StoredVectors* stored) {
   const Bags::Stream& stream = bags.streams[slot.stream];
   const int64_t* offsets = bags.offsets.data() + stream.first_offset;
   const bool pooled = slot.pooling != Pooling::none;
-  const size_t total = pooled ? stream.bags : stream.id_count;
+  const size_t total = pooled ? stream.bags : stream.id_count, dim = slot.shape().dim;
+  size_t done = 0;
+  for (size_t index = 0; stored && slot.stored_embedding >= 0 && index < total; ++index) {
+    const size_t first = pooled ? offsets[index] : index, size = pooled ? offsets[index + 1] - first : 1;
+    const StoredVectors::Bag bag{stream.ids + first, slot.weighted && size ? stream.weights + first : nullptr, size};
+    const float* vector = stored->find(slot.stored_embedding, bag, slot.stored_column + dim);
+    if (!vector) continue;
+    if (slot.has_changed(bag.ids, size, std::min(sequence_, stored->stale_sequence))) {
+      stored->stale += 1;
+      continue;
+    }
+    stored->used += 1;
+    std::copy_n(vector + slot.stored_column, dim, out + index * out_stride);
+    if (done < index) run_bags(slot, bags, out, out_stride, done, index);
+    done = index + 1;
+  }
+  if (done < total) run_bags(slot, bags, out, out_stride, done, total);
+}
+
+void Lookup::run_bags(const Slot& slot, const Bags& bags, float* out, size_t out_stride, size_t first_bag,
+                      size_t end_bag) {
+  const Bags::Stream& stream = bags.streams[slot.stream];
+  const int64_t* offsets = bags.offsets.data() + stream.first_offset;
+  const bool pooled = slot.pooling != Pooling::none;
   Chunk chunk{slot, slot.cache(), nullptr, 0, task_for(slot)};
   chunk.task.out_stride = out_stride;
   chunk.task.lead_bytes = chunk.cache ? RowCache::kEntryHeaderBytes : 0;
 
-  for (size_t first = 0, end; first < total; first = end) {
-    end = std::min(total, first + kChunkIds);
+  for (size_t first = first_bag, end; first < end_bag; first = end) {
+    end = std::min(end_bag, first + kChunkIds);
     if (pooled) {  // Whole bags, and at least one.
       const int64_t limit = offsets[first] + kChunkIds;
       end = std::upper_bound(offsets + first + 2, offsets + end + 1, limit) - offsets - 1;

@@ -6,6 +6,7 @@
 
 #include "fetch.h"
 #include "slot.h"
+#include "stored.h"
 
 namespace coldrow {
 
@@ -36,7 +37,7 @@ class Lookup {
   // Rows are as they were after update batch `sequence`. Only `slots` and
   // the outputs have to outlive the call.
   Lookup(const std::vector<Slot>& slots, const std::vector<const Bags*>& requests,
-         const std::vector<Output>& outputs, int64_t sequence);
+         const std::vector<Output>& outputs, int64_t sequence, StoredVectors* stored = nullptr);
 
   // Waits for the reads and pools the remaining bags.
   void finish(std::chrono::milliseconds patience);
@@ -52,7 +53,8 @@ class Lookup {
   };
   static constexpr size_t kNotHeld = SIZE_MAX;
 
-  void run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride);
+  void run_stream(const Slot& slot, const Bags& bags, float* out, size_t out_stride, StoredVectors* stored);
+  void run_bags(const Slot& slot, const Bags& bags, float* out, size_t out_stride, size_t first_bag, size_t end_bag);
   void run_chunk(Chunk& chunk);
   bool attempt(const Chunk& chunk, bool locked);
   size_t drop_unknown(const Chunk& chunk);

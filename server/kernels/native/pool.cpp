@@ -226,6 +226,7 @@ std::atomic<PoolFunction> chosen{runnable().front().second};
 
 size_t encoded_bytes(RowType type, size_t dim) {
   switch (type) {
+    case RowType::raw:
     case RowType::fp32: return 4 * dim;
     case RowType::fp16: return 2 * dim;
     case RowType::int8: return kScaleBiasBytes + dim;
@@ -235,7 +236,15 @@ size_t encoded_bytes(RowType type, size_t dim) {
   return 0;
 }
 
-void pool(const PoolTask& task) { chosen.load(std::memory_order_relaxed)(task); }
+void pool(const PoolTask& task) {
+  if (task.type != RowType::raw) return chosen.load(std::memory_order_relaxed)(task);
+  for (size_t bag = 0; bag < task.bags; ++bag) {
+    const bool is_empty = task.offsets[bag] == task.offsets[bag + 1];
+    const uint8_t* row = is_empty ? nullptr : task.rows[task.offsets[bag] - task.offsets[0]];
+    float* out = task.out + bag * task.out_stride;
+    row ? std::memcpy(out, row, 4 * task.dim) : std::memset(out, 0, 4 * task.dim);
+  }
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -8,7 +8,8 @@
 
 namespace coldrow {
 
-enum class RowType { fp32, fp16, int8, int4, int2 };
+// `raw` is a catalog's records: 32-bit words that are copied and never summed.
+enum class RowType { fp32, fp16, int8, int4, int2, raw };
 
 // Integer rows start with an fp16 scale and an fp16 bias.
 constexpr size_t kScaleBiasBytes = 4;

@@ -92,6 +92,7 @@ size_t pool_columns(const PoolTask& task, size_t column) {
     case RowType::int8: return pool_tiles<Lanes, RowType::int8>(task, column);
     case RowType::int4: return pool_tiles<Lanes, RowType::int4>(task, column);
     case RowType::int2: return pool_tiles<Lanes, RowType::int2>(task, column);
+    case RowType::raw: break;
   }
   return column;
 }

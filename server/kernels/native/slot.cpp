@@ -85,6 +85,19 @@ Shard& Slot::shard_of(uint64_t key) const {
   return *first_shard(*this, [=](const Shard& shard) { return shard.cache && key - shard.first_key < shard.rows; });
 }
 
+bool Slot::has_changed(const int64_t* ids, size_t count, int64_t sequence) const {
+  constexpr size_t kIdsAtOnce = 32;
+  int64_t rows[kIdsAtOnce];
+  std::fill_n(rows, kIdsAtOnce, ChangeIndex::kUnchanged);
+  for (const Layer& layer : layers) {
+    for (size_t first = 0; first < count && layer.index->may_hold(layer.table); first += kIdsAtOnce) {
+      layer.index->find(layer.table, ids + first, std::min(kIdsAtOnce, count - first), sequence, rows);
+      if (std::count(rows, rows + kIdsAtOnce, ChangeIndex::kUnchanged) < ptrdiff_t{kIdsAtOnce}) return true;
+    }
+  }
+  return false;
+}
+
 void Slot::locate(const int64_t* ids, size_t count, int64_t sequence, const uint8_t** rows, uint64_t* keys) const {
   Shard& first = *ranges.front().shard;
   const bool is_virtual = first.index.has_value();

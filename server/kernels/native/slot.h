@@ -29,6 +29,9 @@ struct Slot {
   // In order, all of one type and width. An id that none of them holds adds nothing.
   std::vector<Range> ranges;
   std::vector<Layer> layers;  // Oldest first.
+  // If a catalog stores vectors for it: its embedding's number among those, and its first column in a vector.
+  int32_t stored_embedding = -1;
+  size_t stored_column = 0;
 
   const Shard& shape() const { return *ranges.front().shard; }
   RowCache* cache() const;
@@ -39,6 +42,8 @@ struct Slot {
   // For each id, either the address of its row or its key in the cache, or neither if it has no row.
   // Rows are as they were after batch `sequence`.
   void locate(const int64_t* ids, size_t count, int64_t sequence, const uint8_t** rows, uint64_t* keys) const;
+  // Whether a layer had another row for any of the ids after batch `sequence`.
+  bool has_changed(const int64_t* ids, size_t count, int64_t sequence) const;
 };
 
 }  // namespace coldrow

@@ -10,7 +10,7 @@ from ...models.loaded_model import LoadedModel
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
 from ...runtime.request import Kind
-from ...wire.messages import DATA_TYPES, read_inputs, write_tensor
+from ...wire.messages import DATA_TYPES, read_inputs, read_ranking, write_tensor
 from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -23,11 +23,11 @@ def _compute(kind: Kind, response_type: Any, request: Any, call: Call) -> None:
         response = response_type(version=model.version, update_sequence=answer.update_sequence)
         for name, array in answer.items():
             write_tensor(response.outputs[name], array)
-        if kind == "predict" and len(answer) > 1:
+        if kind != "lookup" and len(answer) > 1:
             response.output_order.extend(answer)
         return response
 
-    call.answer(kind, read_inputs(request), encode)
+    call.answer(kind, read_ranking(request) if kind == "rank" else read_inputs(request), encode)
 
 
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:
@@ -39,7 +39,8 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
     metadata = pb.ModelMetadata(
         name=model.name, version=model.version, batchable=True, update_sequence=model.engine.sequence()
     )
-    for feature in manifest.features:
+    records = manifest.catalog.tables if manifest.catalog else []
+    for feature in (feature for feature in manifest.features if feature.name not in records):
         metadata.features.add(
             name=feature.name,
             required=feature.required,
@@ -49,9 +50,9 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
             example_length=feature.example_length,
             computed=feature.computed,
         )
-    for embedding in manifest.embeddings:
+    for embedding in (embedding for embedding in manifest.embeddings if embedding.table not in records):
         metadata.embeddings.add(**embedding.model_dump(include={"name", "feature", "table", "pooling"}))
-    for table in manifest.tables:
+    for table in manifest.embedding_tables:
         metadata.tables.add(
             **table.model_dump(include={"name", "rows", "dim", "dtype"}),
             storage=[model.engine.placement.storage_of(shard) for shard in table.shards],
@@ -65,6 +66,12 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
             info.declared_shape.extend(spec.shape)
         metadata.recipe = dense.recipe.model_dump_json() if dense.recipe else ""
         metadata.outputs.extend(map(_tensor_info, dense.outputs))
+    if catalog := manifest.catalog:
+        metadata.catalog.items = sum(table.rows for table in manifest.tables if table.holds_records)
+        metadata.catalog.size_bytes = sum(table.size_bytes for table in manifest.tables if table.holds_records)
+        metadata.catalog.features.extend(feature.name for feature in catalog.features)
+        for spec in catalog.inputs:
+            metadata.catalog.dense_inputs.add(name=spec.name, columns=spec.columns)
     return metadata
 
 
@@ -75,6 +82,7 @@ def _tensor_info(spec: TensorSpec) -> pb.ModelMetadata.TensorInfo:
 
 METHODS = {
     "Predict": Method("compute", functools.partial(_compute, "predict", pb.PredictResponse)),
+    "Rank": Method("compute", functools.partial(_compute, "rank", pb.PredictResponse)),
     "Lookup": Method("compute", functools.partial(_compute, "lookup", pb.LookupResponse)),
     "GetModel": Method("read", _get_model),
 }

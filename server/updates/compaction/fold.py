@@ -1,5 +1,6 @@
 """Writes a base and its changes as a new bundle. Shards that have not changed are linked."""
 
+import contextlib
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,6 +15,7 @@ from ...bundle.row_layout import order_of, write_packed
 from ...bundle.table_file import TableFile, TableWriter
 from ...bundle.virtual import VirtualWriter
 from ..changes import NetChange
+from .catalog import CatalogRefresh
 from .eviction import EvictionPass
 from .merged import MergedTable
 
@@ -41,31 +43,53 @@ class Folding:
     def run(self, base: Bundle, changes: Mapping[str, NetChange], sequence: int, evict: Collection[str] = ()) -> Folded:
         tables = []
         evicted: dict[str, int] = {}
-        for table in base.manifest.tables:
+        for table in base.manifest.embedding_tables:
             merged = MergedTable(base, table, changes.get(table.name))
             eviction = EvictionPass(table, time.time()) if table.name in evict and table.eviction else None
             tables.append(self._table(merged, eviction))
             evicted |= {table.name: eviction.evicted} if eviction else {}
+        manifest = base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence})
+        if manifest.catalog:
+            manifest = self._with_catalog(base, manifest, changes, [name for name, rows in evicted.items() if rows])
         for spool in {change.spool for change in changes.values()}:
             spool.check()
         for spec in base.manifest.non_table_files():
             base.link_or_copy(spec.file, self._target / spec.file)
-        return Folded(base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence}), evicted)
+        return Folded(manifest, evicted)
 
-    def _table(self, merged: MergedTable, eviction: EvictionPass | None) -> TableSpec:
+    def _with_catalog(
+        self, base: Bundle, manifest: Manifest, changes: Mapping[str, NetChange], evicted: Collection[str]
+    ) -> Manifest:
+        """A shard server lacks rows to pool. Its records keep their vectors, which name the shards that they are of."""
+        folded = Bundle(base.name, self._target, base.version, manifest)
+        with contextlib.ExitStack() as owner:
+            refresh = None if manifest.part else CatalogRefresh(base, folded, changes, evicted, owner)
+            tables = [
+                self._table(MergedTable(base, table, changes.get(table.name)), None, refresh)
+                for table in base.manifest.tables
+                if table.holds_records
+            ]
+        catalog = refresh.catalog if refresh else manifest.catalog
+        return manifest.model_copy(update={"tables": manifest.tables + tables, "catalog": catalog})
+
+    def _table(
+        self, merged: MergedTable, eviction: EvictionPass | None, refresh: CatalogRefresh | None = None
+    ) -> TableSpec:
         table, shards, rows = merged.table, [], 0
         if eviction and eviction.needs_survey:
             held = [shard for shard in table.shards if shard.is_held]
             eviction.survey(records for shard in held for records in self._paced(merged, shard))
         for shard in table.shards:
             changes, path = merged.changes_in(shard), self._target / shard.file
-            if not shard.is_held or (changes.start >= changes.stop and not eviction):
+            is_due = changes.start < changes.stop or eviction or (refresh and refresh.has_new_rows and shard.rows)
+            if not (shard.is_held and is_due):
                 for file in shard.files() if shard.is_held else ():
                     share_file(merged.base, file, self._target, self._bases)
                 shards.append(shard.model_copy(update={"first_row": rows}) if table.virtual else shard)
             elif table.virtual:
                 with VirtualWriter(path, table.dtype, table.dim, direct=True) as virtual:
                     for records in self._paced(merged, shard):
+                        records = refresh.refresh(records) if refresh else records
                         virtual.write(eviction.survivors(records) if eviction else records)
                     shards.append(virtual.finish(path, shard.first_bucket, rows, shard.storage))
             else:

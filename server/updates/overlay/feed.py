@@ -112,14 +112,15 @@ class OverlayFeed:
         return max(self.changes.used / self.changes.capacity, self._row_bytes / self._most_row_bytes, numbered)
 
     def share_of(self, batch: Batch) -> float:
-        row_bytes = sum(change.rows.nbytes for change in batch.changes)
-        return max(batch.size / self.changes.capacity, row_bytes / self._most_row_bytes)
+        changes = batch.changes_in(self.base.manifest)
+        size, row_bytes = sum(change.size for change in changes), sum(change.rows.nbytes for change in changes)
+        return max(size / self.changes.capacity, row_bytes / self._most_row_bytes)
 
     def write_rows(self, batches: Sequence[Batch]) -> list[_Entries]:
         """No reader can find them yet. If a batch fails, they stay unused."""
         by_table: defaultdict[str, list[tuple[int, TableChange]]] = defaultdict(list)
         for batch in batches:
-            for given in batch.changes:
+            for given in batch.changes_in(self.base.manifest):
                 if change := self._fitted(given):
                     by_table[given.table].append((batch.sequence, change))
         entries = []

@@ -47,11 +47,13 @@ class SnapshotFolder:
         self.path, self.model, self.version = path, record.model, record.version
         self.update_sequence, self.created = record.update_sequence, record.created
         self._base = Bundle(record.model, path / "base", record.version, Manifest.read(path / "base" / MANIFEST_NAME))
-        self._holds = {table.name: path / "holds" / str(n) for n, table in enumerate(self._base.manifest.tables)}
+        self._holds = {
+            table.name: path / "holds" / str(n) for n, table in enumerate(self._base.manifest.embedding_tables)
+        }
 
     def metadata(self) -> dict[str, Any]:
         """Plain data that says where the tables are, to hand to whoever will read them."""
-        held = [table for table in self._base.manifest.tables if self._has(table.name)]
+        held = [table for table in self._base.manifest.embedding_tables if self._has(table.name)]
         tables = {t.name: {"dim": t.dim, "row_type": t.dtype, "virtual": t.virtual, "base_rows": t.rows} for t in held}
         head = {name: getattr(self, name) for name in ("model", "version", "update_sequence", "created")}
         return {"name": self.path.name, "path": str(self.path), **head, "tables": tables}

@@ -14,7 +14,11 @@ class Snapshot(SnapshotFolder):
     def tables(self) -> Mapping[str, SnapshotTable]:
         """New handles of the tables that have not been cleared."""
         self._require_all_shards()
-        return {t.name: SnapshotTable(self, self._base, t) for t in self._base.manifest.tables if self._has(t.name)}
+        return {
+            t.name: SnapshotTable(self, self._base, t)
+            for t in self._base.manifest.embedding_tables
+            if self._has(t.name)
+        }
 
 
 def open_snapshot(path: str | Path) -> Snapshot:

@@ -43,7 +43,7 @@ def take(model: LiveModel, origin: Bundle, folder: Path, name: str) -> Snapshot:
             for file in base.manifest.files():
                 share_file(base, file, draft / "base", model.folder / "bases")
         write_file(draft / "base" / MANIFEST_NAME, base.manifest.to_bytes())
-        for number in range(len(base.manifest.tables)):
+        for number in range(len(base.manifest.embedding_tables)):
             (draft / "holds" / str(number)).touch()
         created = now.isoformat(timespec="seconds")
         record = SnapshotRecord(model=origin.name, version=origin.version, update_sequence=sequence, created=created)

@@ -21,6 +21,7 @@ class Upkeep:
     def __init__(self, model: LiveModel, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self._started, self._paused_until = time.time(), 0.0
+        self._folded_at: dict[str, float] = {}  # By version.
 
     def run_once(self) -> None:
         if time.monotonic() < self._paused_until or self._model.has_lost_its_log:
@@ -32,7 +33,8 @@ class Upkeep:
             moving = {feed.digest for feed in feeds if feed.changes.superseded}
             for feed in (feed for feed in feeds if feed.digest not in moving):
                 evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
-                if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed):
+                if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed) or self._lags(feed):
+                    self._folded_at[feed.digest] = time.monotonic()
                     self._model.compact(feed.copies.best(), evict)
             self._model.upkeep_error = ""
         except Exception as error:
@@ -40,6 +42,15 @@ class Upkeep:
             self._model.upkeep_error = str(meaning or f"{type(error).__name__}. The server's log has the details.")
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS
             log.error("compaction failed", extra={"error": str(meaning or error)}, exc_info=meaning is None)
+
+    def _lags(self, feed: OverlayFeed) -> bool:
+        """Whether the catalog's vectors must be pooled again now, to be ready before their lag runs out."""
+        manifest, seconds = feed.base.manifest, self._settings.catalog_lag_seconds
+        if not (seconds and manifest.catalog) or manifest.part or self._model.settled <= manifest.update_sequence:
+            return False
+        if not any(feed.upserts[table] for table in manifest.catalog.pooled_from):
+            return False
+        return time.monotonic() - self._folded_at.setdefault(feed.digest, time.monotonic()) >= seconds / 2
 
     def _holds_the_log_back(self, feed: OverlayFeed) -> bool:
         updates, start = self._model.log, feed.base.manifest.update_sequence

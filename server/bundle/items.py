@@ -1,0 +1,100 @@
+"""Checks items against a catalog's description, and gives their columns the model's names and types."""
+
+import math
+
+import numpy as np
+
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..wire.catalog import Column, Items, check_lengths, column_for
+from ..wire.inputs import LONE_DENSE_NAME, as_integers, as_weights
+from .manifest import CatalogSpec, ItemFeature, ItemInput
+
+WEIGHTS_SUFFIX = "_weights"  # In a file, a feature's weights are a column of their own.
+
+
+def conformed(items: Items, catalog: CatalogSpec) -> Items:
+    """The result has a column for each of the catalog's features and inputs. Conforming it again changes nothing."""
+    given, columns = dict(items.columns), {}
+    for name, column in given.items():
+        if len(column.lengths) != len(items.ids):
+            raise InvalidArgumentError(
+                f"There are {len(items.ids)} items, but {len(column.lengths)} of {quoted(name)}."
+            )
+        check_lengths(name, column)
+    names = [spec.name for spec in (*catalog.features, *catalog.inputs)]
+    if len(catalog.inputs) == 1 and LONE_DENSE_NAME in given and not {LONE_DENSE_NAME, *given} & {*names[-1:]}:
+        given[names[-1]] = given.pop(LONE_DENSE_NAME)
+    for bags in catalog.flat_bags:
+        found = column_for(bags.values, given, items.is_table) if bags.weights not in given else None
+        if bags.weights and found and (weights := _weights_of(found, given, items.is_table)) is not None:
+            given[bags.weights] = Column(weights, given[found].lengths)
+    if not items.is_table and (unknown := [name for name in given if name not in names]):
+        raise InvalidArgumentError(
+            f"The catalog's items have no {quoted(unknown[0])}.{suggestion(unknown[0], names)} "
+            f"They have {listed(names)}."
+        )
+    sources = {name: column_for(name, given, items.is_table) or "" for name in names}
+    if missing := [name for name, source in sources.items() if not source]:
+        raise InvalidArgumentError(f"The items lack {listed(missing)}. An item is always given whole.")
+    for feature in catalog.features:
+        source = sources[feature.name]
+        weights = _weights_of(source, given, items.is_table) if feature.weighted else None
+        columns[feature.name] = _feature(items.ids, given[source]._replace(weights=weights), feature)
+    for spec in catalog.inputs:
+        columns[spec.name] = _input(items.ids, given[sources[spec.name]], spec)
+    for bags in catalog.flat_bags:
+        if bags.weights in columns and (columns[bags.weights].lengths != columns[bags.values].lengths).any():
+            raise InvalidArgumentError(f"{quoted(bags.weights)} needs a weight for each id of {quoted(bags.values)}.")
+    return Items(items.ids, columns)
+
+
+def _weights_of(name: str, given: dict[str, Column], is_table: bool) -> np.ndarray | None:
+    if not (is_table and (source := column_for(name + WEIGHTS_SUFFIX, given, True))):
+        return given[name].weights
+    if (given[source].lengths != given[name].lengths).any():
+        raise InvalidArgumentError(f"{quoted(source)} needs a weight for each id of {quoted(name)}.")
+    return given[source].values
+
+
+def _feature(items: np.ndarray, column: Column, feature: ItemFeature) -> Column:
+    what, lengths = f"feature {quoted(feature.name)}", column.lengths.astype(np.int64, copy=False)
+    ids = as_integers(column.values, f"The ids of {what}").astype(np.int64, copy=False)
+    if feature.id_limit is not None and (bad := (ids < -1) | (ids >= feature.id_limit)).any():
+        raise InvalidArgumentError(
+            f"Item {_item_at(items, lengths, bad)} has the id {ids[bad][0]} in {what}, "
+            f"which takes 0 to {feature.id_limit - 1}, and -1 for no row."
+        )
+    if feature.max_length is not None and lengths.max(initial=0) > feature.max_length:
+        raise InvalidArgumentError(
+            f"Item {items[lengths.argmax()]} has {lengths.max()} ids in {what}, but the model has weights for "
+            f"{feature.max_length} positions. Cut the bag to that length."
+        )
+    if not feature.weighted:
+        return Column(ids, lengths)
+    if column.weights is None:
+        raise InvalidArgumentError(
+            f"The items need a weight for each id of {what}: give (values, lengths, weights), "
+            f"or in a file the column {quoted(feature.name + WEIGHTS_SUFFIX)}."
+        )
+    return Column(ids, lengths, as_weights(column.weights, f"The weights of {what}"))
+
+
+def _input(items: np.ndarray, column: Column, spec: ItemInput) -> Column:
+    lengths = column.lengths.astype(np.int64, copy=False)
+    if spec.shape is not None and (bad := lengths != math.prod(spec.shape)).any():
+        raise InvalidArgumentError(
+            f"Item {items[bad][0]} has {lengths[bad][0]} value(s) of {quoted(spec.name)}, and every item needs "
+            f"{math.prod(spec.shape)}. Pad lists to one length, and fill nulls."
+        )
+    with np.errstate(all="ignore"):
+        values = column.values.astype(spec.dtype, copy=False)
+    if values.dtype.kind != "f" and (bad := values != column.values).any():
+        raise InvalidArgumentError(
+            f"Item {_item_at(items, lengths, bad)} has the value {column.values[bad][0]} in {quoted(spec.name)}, "
+            f"which is {spec.dtype} and cannot hold it."
+        )
+    return Column(values, lengths)
+
+
+def _item_at(items: np.ndarray, lengths: np.ndarray, marked: np.ndarray) -> int:
+    return int(items[lengths.cumsum().searchsorted(marked.argmax(), side="right")])

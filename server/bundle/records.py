@@ -1,0 +1,144 @@
+"""A catalog's records: from items to raw rows, and back. docs/format.md has the bytes."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..errors import BundleError, InvalidArgumentError
+from ..sizes import format_size
+from ..wire.catalog import Column, Items
+from .documents import RESTORE
+from .encoding import MAX_DIM
+from .manifest import CatalogSpec, Manifest, Pooling, TableSpec
+
+# A record's state. An id without a record reads as zeros.
+ABSENT, UNPOOLED, POOLED = 0, 1, 2
+_NO_VALUES = np.empty(0, np.uint32)
+
+
+class Stored(NamedTuple):
+    """An embedding whose vectors the records hold, and the sections that have its bags and its vectors."""
+
+    pooling: Pooling
+    table: TableSpec
+    ids: int
+    weights: int | None
+    vectors: int
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.pooling != "none"
+
+
+class Sections:
+    """Some records, taken apart. A section has each record's values of one kind, end to end."""
+
+    def __init__(self, types: list[np.dtype], states: np.ndarray, words: np.ndarray, flat: np.ndarray) -> None:
+        """`words` is `[sections, records]`."""
+        self._types, self.states, self.words, self.flat = types, states, words, flat
+        self._starts = [0, *itertools.accumulate(words.sum(axis=1).tolist())]
+
+    def values(self, first: int, end: int | None = None) -> np.ndarray:
+        """The values of one section, or of several of one type. Only 4-byte values are a view."""
+        words = self.flat[self._starts[first] : self._starts[first + 1 if end is None else end]]
+        return (words if self._types[first].itemsize == 4 else words.copy()).view(self._types[first])
+
+    def lengths(self, first: int, end: int | None = None) -> np.ndarray:
+        words = self.words[first : first + 1 if end is None else end].reshape(-1)
+        return words if self._types[first].itemsize == 4 else words >> 1
+
+    def joined(self, chosen: np.ndarray, width: int) -> np.ndarray:
+        return _native.join_records(self.states, self.words, self.flat, chosen, width).view(np.uint8)
+
+
+class RecordFormat:
+    """Features that have the same type of id and agree in having weights are neighbours, so they unpack together."""
+
+    def __init__(self, manifest: Manifest, catalog: CatalogSpec) -> None:
+        self.catalog = catalog
+        self._types: list[np.dtype] = []
+        self.section: dict[Hashable, int] = {}
+
+        def kind(name: str) -> tuple[bool, bool]:
+            feature = next(feature for feature in catalog.features if feature.name == name)
+            return feature.id_limit is None or feature.id_limit >= 2**31, feature.weighted
+
+        # Each group is its features, the section of the first one's ids, and that of its weights.
+        self.groups: list[tuple[tuple[str, ...], int, int | None]] = []
+        for (is_wide, weighted), members in itertools.groupby(
+            sorted((f.name for f in catalog.features), key=kind), kind
+        ):
+            names = tuple(members)
+            ids = [self._add(("values", name), np.int64 if is_wide else np.int32) for name in names]
+            weights = [self._add(("weights", name), np.float32) for name in names] if weighted else [None]
+            self.groups.append((names, ids[0], weights[0]))
+        for spec in catalog.inputs:
+            dtype = np.dtype(spec.dtype)
+            self._add(("values", spec.name), dtype if dtype.itemsize >= 4 else "f4" if dtype.kind == "f" else "i4")
+
+        self._first_stored_section = len(self._types)
+        tables, self.stored = {table.name: table for table in manifest.tables}, []
+        for spec in catalog.stored:
+            name, weighted = spec.feature or (spec.embedding,), spec.weighted
+            if spec.feature is None:
+                self._add(("values", name), np.int64)
+            if spec.feature is None and weighted:
+                self._add(("weights", name), np.float32)
+            bags = self.section["values", name], self.section["weights", name] if weighted else None
+            vectors = self._add(("vectors", spec.embedding), np.float32)
+            self.stored.append(Stored(spec.pooling, tables[spec.table], *bags, vectors))
+        self._header_words = (len(self._types) + 2) // 2
+
+    def pack(self, items: Items, reaching: Mapping[str, Column] = {}) -> Sections:
+        """Takes conformed items, and by embedding the bags that reach its table, if they are not a feature's.
+
+        The records have room for their vectors, unless that would make them too large, and are not pooled yet.
+        """
+        count = len(items.ids)
+        words, parts = np.zeros((len(self._types), count), np.int64), [_NO_VALUES] * len(self._types)
+        for name, column in (*items.columns.items(), *(((name,), bags) for name, bags in reaching.items())):
+            for kind, values in (("values", column.values), ("weights", column.weights)):
+                if values is not None and (section := self.section.get((kind, name))) is not None:
+                    parts[section] = np.ascontiguousarray(values, self._types[section]).view(np.uint32)
+                    words[section] = column.lengths * (self._types[section].itemsize // 4)
+        for stored in self.stored:
+            ids = words[stored.ids] // (self._types[stored.ids].itemsize // 4)
+            words[stored.vectors] = stored.table.dim * (ids > 0 if stored.is_pooled else ids)
+
+        if (is_large := self.sizes(words) > MAX_DIM).any():
+            for section in range(self._first_stored_section, len(parts)):
+                if len(parts[section]):
+                    parts[section] = parts[section][(~is_large).repeat(words[section])]
+                words[section, is_large] = 0
+            if (sizes := self.sizes(words)).max() > MAX_DIM:
+                raise InvalidArgumentError(
+                    f"Item {items.ids[sizes.argmax()]} takes {format_size(4 * int(sizes.max()))}, and the limit is "
+                    f"{format_size(4 * MAX_DIM)}. Cut its longest bags."
+                )
+        for stored in self.stored:
+            parts[stored.vectors] = np.zeros(words[stored.vectors].sum(), np.uint32)
+        return Sections(self._types, np.full(count, UNPOOLED), words, np.concatenate(parts))
+
+    def sizes(self, words: np.ndarray) -> np.ndarray:
+        """Each record's size in words."""
+        return self._header_words + words.sum(axis=0)
+
+    def by_width(self, sections: Sections, widths: Sequence[int]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each of the catalog's tables, which records belong in it, and their rows."""
+        numbers = np.searchsorted(widths, self.sizes(sections.words))
+        return [(numbers == number, sections.joined(numbers == number, width)) for number, width in enumerate(widths)]
+
+    def unpack(self, matrices: list[np.ndarray], rows: np.ndarray) -> Sections:
+        """`rows` picks among the rows of the uint32 `matrices`, which are numbered through."""
+        try:
+            return Sections(self._types, *_native.split_records(matrices, rows, len(self._types)))
+        except ValueError as error:
+            raise BundleError(f"The catalog is not valid: {error}. {RESTORE}") from None
+
+    def _add(self, key: Hashable, dtype: object) -> int:
+        self.section[key] = len(self._types)
+        self._types.append(np.dtype(dtype))  # type: ignore[call-overload]
+        return self.section[key]

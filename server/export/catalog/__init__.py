@@ -1,0 +1,1 @@
+"""Adds a catalog of items to a bundle that is being exported."""

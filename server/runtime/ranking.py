@@ -1,0 +1,201 @@
+"""`rank`: reads the candidates' records, scores them as a prediction, and puts the best first."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..bundle.manifest import DenseSpec, Manifest
+from ..bundle.records import RecordFormat
+from ..devices.batch import Batch
+from ..devices.engine import SparseEngine
+from ..devices.records import RecordReader
+from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..wire.ranking import CANDIDATES, UNKNOWN, Ranking
+from .candidates import Joiner
+from .check import RequestChecker
+from .lag import Lag
+from .request import Request
+from .request_memory import RequestMemory
+from .scoring import Answer, empty_answer
+
+# Looks up and scores predictions as one batch.
+Predict = Callable[[list[Request], _native.StoredVectors], tuple[list[Answer], Batch]]
+_MOST_AT_ONCE = 512  # Candidates. The dense part is no faster on more.
+_RECORD_COPIES = 4  # As read, taken apart, with wider ids, and the cache's misses.
+_REPLY_COPIES = 6  # The slices' scores, joined, in order, and the message's.
+
+
+class _Slice(NamedTuple):
+    request: Request
+    ranking: Ranking
+    candidates: np.ndarray
+
+
+class Ranker:
+    def __init__(
+        self,
+        manifest: Manifest,
+        dense: DenseSpec,
+        checker: RequestChecker,
+        engine: SparseEngine,
+        memory: RequestMemory | None,
+        lag: Lag,
+    ) -> None:
+        assert manifest.catalog
+        self._dense, self._checker, self._engine, self._memory, self.lag = dense, checker, engine, memory, lag
+        self._format = RecordFormat(manifest, manifest.catalog)
+        self._reader, self._joiner = RecordReader(manifest, engine), Joiner(self._format, dense)
+        self._first_sequence = manifest.update_sequence
+        self._no_bags = _native.Bags(engine.streams.count, 0)
+        self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and math.prod(s.shape[1:]) == 1}
+        self._score_bytes = sum(8 * abs(math.prod(spec.shape[1:])) for spec in dense.outputs)
+        self._candidate_bytes = (
+            _RECORD_COPIES * self._reader.usual_bytes
+            + 2 * engine.output_bytes(self._no_bags, 1, frozenset())
+            + manifest.catalog.usual_ids * checker.bytes_an_id
+        )
+        fitting = memory.batch_bytes // self._candidate_bytes if memory else _MOST_AT_ONCE
+        self._at_once = max(1, min(_MOST_AT_ONCE, fitting)) if dense.batchable else 2**62
+
+    def check(self, ranking: Ranking, sequence: int) -> Request:
+        """The rest of the user's inputs is checked with the candidates' features, once those have been read."""
+        user, count = self._joiner.user_side(ranking.user), len(ranking.candidates)
+        ranking = ranking._replace(user=user, by=self._output_to_rank_by(ranking))
+        self._checker.check_limit("max_samples", count, "candidates")
+        ids = sum([len(group.values) for group in user.groups])
+        self._checker.check_limit("max_ids", ids, "ids")
+        queued_bytes = 12 * (ids + count) + sum([array.nbytes for array in user.dense.values()])
+        running_bytes = min(count, self._at_once) * self._candidate_bytes + _REPLY_COPIES * count * self._score_bytes
+        key = (self, sequence) if 0 < count <= self._at_once and self._dense.batchable else None
+        request = Request("rank", self._no_bags, count, user.shared, [], (), 0, 0, key, queued_bytes, running_bytes)
+        request.sequence, request.ranking = sequence, ranking
+        return request
+
+    def run(self, requests: list[Request], predict: Predict) -> tuple[list[Answer], Batch]:
+        """The batch that it returns sums up the reads of records and the predictions."""
+        total = Batch(
+            [request.bags for request in requests], [r.samples for r in requests], [], [], requests[0].sequence
+        )
+        total.deadlines, total.slow_path = [request.deadline for request in requests], self._engine.slow_path
+        whole = [_Slice(r, r.ranking, r.ranking.candidates) for r in requests if r.ranking]
+        parts: dict[Request, list[tuple[np.ndarray, Answer | None]]] = {request: [] for request in requests}
+        stale_sequence = None
+        for slices in [whole] if len(whole) > 1 else self._slices(whole[0]):
+            stale_sequence = self._score(slices, total, predict, parts, stale_sequence)
+        answers = [self._ranked(ranking, parts[request]) for request, ranking, _ in whole]
+        total.sequence = max(self._first_sequence, min(total.sequence, stale_sequence or 0))
+        return answers, total
+
+    def _slices(self, whole: _Slice) -> Iterator[list[_Slice]]:
+        for first in range(0, max(1, len(whole.candidates)), self._at_once):
+            yield [whole._replace(candidates=whole.candidates[first : first + self._at_once])]
+
+    def _score(
+        self,
+        slices: list[_Slice],
+        total: Batch,
+        predict: Predict,
+        parts: dict[Request, list[tuple[np.ndarray, Answer | None]]],
+        stale_sequence: int | None,
+    ) -> int:
+        """Adds to `parts`, for each slice, which of its candidates are known and their scores."""
+        with self._borrowing(sum([part.request.running_bytes for part in slices])) as need:
+            started = time.perf_counter()
+            matrices, rows = self._reader.read(np.concatenate([part.candidates for part in slices]), total, need)
+            record_bytes = _RECORD_COPIES * sum([matrix.nbytes for matrix in matrices])
+            if stale_sequence is None:
+                stale_sequence = self.lag.due(total.sequence)
+            vectors, first = _native.StoredVectors(stale_sequence), 0
+            batches: dict[Hashable, list[tuple[Request, np.ndarray, Request]]] = {}
+            for request, ranking, candidates in slices:
+                of_slice, first = rows[first : first + len(candidates)], first + len(candidates)
+                is_known = of_slice >= 0
+                if not (ranking.skips_unknown or is_known.all()):
+                    raise _unknown(candidates[~is_known])
+                if not is_known.any():
+                    parts[request].append((is_known, None))
+                    continue
+                items = self._format.unpack(matrices, of_slice[is_known])
+                self._joiner.add_vectors(vectors, items)
+                prediction = self._checker.check("predict", self._joiner.inputs(ranking.user, items), total.sequence)
+                prediction.deadline = request.deadline
+                batches.setdefault(prediction.batch_key or prediction, []).append((request, is_known, prediction))
+            total.sparse_seconds += time.perf_counter() - started
+
+            for members in batches.values():
+                predictions = [prediction for _, _, prediction in members]
+                need(record_bytes + sum([prediction.running_bytes for prediction in predictions]))
+                answers, batch = predict(predictions, vectors)
+                total.add_costs(batch)
+                for (request, is_known, prediction), answer in zip(members, answers, strict=True):
+                    total.ids += prediction.ids
+                    total.ids_out_of_range += prediction.ids_out_of_range
+                    parts[request].append((is_known, answer))
+        total.stored_vectors += vectors.used
+        total.stale_vectors += vectors.stale
+        return stale_sequence
+
+    @contextlib.contextmanager
+    def _borrowing(self, reserved_bytes: int) -> Iterator[Callable[[int], None]]:
+        """A request reserves what usual items take. Larger ones borrow the rest from the request memory."""
+        memory, borrowed = self._memory, 0
+
+        def need(size_bytes: int) -> None:
+            nonlocal borrowed
+            if memory and (wanted := size_bytes - max(reserved_bytes, memory.batch_bytes)) > borrowed:
+                memory.resize(borrowed, wanted)
+                borrowed = wanted
+
+        try:
+            yield need
+        finally:
+            if memory and borrowed:
+                memory.resize(borrowed, 0)
+
+    def _ranked(self, ranking: Ranking, parts: list[tuple[np.ndarray, Answer | None]]) -> Answer:
+        is_known = np.concatenate([known for known, _ in parts])
+        candidates, scored = ranking.candidates[is_known], [answer for _, answer in parts if answer is not None]
+        answer = scored[0] if scored else empty_answer([s for s in self._dense.outputs if s.shape[:1] == [-1]])
+        if len(scored) > 1:
+            answer = {name: np.concatenate([part[name] for part in scored]) for name in answer}
+        if ranking.top_k is not None and ranking.by is not None:
+            scores = answer[ranking.by].reshape(-1)
+            if len(scores) != len(candidates):
+                raise InvalidArgumentError(
+                    f"The output {quoted(ranking.by)} has {len(scores)} values for {len(candidates)} candidates."
+                )
+            # A stable sort keeps ties in the order given, and puts NaN last.
+            order = np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")[: ranking.top_k]
+            by_candidate = {spec.name for spec in self._dense.outputs if spec.shape[:1] == [-1]}
+            answer = {
+                name: array[order] if name in by_candidate and array.shape[:1] == scores.shape else array
+                for name, array in answer.items()
+            }
+            candidates = candidates[order]
+        unknown = {UNKNOWN: ranking.candidates[~is_known]} if ranking.skips_unknown else {}
+        return {CANDIDATES: candidates, **answer, **unknown}
+
+    def _output_to_rank_by(self, ranking: Ranking) -> str | None:
+        by, scores = ranking.by, self._scores
+        if by in scores or (by is None and (ranking.top_k is None or len(scores) == 1)):
+            return by or next(iter(scores), None)
+        if not scores:
+            raise InvalidArgumentError("No output of the model has one number for each candidate. Leave `top_k` out.")
+        if by is None:
+            raise InvalidArgumentError(f"Name the output to rank by in `by`: one of {listed(scores)}.")
+        raise InvalidArgumentError(
+            f"The model has no output {quoted(by)} with one number for each candidate.{suggestion(by, scores)} "
+            f"It can rank by {listed(scores)}."
+        )
+
+
+def _unknown(ids: np.ndarray) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"The catalog has no item {listed(ids.tolist())}. Add it with an update, or pass unknown='skip' to leave "
+        "such candidates out."
+    )

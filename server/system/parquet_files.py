@@ -1,0 +1,52 @@
+"""Finds and opens the Parquet files that a user names."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..errors import ExportError, listed, quoted
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def roots_of(path: Paths) -> list[Path]:
+    return [Path(given).expanduser() for given in ([path] if isinstance(path, str | os.PathLike) else path)]
+
+
+def files_in(root: Path) -> list[Path]:
+    """Lists the data files under `root`.
+
+    Spark starts the names of markers, checksums and failed tasks' parts with "." or "_", so those are skipped. A name
+    such as `_key=value` is a partition, and is kept.
+    """
+    if not root.is_dir():
+        return [root]
+    if (root / "_delta_log").is_dir():
+        raise ExportError(f"{root} is a Delta Lake table, which keeps old rows too. Give a list of its current files.")
+    return [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.is_file() and not any(part[0] in "._" and "=" not in part for part in path.relative_to(root).parts)
+    ]
+
+
+def opened(path: Path) -> Any:
+    try:
+        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+    except (OSError, pa.ArrowException) as error:
+        raise ExportError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def column_named(name: str, names: list[str], path: Path) -> str:
+    found = [column for column in names if column == name] or [
+        column for column in names if column.strip().lower() == name.lower()
+    ]
+    if len(found) != 1:
+        raise ExportError(
+            f"{path} needs one column {quoted(name)}, and has {listed(names)}. Name the one that is meant."
+        )
+    return found[0]

@@ -1,0 +1,113 @@
+"""The part of an update batch that changes a catalog's items.
+
+The log keeps items as features, and not as records, because each version has a record format of its own.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..bundle.items import conformed
+from ..bundle.manifest import Manifest, TableSpec
+from ..bundle.records import RecordFormat
+from ..errors import InvalidArgumentError
+from ..protos import coldrow_v1_pb2 as pb
+from ..wire.catalog import Column, Items
+from ..wire.inputs import as_integers
+from ..wire.messages import read_flat
+from ..wire.ranking import NO_CATALOG
+
+
+class RecordChange(NamedTuple):
+    table: TableSpec
+    ids: np.ndarray
+    deleted_ids: np.ndarray
+    rows: np.ndarray
+
+
+class ItemChange(NamedTuple):
+    items: Items
+    deleted_ids: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.items.ids) + len(self.deleted_ids)
+
+    def record_changes(self, manifest: Manifest) -> list[RecordChange]:
+        """An item leaves the tables that it does not go to, as its size may have changed.
+
+        Raises an InvalidArgumentError if the items do not fit that version's catalog.
+        """
+        if manifest.catalog is None:
+            raise InvalidArgumentError(NO_CATALOG)
+        tables, ids = [table for table in manifest.tables if table.holds_records], self.items.ids
+        if not len(ids):
+            return [RecordChange(t, ids, self.deleted_ids, np.empty((0, t.row_bytes), np.uint8)) for t in tables]
+        records = RecordFormat(manifest, manifest.catalog)
+        sections = records.pack(conformed(self.items, manifest.catalog))
+        return [
+            RecordChange(table, ids[chosen], np.concatenate([ids[~chosen], self.deleted_ids]), rows)
+            for table, (chosen, rows) in zip(tables, records.by_width(sections, [t.dim for t in tables]), strict=True)
+        ]
+
+    def head(self) -> dict[str, Any]:
+        columns = [[name, c.values.dtype.name, len(c.values), c.weights is not None] for name, c in self._columns()]
+        return {"count": len(self.items.ids), "deleted": len(self.deleted_ids), "columns": columns}
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        yield from (self.items.ids, self.deleted_ids)
+        for _, column in self._columns():
+            yield from (array for array in column if array is not None)
+
+    @classmethod
+    def from_bytes(cls, head: dict[str, Any], data: bytes, offset: int) -> Self:
+        def take(dtype: str, count: int) -> np.ndarray:
+            nonlocal offset
+            array = np.frombuffer(data, dtype, count, offset).copy()
+            offset += array.nbytes
+            return array
+
+        ids, deleted = take("<i8", head["count"]), take("<i8", head["deleted"])
+        columns = {
+            name: Column(take(dtype, size), take("<i8", len(ids)), take("<f4", size) if weighted else None)
+            for name, dtype, size, weighted in head["columns"]
+        }
+        return cls(Items(ids, columns), deleted)
+
+    def _columns(self) -> list[tuple[str, Column]]:
+        return list(self.items.columns.items())
+
+
+def checked_items(request: pb.UpdateRequest, manifest: Manifest) -> ItemChange | None:
+    if not request.HasField("items"):
+        return None
+    try:
+        change = _read(request.items)
+        if manifest.catalog and len(change.items.ids):
+            change = change._replace(items=conformed(change.items, manifest.catalog))
+        change.record_changes(manifest)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{error} Nothing was changed.") from None
+    return change if change.size else None
+
+
+def _read(message: pb.UpdateRequest.ItemChange) -> ItemChange:
+    def integers(tensor: pb.Tensor, what: str) -> np.ndarray:
+        return as_integers(read_flat(tensor, what), what).astype(np.int64)
+
+    ids, deleted = integers(message.ids, "The items' ids"), integers(message.deleted_ids, "The deleted items")
+    distinct, counts = np.unique(ids, return_counts=True)
+    if len(twice := distinct[counts > 1]):
+        raise InvalidArgumentError(f"The batch has the item {twice[0]} more than once. Give each once.")
+    if len(both := np.intersect1d(ids, deleted)):
+        raise InvalidArgumentError(f"The item {both[0]} is both given and deleted. Send two batches.")
+    columns = {
+        name: Column(
+            read_flat(column.values, "The items' values").reshape(-1),
+            integers(column.lengths, "The items' lengths"),
+            read_flat(column.weights, "The items' weights").reshape(-1) if column.HasField("weights") else None,
+        )
+        for name, column in (message.columns.items() if len(ids) else ())
+    }
+    return ItemChange(Items(ids, columns, message.is_table), deleted)

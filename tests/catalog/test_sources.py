@@ -1,0 +1,113 @@
+"""Catalogs from arrays and from Parquet, as people have them."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import coldrow
+from coldrow.cli import main
+from coldrow.export.catalog import write
+from coldrow.export.write import hash_order
+from tests.catalog.shop import ITEM_COLUMNS, OF_ITEMS, World, catalog_of
+from tests.support.servers import ROOT
+
+
+def table_of(items, **renamed):
+    columns = {feature: [item[feature] or None for item in items.values()] for feature in OF_ITEMS}
+    columns |= {"dense": [item["dense"].tolist() for item in items.values()], "title": ["x"] * len(items)}
+    return pa.table({renamed.get(name, name): cells for name, cells in ({"item_id": list(items)} | columns).items()})
+
+
+def test_parquet_files_in_any_letter_case_give_the_same_answers_through_many_piles(tmp_path, monkeypatch):
+    monkeypatch.setattr(hash_order, "SORTED_BYTES", 1 << 20)
+    monkeypatch.setattr(write, "_SHARD_BYTES", 1 << 18)
+    world = World(8000)
+    items, folder = list(world.items.items()), tmp_path / "items"
+    folder.mkdir()
+    (folder / "_SUCCESS").touch()
+    pq.write_table(table_of(dict(items[:5000]), tags="Tags"), folder / "a.parquet", row_group_size=700)
+    pq.write_table(table_of(dict(items[5000:]), item_id="ITEM_ID"), folder / "b.parquet")
+    version = world.export(
+        tmp_path / "m", catalog=coldrow.Catalog.from_parquet(folder, columns={"dense": ITEM_COLUMNS})
+    )
+    assert len(list(version.glob("catalog.0.*.records"))) > 1 and not list(version.glob(".*"))
+    with coldrow.load(version, "1MiB") as served:
+        world.check(served)
+
+
+def twice(items):
+    """The two have bags of such different sizes that they go to different tables."""
+    sparse = {name: coldrow.bags([[1]] * 40 + [[1] * 300]) for name in OF_ITEMS}
+    return coldrow.Catalog([*range(40), 3], sparse)
+
+
+BAD = {
+    "the item 3 more than once": twice,
+    "Item 5 has the id 300 in feature 'tags'": lambda _: coldrow.Catalog([4, 5], {"tags": ([1, 300], [1, 1])}),
+    "has 'tag'.*Did you mean 'tags'": lambda _: coldrow.Catalog([4], {"tag": ([1], [1])}),
+    "Item 4 takes 78.*limit is 64": lambda _: coldrow.Catalog([4], {"tags": ([1] * 20_000, [20_000])}),
+    "needs 4.*columns=": lambda _: coldrow.Catalog([4], dense=np.ones((1, 2))),
+    "are not among": lambda _: coldrow.Catalog([4], dense=np.ones((1, 1)), columns={"dense": [4]}),
+    "takes a coldrow.Catalog": lambda _: "items.parquet",
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_catalog_that_does_not_fit_is_refused_and_leaves_nothing(message, tmp_path):
+    world = World(3)
+    with pytest.raises(coldrow.ExportError, match=message):
+        world.export(tmp_path, catalog=BAD[message](world.items))
+    assert not list(tmp_path.iterdir())
+
+
+def test_arrays_that_disagree_are_refused_at_once():
+    with pytest.raises(coldrow.InvalidArgumentError, match="2 ids, but 1 bags or rows of 'tags'"):
+        coldrow.Catalog([1, 2], {"tags": ([1], [1])})
+    with pytest.raises(coldrow.InvalidArgumentError, match="add up to its 1 values"):
+        coldrow.Catalog([1], {"tags": ([1], [2])})
+
+
+def test_a_keyed_jagged_tensor_is_a_catalogs_features():
+    world = World(5)
+    (items,) = coldrow.Catalog(torch.arange(5), world.batch(list(world.items))[1]).chunks(["words"])
+    (expected,) = catalog_of(world.items).chunks(["words"])
+    assert [part.tolist() for part in items.columns["words"][:2]] == [p.tolist() for p in expected.columns["words"][:2]]
+
+
+def test_an_empty_catalog_exports_for_items_that_come_later(tmp_path):
+    world = World(3)
+    with coldrow.load(world.export(tmp_path, catalog=catalog_of({}))) as served:
+        assert world.rank(served, [1], unknown="skip")["unknown_candidates"].tolist() == [1]
+
+
+def build():
+    world = World(3)
+    return world.model, world.batch(list(world.items))
+
+
+def test_the_commands_export_inspect_verify_and_copy_a_catalog(tmp_path, capsys, monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["coldrow", *map(str, arguments)])
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main()
+        return " ".join(capsys.readouterr().out.split())
+
+    world, items, model = World(30), tmp_path / "items.parquet", tmp_path / "models" / "shop"
+    pq.write_table(table_of(world.items, item_id="sku"), items)
+    flags = ["--catalog", items, "--catalog-id-column", "sku", "--catalog-columns", "dense=1,3"]
+    run("export", f"{__name__}:build", model, "--ssd", "tags,words", "--dtype", "fp32", *flags)
+    shown = run("inspect", model)
+    assert "The catalog has 30 items" in shown and "store the vectors of 'tags', 'words'" in shown
+    assert "is sound" in run("verify", model)
+    run("sync", model, tmp_path / "copy")
+    with coldrow.load(tmp_path / "copy") as served:
+        world.check(served)
+
+
+def test_the_manuals_example_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec((ROOT / "docs/catalog.md").read_text().split("```python")[1].split("```")[0], names)
+    assert len(names["result"]["candidates"]) == 10 and (np.diff(names["result"]["default"]) <= 0).all()
