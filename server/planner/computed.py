@@ -47,6 +47,8 @@ class ComputedTraffic:
         from ..rpc.services.inference import metadata_of
 
         manifest = bundle.manifest.with_storage({table.name: "ssd" for table in bundle.manifest.tables})
+        assert manifest.dense
+        manifest = manifest.model_copy(update={"dense": manifest.dense.model_copy(update={"merge": False})})
         self._model = LoadedModel(dataclasses.replace(bundle, manifest=manifest), Host(RowStore(_CACHE_BYTES)))
         try:
             traffic = dataclasses.replace(traffic, batch=max(traffic.batch, _SAMPLES_AT_ONCE))

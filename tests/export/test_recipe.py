@@ -93,6 +93,21 @@ def test_the_fields_are_found_and_the_model_takes_what_is_made_up(head, tmp_path
     assert_answered(served, model, WarmUpBatch.of(served.bundle).inputs(served.manifest, 64))
 
 
+def test_offsets_with_a_row_for_each_table_as_the_original_dlrm_has(tmp_path):
+    class Dlrm(Odd):
+        def forward(self, x, offsets, ids):
+            return x + sum(self.bag(ids[k], offsets[k]).sum(1, keepdim=True) for k in range(2))
+
+    model = Dlrm(None)
+    model.bag.include_last_offset = False
+    example = (torch.rand(4, 3), torch.tensor([[0, 2, 3, 5]] * 2), [torch.arange(6), torch.arange(8)])
+    coldrow.export(model, tmp_path, example, storage={"bag": "ssd"})
+    served = opened(tmp_path)
+    (inputs,) = take(served, Traffic(10))
+    assert {array.shape for array in inputs.dense.values()} == {(10, 3), (2, 10), (15,), (20,)}
+    assert served.run([served.check("predict", inputs)])[1].ids == 35
+
+
 def test_made_up_requests_follow_the_flags(plain_version):
     served, model = opened(plain_version), plain.ranker()
     lengths = {feature.name: feature.example_length for feature in served.manifest.features}

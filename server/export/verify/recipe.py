@@ -76,9 +76,10 @@ class RecipeFinder:
         taken = {(f.input, column) for f in fields for column in range(f.first_column, f.span.stop)}
         others = [place for place in places if not place.is_feature and (place.input, place.first) not in taken]
         for constants in self._constants(others):
-            recipe = Recipe(fields=fields, constants=constants, cuts=self._cuts, free_sizes=self._free_sizes())
-            if self._is_followed(recipe):
-                return recipe
+            for sizes in (self._free_sizes(all_grow=False), self._free_sizes(all_grow=True)):
+                recipe = Recipe(fields=fields, constants=constants, cuts=self._cuts, free_sizes=sizes)
+                if self._is_followed(recipe):
+                    return recipe
         return None
 
     def _whole_places(self) -> Iterator[_Place]:
@@ -182,13 +183,14 @@ class RecipeFinder:
         yield _as_constants(chosen)
         yield _as_constants(dict.fromkeys(places, 0))
 
-    def _free_sizes(self) -> list[FreeSize]:
+    def _free_sizes(self, all_grow: bool) -> list[FreeSize]:
+        """Flat ids grow with the batch. With `all_grow`, so does the last axis of any input without a batch axis."""
         example, sizes = self._whole_example, {}
-        flat = {len(example.dense[cut.values]) for cut in self._cuts}
+        flat = {len(example.dense[cut.values]) for cut in self._cuts if self._inputs[cut.input][1][0] < 0}
         for name, (_, shape) in self._inputs.items():
             for axis, (number, size) in enumerate(zip(shape, example.dense[name].shape, strict=True)):
                 if number < -1:
-                    is_flat = axis == 0 and size in flat
+                    is_flat = (axis == 0 and size in flat) or (all_grow and shape[0] != -1 and axis == len(shape) - 1)
                     sizes[number] = FreeSize(
                         number=number,
                         fixed=0 if is_flat else size,
