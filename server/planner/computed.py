@@ -68,7 +68,7 @@ class ComputedTraffic:
         for inputs, samples in self.requests.sized_inputs():
             request = self._model.check("predict", inputs)
             block = {name: Bags(request.bags.ids(n).copy(), request.bags.lengths(n).copy()) for name, n in sent.items()}
-            for name, (ids, lengths) in (item for found in scorer.computed_ids(request) for item in found.items()):
+            for name, (ids, lengths, *_) in (item for found in scorer.computed_ids(request) for item in found.items()):
                 is_by_sample = lengths is not None and len(lengths) == samples
                 lengths = lengths if lengths is not None and is_by_sample else even_lengths(len(ids), samples)
                 block[name] = Bags(ids.astype(np.int64), lengths)
