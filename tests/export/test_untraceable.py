@@ -65,6 +65,16 @@ def custom_with_shape(model, rows, lengths):
     return doubled_with_shape(rows).sum(1)
 
 
+def either(model, rows, lengths):
+    assert lengths.max() < 3 or lengths.min() > 0
+    return rows.sum(1)
+
+
+def either_at_once(model, rows, lengths):
+    assert (lengths.max() < 3) | (lengths.min() > 0)
+    return rows.sum(1)
+
+
 def known_size(model, rows, lengths):
     rows = rows[:, : int(lengths.max())]
     assert rows.shape[1] > 0
@@ -81,6 +91,7 @@ def by_size(least):
 
 CHANGES = {
     branch: ("torch.where(condition", lambda _, rows, n: torch.where(n.max() > 3, rows.sum(1), rows.mean(1))),
+    either: ("with & and |", either_at_once),
     steps: ("up to a constant", lambda _, rows, n: sum(rows[:, step] * (step < n.max()) for step in range(5))),
     numpy: ("torch.log1p", lambda _, rows, n: rows.sum(1) * torch.log1p(n)[:, None]),
     packed: (

@@ -32,7 +32,8 @@ _SIZE = (
 _NUMPY = "It hands a tensor to NumPy. Use the torch function of the same name, such as torch.log1p for np.log1p."
 _PACKED = (
     "It packs sequences, and a packed sequence's shape depends on the lengths. Run the layer on the padded batch, and "
-    "take each sequence's last step with outputs[torch.arange(len(outputs)), lengths - 1]."
+    "take each sequence's last step with outputs[torch.arange(len(outputs)), lengths - 1]. A backward "
+    "direction needs each sequence reversed within its length, and a layer of its own."
 )
 _LOOP = (
     "A Python loop over a tensor or over range(len(x)), .tolist() and a constant in view() all do that. Work on the "
