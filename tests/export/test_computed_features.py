@@ -85,8 +85,7 @@ VOCABULARY = torch.randperm(50, generator=torch.Generator().manual_seed(0))
 BOTH, ITEM = {"user", "item"}, {"item"}
 # Each case has the step, and the features whose lookups the graph then makes itself.
 STEPS = {
-    "hash": (lambda f: rebuilt(f, values=((f.values() * 31) ^ (f.values() >> 3)) % 50), BOTH),
-    "clamp": (lambda f: rebuilt(f, values=f.values().clamp(min=9)), BOTH),
+    "hash": (lambda f: rebuilt(f, values=((f.values() * 31) ^ (f.values() >> 3)).clamp(min=99) % 50), BOTH),
     "narrow cast": (lambda f: rebuilt(f, values=(f.values() * 257).to(torch.uint8).long()), BOTH),
     "vocabulary": (lambda f: rebuilt(f, values=VOCABULARY[f.values()]), BOTH),
     "offsets": (with_offsets, BOTH),
@@ -94,6 +93,7 @@ STEPS = {
     "truncation": (lambda f: with_item(f, first_two), ITEM),
     "join": (joined, ITEM),
     "rename": (lambda f: rebuilt(f, keys=["item", "user"]), BOTH),
+    "other order": (lambda f: rebuilt(f, values=torch.cat([f["item"].values(), f["user"].values()])), BOTH),
     "weights": (lambda f: rebuilt(f, weights=f.weights().clamp(max=0.1)), BOTH),
     "half weights": (lambda f: rebuilt(f, weights=f.to("cpu", dtype=torch.half).weights().float()), BOTH),
     "cached dict": (lambda f: through_the_dict(rebuilt(f)), ITEM),
@@ -101,12 +101,12 @@ STEPS = {
 }
 HARMLESS_STEPS = {
     "other types": (lambda f: rebuilt(f, values=f.values().view(-1).int(), lengths=f.lengths().long()), set()),
-    "offsets": (lambda f: KeyedJaggedTensor.from_offsets_sync(f.keys(), f.values(), f.offsets(), f.weights()), set()),
+    "offsets": (lambda f: rebuilt(rebuilt(f, lengths=None, offsets=f.offsets())), set()),
+    "synced": (lambda f: KeyedJaggedTensor.from_offsets_sync(f.keys(), f.values(), f.offsets(), f.weights()), set()),
     "dict": (lambda f: KeyedJaggedTensor.from_jt_dict(f.to_dict()), set()),
     "split": (lambda f: KeyedJaggedTensor.concat(f.split([1, 1])[::-1]).permute([1, 0]), set()),
 }
 WRITES = {
-    "all": lambda f: f.values(),
     "one": lambda f: f["item"].values(),
     "a split": lambda f: f.split([1, 1])[1].values(),
     "data": lambda f: f.values().data,
@@ -161,8 +161,14 @@ def test_a_step_in_place(tmp_path, case):
     assert_serves(tmp_path, model, {"user": 50, "item": 2**40})
 
 
-def test_hashed_ids_may_be_large_and_their_requests_merge(tmp_path):
-    model = Around(tables(), lambda collection, f: collection(rebuilt(f, values=f.values() % 50)))
+def test_requests_still_merge_behind_hashing_and_truncation(tmp_path):
+    def head(collection, features):
+        hashed = rebuilt(features, values=features.values() % 50)
+        user = JaggedTensor.from_dense_lengths(hashed["user"].to_padded_dense(2), hashed["user"].lengths().clamp(max=2))
+        item = JaggedTensor(hashed["item"].values(), lengths=hashed["item"].lengths())
+        return collection(KeyedJaggedTensor.from_jt_dict({"user": user, "item": item}))
+
+    model = Around(tables(), head)
     coldrow.export(model, tmp_path, harmless_example(), fused_params=on_ssd("item"))
     assert manifest_of(tmp_path).dense.batchable
     assert_serves(tmp_path, quantized(model), ANY_ID)

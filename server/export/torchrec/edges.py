@@ -78,6 +78,8 @@ class Edges(TorchFunctionMode):
             self._sets_data |= name == "set"
             self.stands_for_view([alias := func(*args)])
             return alias
+        if name == "diff" and len(args) == 1 and not kwargs and (lengths := self.lengths_of(args[0])) is not None:
+            name, func, args, kwargs = "to", torch.Tensor.to, (lengths, args[0].dtype), {"copy": True}
         if name not in _RECORDED:
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]

@@ -23,7 +23,6 @@ from .features import inverse_indices_like
 
 _INTEGERS = (torch.int32, torch.int64)
 _FLOATS = (torch.float32, torch.float64)
-_MISFIT = "The ids that the model makes for a feature do not fit their lengths."
 
 
 class TracedFeatures:
@@ -137,10 +136,9 @@ class TracedFeatures:
         elif lengths is None or not all(part.shape[0] == stride for part in lengths):
             lengths = list(whole.reshape(count, stride).unbind())
 
-        if values := self._edges.parts(ids, count):
+        values = self._edges.parts(ids, count)
+        if values and all(map(self._fits, values[:-1], lengths)):  # The last part has what is left.
             sizes = [part.shape[0] for part in values]
-            for part, its_lengths in zip(values[:-1], lengths, strict=False):  # The last part has what is left.
-                self._check_fit(part.shape[0], its_lengths, length)
         elif length is None:
             sizes = batch.length_per_key_or_none() or torch.stack([part.sum() for part in lengths]).tolist()
         else:
@@ -153,19 +151,24 @@ class TracedFeatures:
             return tensor.split(sizes) if length is None else tensor.unflatten(0, (count, sizes[0])).unbind()
 
         each_weights = [None] * count if weights is None else cut(weights)
-        return list(map(JaggedTensor, values or cut(ids), each_weights, lengths))
+        return list(map(JaggedTensor, cut(ids), each_weights, lengths))
 
-    def _check_fit(self, size: Any, lengths: torch.Tensor, length: Any) -> None:
-        """A part of the ids is a feature only if that feature's lengths add up to its size."""
-        casts = itertools.takewhile(lambda cast: cast.dtype in _INTEGERS, self._edges.casts(lengths))
-        sizes = [self._sent_sizes[id(cast)] for cast in casts if id(cast) in self._sent_sizes]
-        sizes += [] if length is None else [lengths.shape[0] * length]
-        if any(statically_known_true(size == known) for known in sizes):
-            return
-        if torch.compiler.is_exporting():
-            torch._assert_async(lengths.sum() == size, _MISFIT)
-        else:
+    def _fits(self, part: torch.Tensor, lengths: torch.Tensor) -> bool:
+        """A part of the ids is a feature only if that feature's lengths add up to its size.
+
+        Where their sum is not known, the part is taken for the feature, and the graph checks that on every request.
+        """
+        size = part.shape[0]
+        if (length := self._edges.fill_value(lengths)) is not None:
+            return statically_known_true(size == lengths.shape[0] * length)
+        for cast in itertools.takewhile(lambda cast: cast.dtype in _INTEGERS, self._edges.casts(lengths)):
+            if id(cast) in self._sent_sizes:
+                return statically_known_true(size == self._sent_sizes[id(cast)])
+        if not torch.compiler.is_exporting():
             self._has_misfit |= bool(lengths.sum() != size)
+        else:
+            torch._check(lengths.sum().item() == size)
+        return True
 
     def _joined(self, keys: Sequence[str], bags: Sequence[JaggedTensor], **options: Any) -> KeyedJaggedTensor:
         if not bags:
