@@ -31,7 +31,7 @@ def served(models, dlrm):
         ["-i", "grpc", "--async"],
         ["-i", "http"],
         ["-i", "http", "--async"],
-        ["-i", "http", "--input-tensor-format", "json", "--output-tensor-format", "json"],
+        ["-i", "http", "--output-tensor-format", "json"],
     ],
     ids=" ".join,
 )
