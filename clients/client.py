@@ -58,11 +58,12 @@ class Client(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         """Scores items of the catalog for one user. See `Model.rank`."""
         request = pb.RankRequest(model=self._model, version=version or 0)
         write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
-        response = self._call(next(self._inference).Rank, request, timeout, request_id)
+        response = self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
 
     def lookup(
@@ -171,10 +172,11 @@ class AsyncClient(Connection):
         version: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
+        split_key: str | int | None = None,
     ) -> Result:
         request = pb.RankRequest(model=self._model, version=version or 0)
         write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
-        response = await self._call(next(self._inference).Rank, request, timeout, request_id)
+        response = await self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
 
     async def lookup(

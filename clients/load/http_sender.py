@@ -57,7 +57,11 @@ class HttpCaller:
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
 
-        self._url, self._server_name, self._deliver = yarl.URL(url, encoded=True), tls and tls.server_name, deliver
+        self._url, self._server_name, self._deliver = (
+            yarl.URL(url, encoded=True),
+            tls.server_name if tls else None,
+            deliver,
+        )
         self._loop, self._posts = asyncio.new_event_loop(), set[asyncio.Task[None]]()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._session = asyncio.run_coroutine_threadsafe(open_session(), self._loop).result()

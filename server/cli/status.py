@@ -1,11 +1,13 @@
 """`coldrow status`: a server's metrics, in a terminal."""
 
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from ..clients.admin import Metrics
+from ..protos import coldrow_v1_pb2 as pb
 from ..reports.terminal import show, show_table
 from ..sizes import format_size
 from .models import show_models
@@ -60,6 +62,10 @@ def status(
     )
     show_table(["Model", "Table, rows on SSD", ">Lookups", ">Hit rate", ">Reads"], _table_rows(counted, names))
 
+    if splits := [model for model in models if model.HasField("split")]:
+        headers = ["Model", ">Version", "Role", ">Answered", ">Failed", ">Skipped", ">p50 ms", ">p99 ms", ">Difference"]
+        show_table(headers, [row for model in splits for row in _split_rows(counted, model)])
+
     if sequences := now.by("model", "update_sequence"):
         figures = ("update_batches_total", "update_upserts_total", "update_deletes_total", "update_evicted_rows_total")
         show_table(
@@ -93,6 +99,25 @@ def _table_rows(metrics: Metrics, models: list[str]) -> list[tuple[object, ...]]
                 )
             )
     return rows
+
+
+def _split_rows(metrics: Metrics, model: pb.ModelStatus) -> Iterator[tuple[object, ...]]:
+    shadows = [(model.split.shadow_version, "shadow")] if model.split.shadow_version else []
+    for version, role in [*((version, "answer") for version in sorted(model.split.shares)), *shadows]:
+        of_version = {"model": model.name, "version": str(version)}
+        statuses = metrics.by("status", "version_requests_total", **of_version, role=role)
+        answered, skipped = statuses.pop("OK", 0), statuses.pop("SKIPPED", 0)
+        yield (
+            model.name,
+            str(version),
+            role,
+            *map(int, (answered, sum(statuses.values()), skipped)),
+            *(
+                f"{metrics.quantile('version_request_seconds', q, **of_version, role=role) * 1e3:.1f}"
+                for q in (0.5, 0.99)
+            ),
+            f"{metrics.mean('shadow_difference', **of_version):.2g}" if role == "shadow" else "-",
+        )
 
 
 def register(app: typer.Typer) -> None:

@@ -7,7 +7,7 @@ docs/http.md describes the form.
 
 import itertools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,18 +15,28 @@ from ..errors import InvalidArgumentError, quoted
 from ..result import Result
 from .inputs import LONE_DENSE_NAME, Inputs, gather_inputs
 from .json_values import check_fields, expect, field, flattened, floats, integers, to_json
+from .ranking import CANDIDATES, UNKNOWN, Ranking, gather_ranking
 
 _OF_ANY_REQUEST = ("sparse", "version", "split_key")
 FIELDS = {
     "predict": ("dense", *_OF_ANY_REQUEST, "shared"),
+    "rank": ("dense", *_OF_ANY_REQUEST, "candidates", "top_k", "by", "unknown"),
     "lookup": (*_OF_ANY_REQUEST, "shared"),
 }
 
 
+class IdForm(NamedTuple):
+    """How a request has written its candidates. The answer writes them in the same way."""
+
+    dtype: Literal["int64", "uint64"]
+    is_text: bool
+
+
 class JsonRequest(NamedTuple):
-    inputs: Inputs
+    inputs: Inputs | Ranking
     version: int  # Zero for the serving version.
     split_key: str
+    id_form: IdForm | None = None
 
 
 def read_request(method: str, document: dict[str, Any]) -> JsonRequest:
@@ -37,7 +47,15 @@ def read_request(method: str, document: dict[str, Any]) -> JsonRequest:
         raise InvalidArgumentError("Versions count from 1.")
     key = document.get("split_key")
     key = str(key) if type(key) is int else field(document, "split_key", str, "")
-    return JsonRequest(read_inputs(document.get("dense"), field(document, "sparse", dict, {}), shared), version, key)
+    dense, sparse = document.get("dense"), field(document, "sparse", dict, {})
+    if method != "rank":
+        return JsonRequest(read_inputs(dense, sparse, shared), version, key)
+    given = expect(document.get("candidates"), list, "The field 'candidates'")
+    ids, top_k = integers(given, "The candidates"), field(document, "top_k", int, None)
+    by, unknown = field(document, "by", str, None), field(document, "unknown", str, "error")
+    ranking = gather_ranking(read_inputs(dense, sparse, frozenset(sparse)), ids, top_k, by, unknown)
+    id_form = IdForm("uint64" if ids.dtype == np.uint64 else "int64", str in set(map(type, given)))
+    return JsonRequest(ranking, version, key, id_form)
 
 
 def read_inputs(dense: Any, sparse: dict[str, Any], shared: Collection[str]) -> Inputs:
@@ -47,9 +65,14 @@ def read_inputs(dense: Any, sparse: dict[str, Any], shared: Collection[str]) -> 
     return gather_inputs(arrays, features, shared)
 
 
-def write_answer(model: str, answer: Result) -> bytes:
+def write_answer(model: str, answer: Result, id_form: IdForm | None = None) -> bytes:
+    outputs: dict[str, Any] = dict(answer)
+    for name in (CANDIDATES, UNKNOWN):
+        if id_form and name in answer:
+            ids = answer[name].view(id_form.dtype)
+            outputs[name] = list(map(str, ids.tolist())) if id_form.is_text else ids
     return to_json(
-        {"model": model, "version": answer.version, "update_sequence": answer.update_sequence, "outputs": dict(answer)}
+        {"model": model, "version": answer.version, "update_sequence": answer.update_sequence, "outputs": outputs}
     )
 
 

@@ -42,6 +42,9 @@ class Http(Requests):
             return "ModelInfer", model.name, *_kserve(pick, dense, sparse, shared, large)
         document = {"sparse": {name: _feature(pick, *parts) for name, parts in sparse.items()}, "shared": shared}
         document |= {"version": 0, "split_key": "key"}
+        if model.manifest.dense and pick.random() < 0.1:  # These models have no catalog, so only its parsing is tried.
+            ranking = {"candidates": [1, "2", 2**64 - 1], "top_k": 2, "by": "default", "unknown": "skip"}
+            return "Rank", model.name, {"sparse": document["sparse"]} | ranking, b""
         if model.manifest.dense and pick.random() < 0.7:
             return "Predict", model.name, document | {"dense": {name: a.tolist() for name, a in dense.items()}}, b""
         return "Lookup", model.name, document, b""

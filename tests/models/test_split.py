@@ -134,6 +134,8 @@ def test_a_rollout_across_workers_updates_and_a_restart(folder):
         assert answered.keys() == {"1", "2"} and sum(answered.values()) == 142 == metrics.total("request_seconds_count")
         assert metrics.by("version", "version_share") == {"1": 0.7, "2": 0.3, "3": 1}
         assert 1 < metrics.mean("shadow_difference", version="3") < 10
+        status = " ".join(command("status", "--target", server.target, COLUMNS="160").stdout.split())
+        assert f"items 2 answer {answered['2']:.0f} 0 0 " in status and "items 3 shadow " in status
         assert metrics.total("request_memory_used_bytes") < 1 << 16
 
         # Each of these has a connection of its own, and so they reach both workers.

@@ -11,6 +11,7 @@ import pytest
 from tritonclient.utils import np_to_triton_dtype
 
 from coldrow.process import ServerProcess
+from tests.catalog.shop import World
 from tests.rpc.test_protocols import kserve_arrays
 from tests.support.reference import assert_close
 from tests.support.servers import ROOT, metrics
@@ -20,7 +21,8 @@ TOOLS = ROOT / "build" / "outside"
 
 @pytest.fixture(scope="module")
 def served(models, dlrm):
-    with ServerProcess(models / "dlrm", cache_size="8MiB", http_port=0, workers=2) as running:
+    World().export(models / "shop")
+    with ServerProcess(models, cache_size="8MiB", http_port=0, workers=2) as running:
         yield running
 
 
@@ -36,11 +38,23 @@ def served(models, dlrm):
     ids=" ".join,
 )
 def test_perf_analyzer(served, dlrm, tmp_path, flags):
-    requests = [kserve_arrays(*dlrm.batch(4, seed)) for seed in range(20)]
+    analyze(served, tmp_path, "dlrm", [kserve_arrays(*dlrm.batch(4, seed)) for seed in range(20)], flags)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_perf_analyzer_ranks(served, tmp_path, protocol):
+    world = World()
+    bags = {name: (np.array(bag), np.int32([len(bag)])) for name, bag in world.user.items()}
+    request = kserve_arrays(np.ones((1, 4), np.float32), bags) | {"candidates": np.array(list(world.items))}
+    top_k = ["--request-parameter", "top_k:10:int"] * (protocol == "grpc")  # It has no parameters over HTTP.
+    analyze(served, tmp_path, "shop", [request], ["-i", protocol, *top_k])
+
+
+def analyze(served, tmp_path, model, requests, flags):
     data = [{name: {"content": a.ravel().tolist(), "shape": a.shape} for name, a in each.items()} for each in requests]
     (tmp_path / "data.json").write_text(json.dumps({"data": data}))
     port, before = served.port if "grpc" in flags else served.http_port, metrics(served)
-    line = [TOOLS / "triton/bin/perf_analyzer", "-m", "dlrm", "-u", f"127.0.0.1:{port}", *flags]
+    line = [TOOLS / "triton/bin/perf_analyzer", "-m", model, "-u", f"127.0.0.1:{port}", *flags]
     line += ["--input-data", "data.json", "--concurrency-range", "4", "-f", "report.csv"]
     line += ["--measurement-interval", "500", "--stability-percentage", "999"]  # Its speed is not what is tested.
     environment = os.environ | {"LD_LIBRARY_PATH": str(TOOLS / "libraries")}

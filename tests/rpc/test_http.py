@@ -17,6 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import coldrow
 from coldrow.process import ServerProcess
+from tests.catalog.shop import World
 from tests.rpc.test_protocols import kserve_arrays
 from tests.support import rude
 from tests.support.http import as_json, call, head, post, reply_on, sent
@@ -35,8 +36,14 @@ def gate(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def web(tmp_path_factory, models, server, gate):
+def world():
+    return World(20)
+
+
+@pytest.fixture(scope="module")
+def web(tmp_path_factory, models, server, gate, world):
     folder = tmp_path_factory.mktemp("web")
+    world.export(folder / "shop")
     for name in ("dlrm", "sums", "items"):
         shutil.copytree(models / name, folder / name)
     for seed in (1, 2):
@@ -136,6 +143,35 @@ def test_tritons_client_predicts(web, dlrm, raw_in, raw_out, samples):
             result = client.infer("dlrm", inputs, "1", [triton.InferRequestedOutput("default", raw_out)], "r1")
     assert_close(result.as_numpy("default"), dlrm.expected(*batch))
     assert (result.get_response()["id"], "data" in result.get_output("default")) == ("r1", not raw_out)
+
+
+@pytest.mark.parametrize("written", [int, str, lambda item: item % 2**64])
+def test_rank_in_plain_json_writes_ids_as_they_were_sent(web, world, written):
+    ids, scores = [written(item) for item in world.items], world.scores(list(world.items))
+    request = {"dense": [0.5, -1], "sparse": {"user": 5, "history": [1, 2, 250]}, "candidates": [written(1), *ids]}
+    status, refusal = call(web, "/models/shop/rank", request)
+    assert status == 400 and "no item 1" in refusal["error"]
+    outputs = call(web, "/models/shop/rank", request | {"top_k": 5, "unknown": "skip"})[1]["outputs"]
+    assert outputs["candidates"] == [ids[place] for place in np.argsort(-scores)[:5]]
+    assert outputs["unknown_candidates"] == [written(1)]
+    assert_close(np.array(outputs["default"]), np.sort(scores)[::-1][:5])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_rank_through_kserve(tritons, world, dtype):
+    client, module = tritons
+    ids, scores = np.array(list(world.items)).view(dtype), world.scores(list(world.items))
+    user = kserve_arrays(world.user_dense, {name: coldrow.bags([bag]) for name, bag in world.user.items()})
+    inputs = inputs_of(module, user | {"candidates": ids})
+    assert_close(client.infer("shop", inputs).as_numpy("default"), scores)
+    best = client.infer("shop", inputs, outputs=[module.InferRequestedOutput("candidates")], parameters={"top_k": 3})
+    assert best.as_numpy("candidates").tolist() == ids[np.argsort(-scores)[:3]].tolist()
+    for model, sent_inputs, message in (
+        ("shop", inputs[:-1], "needs the input 'cand"),
+        ("dlrm", inputs[-1:], "no catalog"),
+    ):
+        with pytest.raises(InferenceServerException, match=message):
+            client.infer(model, sent_inputs, parameters={"top_k": 3})
 
 
 def test_a_named_version_is_loaded_beside(web):

@@ -39,7 +39,7 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         super().__init__(
             port.server,
             loop=loop,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             keepalive_timeout=_IDLE_SECONDS,
             lingering_time=_DISCARDING_SECONDS,
             read_bufsize=WRITE_BYTES,

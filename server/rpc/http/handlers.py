@@ -85,11 +85,11 @@ def _compute(method: Any, body: bytes, call: Call) -> None:
     if not body:
         raise InvalidArgumentError("The request has no body. Send JSON, as GET /openapi.json describes it.")
     request = json_requests.read_request(method, _parse(call, body))
-    name = call.model(call.context.model, request.version, request.split_key).name
+    name, id_form = call.model(call.context.model, request.version, request.split_key).name, request.id_form
 
     def encode(answer: Result) -> bytes:
         _make_room_to_write(call, answer.values())
-        return json_requests.write_answer(name, answer)
+        return json_requests.write_answer(name, answer, id_form)
 
     call.answer(method, request.inputs, encode)
 
@@ -132,7 +132,7 @@ def _plain(message: Any) -> dict[str, Any]:
             return _plain(value)
         return descriptor.enum_type.values_by_number[value].name if descriptor.enum_type else value
 
-    document = {}
+    document: dict[str, Any] = {}
     for descriptor in message.DESCRIPTOR.fields:
         value = getattr(message, descriptor.name)
         if descriptor.message_type and descriptor.message_type.GetOptions().map_entry:

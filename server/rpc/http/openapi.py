@@ -5,6 +5,7 @@ from typing import Any
 from ... import __version__
 from ...wire.json_requests import FIELDS
 from ...wire.kserve import NUMPY_TYPES
+from ...wire.ranking import MOST_CANDIDATES
 
 _V2_MODEL = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
 
@@ -38,6 +39,10 @@ _FIELDS = {
     },
     "sparse": _map_of(_ref("Feature")) | {"description": "The ids of each feature."},
     "shared": _list_of(_STRING) | {"description": "The inputs that are sent once, and hold for all samples."},
+    "candidates": _list_of(_ref("Id")) | {"description": "The items to rank.", "maxItems": MOST_CANDIDATES},
+    "top_k": _INTEGER | {"description": "Return only so many candidates, best first.", "minimum": 1},
+    "by": _STRING | {"description": "The output to rank by."},
+    "unknown": {"enum": ["error", "skip"], "description": "What to do with an item that the catalog lacks."},
     "version": _INTEGER | {"description": "The version to use instead of the serving version."},
     "split_key": {"type": ["string", "integer"], "description": "Requests with one key get one version of a split."},
 }
@@ -90,6 +95,7 @@ _SCHEMAS = {
 }
 _OPERATIONS: list[tuple[str, str, str, Any, Any]] = [  # The verb, the path, a summary, and the two bodies.
     ("post", "/models/{model}/predict", "Score samples.", _ref("PredictRequest"), _ref("Answer")),
+    ("post", "/models/{model}/rank", "Rank a catalog's items for one user.", _ref("RankRequest"), _ref("Answer")),
     ("post", "/models/{model}/lookup", "Get the embeddings of features.", _ref("LookupRequest"), _ref("Answer")),
     ("get", "/models/{model}", "Describe a model's features, inputs, outputs and tables.", None, _OBJECT),
     ("get", "/models", "List the models and their versions.", None, _OBJECT),

@@ -18,6 +18,7 @@ _V2_MODEL = "/v2/models/{model}(?:/versions/{version})?"
 _PATHS = {
     "ModelInfer": ("POST", f"{_V2_MODEL}/infer"),
     "Predict": ("POST", "/models/{model}/predict"),
+    "Rank": ("POST", "/models/{model}/rank"),
     "Lookup": ("POST", "/models/{model}/lookup"),
     "GetModel": ("GET", "/models/{model}"),
     "ListModels": ("GET", "/models"),

@@ -24,6 +24,7 @@ from ...runtime.check import Limits
 from ...wire.inputs import LONE_DENSE_NAME, gather_inputs
 from ...wire.kserve import DATATYPES, PARTS, InferRequest, check_parameters, numpy_type, parameter, raw_array
 from ...wire.messages import check_shape
+from ...wire.ranking import CANDIDATES, UNKNOWN, gather_ranking
 from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -93,11 +94,22 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadataResponse:
     for feature in manifest.features:
         for part in list(PARTS)[: 3 if feature.weighted else 2] if feature.required else ():
             metadata.inputs.add(name=f"{feature.name}.{part}", datatype=PARTS[part], shape=[-1])
+    if manifest.catalog:
+        metadata.inputs.add(name=_candidates_name(_dense_names(model)), datatype="INT64", shape=[-1])
     return metadata
 
 
+def _dense_names(model: LoadedModel) -> set[str]:
+    spec = model.manifest.dense
+    return {LONE_DENSE_NAME, *spec.ignored_inputs, *(tensor.name for tensor in spec.inputs)} if spec else set()
+
+
+def _candidates_name(dense_names: Collection[str]) -> str:
+    return f"@{CANDIDATES}" if CANDIDATES in dense_names else CANDIDATES
+
+
 def infer(model_name: str, version: str, request: InferRequest, call: Call, respond: Respond) -> None:
-    """Predicts, or looks up if the model has no dense part."""
+    """Ranks if the request has candidates. Otherwise it predicts, or looks up if the model has no dense part."""
     request_id, parameters, tensors, wanted = request
     call.request_id = request_id
     check_parameters(parameters, "The request")
@@ -106,19 +118,31 @@ def infer(model_name: str, version: str, request: InferRequest, call: Call, resp
     key = parameters.get("split_key")
     key = str(key) if type(key) is int else parameter(parameters, "split_key", str, "")
     model = call.model(model_name, version_of(version), key)
+    dense, sparse, candidates = _by_kind(tensors, model)
+    spec, is_unsigned = model.manifest.dense, candidates is not None and candidates.dtype == np.uint64
     if wanted:
-        spec = model.manifest.dense
-        _check_outputs(wanted, [output.name for output in spec.outputs] if spec else model.engine.places)
+        of_model = [output.name for output in spec.outputs] if spec else model.engine.places
+        _check_outputs(wanted, of_model if candidates is None else [CANDIDATES, *of_model, UNKNOWN])
 
     def encode(answer: Result) -> Any:
+        if is_unsigned:
+            answer.update({name: answer[name].view(np.uint64) for name in (CANDIDATES, UNKNOWN) if name in answer})
         if wanted:
             _check_outputs(wanted, answer)  # A lookup gives only the embeddings of the features that were sent.
             answer = Result({name: answer[name] for name in wanted}, answer.version, answer.update_sequence)
         return respond(model.name, request_id, answer)
 
-    dense, sparse = _by_kind(tensors, model)
+    if candidates is not None:
+        top_k, by = parameter(parameters, "top_k", int, None), parameter(parameters, "by", str, None)
+        unknown = parameter(parameters, "unknown", str, "error")
+        ranking = gather_ranking(gather_inputs(dense, sparse, None), candidates.ravel(), top_k, by, unknown)
+        return call.answer("rank", ranking, encode)
+    if "top_k" in parameters:
+        raise InvalidArgumentError(
+            f"The parameter 'top_k' ranks a catalog's items, and needs the input {CANDIDATES!r}."
+        )
     shared = [name.strip() for name in parameter(parameters, "shared", str, "").split(",") if name.strip()]
-    call.answer("predict" if model.manifest.dense else "lookup", gather_inputs(dense, sparse, shared), encode)
+    return call.answer("predict" if spec else "lookup", gather_inputs(dense, sparse, shared), encode)
 
 
 def _check_outputs(wanted: list[str], known: Collection[str]) -> None:
@@ -126,10 +150,12 @@ def _check_outputs(wanted: list[str], known: Collection[str]) -> None:
         raise InvalidArgumentError(f"The model has no output {quoted(unknown)}. It has {listed(known)}.")
 
 
-def _by_kind(tensors: Any, model: LoadedModel) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]]]:
-    spec = model.manifest.dense
-    dense_names = {LONE_DENSE_NAME, *spec.ignored_inputs, *(tensor.name for tensor in spec.inputs)} if spec else set()
-    known_features = model.engine.streams.index
+def _by_kind(
+    tensors: Any, model: LoadedModel
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[Any, ...]], np.ndarray | None]:
+    """Returns the dense inputs, the features and the candidates."""
+    dense_names, known_features = _dense_names(model), model.engine.streams.index
+    dense_names.add(candidates_name := _candidates_name(dense_names))
     dense: dict[str, np.ndarray] = {}
     features: dict[str, dict[str, np.ndarray]] = {}
     for name, array in tensors:
@@ -152,7 +178,7 @@ def _by_kind(tensors: Any, model: LoadedModel) -> tuple[dict[str, np.ndarray], d
             missing = [f"{feature}.{part}" for part in ("values", "lengths") if part not in parts]
             raise InvalidArgumentError(f"Feature {quoted(feature)} lacks the input(s) {listed(missing)}.")
         sparse[feature] = (parts["values"], parts["lengths"], parts.get("weights"))
-    return dense, sparse
+    return dense, sparse, dense.pop(candidates_name, None)
 
 
 def plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,9 +41,13 @@ class Triton:
         """`max_batch_size` is 0, as a feature's ids have no batch dimension. coldrow merges requests all the same."""
         model = call.model(request.name, version_of(request.version))
         metadata, config = metadata_of(model), pb.ModelConfig(name=model.name, platform="coldrow", backend="coldrow")
-        for tensors, described in ((metadata.inputs, config.input), (metadata.outputs, config.output)):
+        for tensors, listing in ((metadata.inputs, config.input), (metadata.outputs, config.output)):
             for tensor in tensors:
-                described.add(name=tensor.name, data_type=f"TYPE_{tensor.datatype}", dims=tensor.shape)
+                listing.add(name=tensor.name, data_type=f"TYPE_{tensor.datatype}", dims=tensor.shape)
+        for described in config.input if model.manifest.catalog else ():
+            described.optional = (
+                True  # A ranking request leaves the items' inputs out, and a prediction the candidates.
+            )
         policy = self._repository.find(request.name).policy
         if policy.pinned:
             config.version_policy.specific.versions.extend(
