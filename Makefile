@@ -65,7 +65,7 @@ protos: $(VENV)/.installed
 	mkdir -p build/protos
 	$(BIN)/python -m grpc_tools.protoc -Icoldrow/protos=protos --python_out=build/protos --pyi_out=build/protos \
 		--grpc_python_out=build/protos $(wildcard protos/*.proto)
-	rm build/protos/coldrow/protos/processes_pb2_grpc.py  # Its services do not run over gRPC.
+	cd build/protos/coldrow/protos && rm processes_pb2_grpc.py shared_log_pb2_grpc.py  # These do not use gRPC.
 	cp build/protos/coldrow/protos/* protos/
 
 clean:

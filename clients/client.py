@@ -24,6 +24,7 @@ class Client(Connection):
     `model` may be left out when the server has one. `timeout` is each call's deadline in seconds.
     Calls that only read are tried again `retries` times while the server is unavailable.
     A server with several workers gives each connection to one, so raise `connections` to reach all.
+    With `min_update_sequence`, an answer includes at least that update, whichever replica gives it.
     """
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
@@ -39,11 +40,12 @@ class Client(Connection):
         *,
         shared: Iterable[str] | None = None,
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
-        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
+        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version, min_update_sequence)
         return result_of(self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key))
 
     def rank(
@@ -56,12 +58,13 @@ class Client(Connection):
         *,
         unknown: Unknown = "error",
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
         """Scores items of the catalog for one user. See `Model.rank`."""
-        request = pb.RankRequest(model=self._model, version=version or 0)
+        request = pb.RankRequest(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
         write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
         response = self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
@@ -72,11 +75,12 @@ class Client(Connection):
         *,
         shared: Iterable[str] | None = None,
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
-        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
+        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version, min_update_sequence)
         return result_of(self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key))
 
     def update(
@@ -151,11 +155,12 @@ class AsyncClient(Connection):
         *,
         shared: Iterable[str] | None = None,
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
-        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version)
+        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version, min_update_sequence)
         return result_of(
             await self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key)
         )
@@ -170,11 +175,12 @@ class AsyncClient(Connection):
         *,
         unknown: Unknown = "error",
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
-        request = pb.RankRequest(model=self._model, version=version or 0)
+        request = pb.RankRequest(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
         write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
         response = await self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
@@ -185,11 +191,12 @@ class AsyncClient(Connection):
         *,
         shared: Iterable[str] | None = None,
         version: int | None = None,
+        min_update_sequence: int | None = None,
         timeout: float | None = None,
         request_id: str | None = None,
         split_key: str | int | None = None,
     ) -> Result:
-        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version)
+        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version, min_update_sequence)
         return result_of(
             await self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key)
         )

@@ -57,8 +57,8 @@ class Connection:
         self._updates = stubs.UpdatesStub(self._channels[0])
         self._admin = stubs.AdminStub(self._channels[0])
 
-    def _request(self, kind: Any, inputs: Inputs, version: int | None) -> Any:
-        request = kind(model=self._model, version=version or 0)
+    def _request(self, kind: Any, inputs: Inputs, version: int | None, min_update_sequence: int | None = None) -> Any:
+        request = kind(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
         write_inputs(request, inputs)
         return request
 

@@ -22,7 +22,7 @@ from ..errors import (
 )
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_array, as_integers
-from .client import Client
+from .destinations import destination
 from .updates import by_table, unpacked, update_request
 
 _CHUNK_VALUES = 1 << 19
@@ -70,6 +70,8 @@ class Streamer:
     `publisher` names this stream of batches, and no two live streamers may share one. `send` and `step`
     wait while `max_pending` batches are unacknowledged. After `patience` seconds of a server that is absent
     or has no room, or if it refuses a batch, every call raises.
+
+    `target` may be a shared log's URL. `model` is then the model's folder, and other keywords are those of `Publisher`.
     """
 
     def __init__(
@@ -88,11 +90,11 @@ class Streamer:
         if not isinstance(publisher, str | None):
             raise InvalidArgumentError(f"`publisher` is a name as text, not {quoted(publisher)}.")
         self._publisher, self._patience = publisher or secrets.token_hex(8), patience
-        self._client = Client(target, model, **keywords)
+        self._destination = destination(target, model, **keywords)
         try:
-            metadata = self._client.metadata()
+            metadata = self._destination.metadata()
         except BaseException:
-            self._client.close()
+            self._destination.close()
             raise
         self._model, self._tables = metadata.name, {table.name: table for table in metadata.tables}
         self._update_sequence = metadata.update_sequence
@@ -180,7 +182,7 @@ class Streamer:
         if self._followed:
             self._followed.close()
         self._copiers.shutdown()
-        self._client.close()
+        self._destination.close()
         self._sender.join()
 
     def _table(self, name: str, tables: Mapping[str, pb.ModelMetadata.Table]) -> pb.ModelMetadata.Table:
@@ -287,7 +289,7 @@ class Streamer:
                     raise
 
     def _row_types_have_changed(self) -> bool:
-        known, self._tables = self._tables, {table.name: table for table in self._client.metadata().tables}
+        known, self._tables = self._tables, {table.name: table for table in self._destination.metadata().tables}
         return any(table.dtype != known.get(name, table).dtype for name, table in self._tables.items())
 
     def _publish(self, request: pb.UpdateRequest, can_split: bool) -> bool:
@@ -331,7 +333,7 @@ class Streamer:
     ) -> tuple[pb.UpdateResponse, bool]:
         for attempt in itertools.count():
             try:
-                return self._client._call(self._client._updates.Update, request, None, safe=False), attempt > 0
+                return self._destination.send(request), attempt > 0
             except Exception as error:
                 if getattr(error, "status", "") not in passing or not self._pause(attempt, deadline):
                     raise

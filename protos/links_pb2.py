@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63oldrow/protos/links.proto\x12\x10\x63oldrow.links.v1\"\xd7\x01\n\x0bPoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\x05\x12\x0e\n\x06shards\x18\x05 \x01(\x05\x12\x0b\n\x03ids\x18\x06 \x01(\x0c\x12\x0f\n\x07lengths\x18\x07 \x01(\x0c\x12\x14\n\x07weights\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\x08sequence\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\rneeds_updates\x18\n \x01(\x08\x42\n\n\x08_weightsB\x0b\n\t_sequence\"H\n\x0cPoolResponse\x12\x0f\n\x07outputs\x18\x01 \x03(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x15\n\rkeeps_updates\x18\x03 \x01(\x08\":\n\tAddressee\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\x05\x12\x0f\n\x07replica\x18\x03 \x01(\x05\"g\n\x08Position\x12\x0e\n\x06joined\x18\x01 \x01(\x08\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\r\x12\x0f\n\x07trimmed\x18\x04 \x01(\x03\x12\x16\n\x0eoldest_discard\x18\x05 \x01(\x03\"a\n\x0eReadLogRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\x17\n\x0fwith_publishers\x18\x03 \x01(\x08\"\x80\x02\n\x0fReadLogResponse\x12\x38\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\'.coldrow.links.v1.ReadLogResponse.Entry\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x45\n\npublishers\x18\x03 \x03(\x0b\x32\x31.coldrow.links.v1.ReadLogResponse.PublishersEntry\x1a\'\n\x05\x45ntry\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x31\n\x0fPublishersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x82\x01\n\x0cOrderRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x10\n\x06update\x18\x02 \x01(\x0cH\x00\x12\x17\n\rdiscard_after\x18\x03 \x01(\x03H\x00\x12\x14\n\nadvance_to\x18\x04 \x01(\x03H\x00\x42\x08\n\x06\x63hange\"U\n\rOrderResponse\x12\x0e\n\x06update\x18\x01 \x01(\x0c\x12\x1e\n\x11\x64iscarded_updates\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x14\n\x12_discarded_updates\"\\\n\x13LendSnapshotRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"(\n\x14LendSnapshotResponse\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\"j\n\x13ReadSnapshotRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x66ile\x18\x03 \x01(\t\x12\x0e\n\x06offset\x18\x04 \x01(\x03\"$\n\x14ReadSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32O\n\x06Shards\x12\x45\n\x04Pool\x12\x1d.coldrow.links.v1.PoolRequest\x1a\x1e.coldrow.links.v1.PoolResponse2\xf1\x03\n\x0bReplication\x12\x46\n\x0bGetPosition\x12\x1b.coldrow.links.v1.Addressee\x1a\x1a.coldrow.links.v1.Position\x12\x42\n\x07\x43\x61tchUp\x12\x1b.coldrow.links.v1.Addressee\x1a\x1a.coldrow.links.v1.Position\x12N\n\x07ReadLog\x12 .coldrow.links.v1.ReadLogRequest\x1a!.coldrow.links.v1.ReadLogResponse\x12H\n\x05Order\x12\x1e.coldrow.links.v1.OrderRequest\x1a\x1f.coldrow.links.v1.OrderResponse\x12]\n\x0cLendSnapshot\x12%.coldrow.links.v1.LendSnapshotRequest\x1a&.coldrow.links.v1.LendSnapshotResponse\x12]\n\x0cReadSnapshot\x12%.coldrow.links.v1.ReadSnapshotRequest\x1a&.coldrow.links.v1.ReadSnapshotResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x63oldrow/protos/links.proto\x12\x10\x63oldrow.links.v1\"\xed\x01\n\x0bPoolRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\x05\x12\x0e\n\x06shards\x18\x05 \x01(\x05\x12\x0b\n\x03ids\x18\x06 \x01(\x0c\x12\x0f\n\x07lengths\x18\x07 \x01(\x0c\x12\x14\n\x07weights\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x15\n\x08sequence\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\rneeds_updates\x18\n \x01(\x08\x12\x14\n\x0cmin_sequence\x18\x0b \x01(\x03\x42\n\n\x08_weightsB\x0b\n\t_sequence\"H\n\x0cPoolResponse\x12\x0f\n\x07outputs\x18\x01 \x03(\x0c\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x15\n\rkeeps_updates\x18\x03 \x01(\x08\":\n\tAddressee\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05shard\x18\x02 \x01(\x05\x12\x0f\n\x07replica\x18\x03 \x01(\x05\"{\n\x08Position\x12\x0e\n\x06joined\x18\x01 \x01(\x08\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\r\x12\x0f\n\x07trimmed\x18\x04 \x01(\x03\x12\x16\n\x0eoldest_discard\x18\x05 \x01(\x03\x12\x12\n\nis_cut_off\x18\x06 \x01(\x08\"a\n\x0eReadLogRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\x17\n\x0fwith_publishers\x18\x03 \x01(\x08\"\x80\x02\n\x0fReadLogResponse\x12\x38\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\'.coldrow.links.v1.ReadLogResponse.Entry\x12\x10\n\x08sequence\x18\x02 \x01(\x03\x12\x45\n\npublishers\x18\x03 \x03(\x0b\x32\x31.coldrow.links.v1.ReadLogResponse.PublishersEntry\x1a\'\n\x05\x45ntry\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x1a\x31\n\x0fPublishersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\x82\x01\n\x0cOrderRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x10\n\x06update\x18\x02 \x01(\x0cH\x00\x12\x17\n\rdiscard_after\x18\x03 \x01(\x03H\x00\x12\x14\n\nadvance_to\x18\x04 \x01(\x03H\x00\x42\x08\n\x06\x63hange\"U\n\rOrderResponse\x12\x0e\n\x06update\x18\x01 \x01(\x0c\x12\x1e\n\x11\x64iscarded_updates\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x14\n\x12_discarded_updates\"\\\n\x13LendSnapshotRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"(\n\x14LendSnapshotResponse\x12\x10\n\x08manifest\x18\x01 \x01(\x0c\"j\n\x13ReadSnapshotRequest\x12\'\n\x02to\x18\x01 \x01(\x0b\x32\x1b.coldrow.links.v1.Addressee\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x66ile\x18\x03 \x01(\t\x12\x0e\n\x06offset\x18\x04 \x01(\x03\"$\n\x14ReadSnapshotResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32O\n\x06Shards\x12\x45\n\x04Pool\x12\x1d.coldrow.links.v1.PoolRequest\x1a\x1e.coldrow.links.v1.PoolResponse2\xf1\x03\n\x0bReplication\x12\x46\n\x0bGetPosition\x12\x1b.coldrow.links.v1.Addressee\x1a\x1a.coldrow.links.v1.Position\x12\x42\n\x07\x43\x61tchUp\x12\x1b.coldrow.links.v1.Addressee\x1a\x1a.coldrow.links.v1.Position\x12N\n\x07ReadLog\x12 .coldrow.links.v1.ReadLogRequest\x1a!.coldrow.links.v1.ReadLogResponse\x12H\n\x05Order\x12\x1e.coldrow.links.v1.OrderRequest\x1a\x1f.coldrow.links.v1.OrderResponse\x12]\n\x0cLendSnapshot\x12%.coldrow.links.v1.LendSnapshotRequest\x1a&.coldrow.links.v1.LendSnapshotResponse\x12]\n\x0cReadSnapshot\x12%.coldrow.links.v1.ReadSnapshotRequest\x1a&.coldrow.links.v1.ReadSnapshotResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,35 +34,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._loaded_options = None
   _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._serialized_options = b'8\001'
   _globals['_POOLREQUEST']._serialized_start=49
-  _globals['_POOLREQUEST']._serialized_end=264
-  _globals['_POOLRESPONSE']._serialized_start=266
-  _globals['_POOLRESPONSE']._serialized_end=338
-  _globals['_ADDRESSEE']._serialized_start=340
-  _globals['_ADDRESSEE']._serialized_end=398
-  _globals['_POSITION']._serialized_start=400
-  _globals['_POSITION']._serialized_end=503
-  _globals['_READLOGREQUEST']._serialized_start=505
-  _globals['_READLOGREQUEST']._serialized_end=602
-  _globals['_READLOGRESPONSE']._serialized_start=605
-  _globals['_READLOGRESPONSE']._serialized_end=861
-  _globals['_READLOGRESPONSE_ENTRY']._serialized_start=771
-  _globals['_READLOGRESPONSE_ENTRY']._serialized_end=810
-  _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._serialized_start=812
-  _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._serialized_end=861
-  _globals['_ORDERREQUEST']._serialized_start=864
-  _globals['_ORDERREQUEST']._serialized_end=994
-  _globals['_ORDERRESPONSE']._serialized_start=996
-  _globals['_ORDERRESPONSE']._serialized_end=1081
-  _globals['_LENDSNAPSHOTREQUEST']._serialized_start=1083
-  _globals['_LENDSNAPSHOTREQUEST']._serialized_end=1175
-  _globals['_LENDSNAPSHOTRESPONSE']._serialized_start=1177
-  _globals['_LENDSNAPSHOTRESPONSE']._serialized_end=1217
-  _globals['_READSNAPSHOTREQUEST']._serialized_start=1219
-  _globals['_READSNAPSHOTREQUEST']._serialized_end=1325
-  _globals['_READSNAPSHOTRESPONSE']._serialized_start=1327
-  _globals['_READSNAPSHOTRESPONSE']._serialized_end=1363
-  _globals['_SHARDS']._serialized_start=1365
-  _globals['_SHARDS']._serialized_end=1444
-  _globals['_REPLICATION']._serialized_start=1447
-  _globals['_REPLICATION']._serialized_end=1944
+  _globals['_POOLREQUEST']._serialized_end=286
+  _globals['_POOLRESPONSE']._serialized_start=288
+  _globals['_POOLRESPONSE']._serialized_end=360
+  _globals['_ADDRESSEE']._serialized_start=362
+  _globals['_ADDRESSEE']._serialized_end=420
+  _globals['_POSITION']._serialized_start=422
+  _globals['_POSITION']._serialized_end=545
+  _globals['_READLOGREQUEST']._serialized_start=547
+  _globals['_READLOGREQUEST']._serialized_end=644
+  _globals['_READLOGRESPONSE']._serialized_start=647
+  _globals['_READLOGRESPONSE']._serialized_end=903
+  _globals['_READLOGRESPONSE_ENTRY']._serialized_start=813
+  _globals['_READLOGRESPONSE_ENTRY']._serialized_end=852
+  _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._serialized_start=854
+  _globals['_READLOGRESPONSE_PUBLISHERSENTRY']._serialized_end=903
+  _globals['_ORDERREQUEST']._serialized_start=906
+  _globals['_ORDERREQUEST']._serialized_end=1036
+  _globals['_ORDERRESPONSE']._serialized_start=1038
+  _globals['_ORDERRESPONSE']._serialized_end=1123
+  _globals['_LENDSNAPSHOTREQUEST']._serialized_start=1125
+  _globals['_LENDSNAPSHOTREQUEST']._serialized_end=1217
+  _globals['_LENDSNAPSHOTRESPONSE']._serialized_start=1219
+  _globals['_LENDSNAPSHOTRESPONSE']._serialized_end=1259
+  _globals['_READSNAPSHOTREQUEST']._serialized_start=1261
+  _globals['_READSNAPSHOTREQUEST']._serialized_end=1367
+  _globals['_READSNAPSHOTRESPONSE']._serialized_start=1369
+  _globals['_READSNAPSHOTRESPONSE']._serialized_end=1405
+  _globals['_SHARDS']._serialized_start=1407
+  _globals['_SHARDS']._serialized_end=1486
+  _globals['_REPLICATION']._serialized_start=1489
+  _globals['_REPLICATION']._serialized_end=1986
 # @@protoc_insertion_point(module_scope)

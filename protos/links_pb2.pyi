@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PoolRequest(_message.Message):
-    __slots__ = ("model", "version", "digest", "shard", "shards", "ids", "lengths", "weights", "sequence", "needs_updates")
+    __slots__ = ("model", "version", "digest", "shard", "shards", "ids", "lengths", "weights", "sequence", "needs_updates", "min_sequence")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class PoolRequest(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NEEDS_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    MIN_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     model: str
     version: int
     digest: str
@@ -28,7 +29,8 @@ class PoolRequest(_message.Message):
     weights: bytes
     sequence: int
     needs_updates: bool
-    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., ids: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., sequence: _Optional[int] = ..., needs_updates: _Optional[bool] = ...) -> None: ...
+    min_sequence: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ..., digest: _Optional[str] = ..., shard: _Optional[int] = ..., shards: _Optional[int] = ..., ids: _Optional[bytes] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ..., sequence: _Optional[int] = ..., needs_updates: _Optional[bool] = ..., min_sequence: _Optional[int] = ...) -> None: ...
 
 class PoolResponse(_message.Message):
     __slots__ = ("outputs", "sequence", "keeps_updates")
@@ -51,18 +53,20 @@ class Addressee(_message.Message):
     def __init__(self, model: _Optional[str] = ..., shard: _Optional[int] = ..., replica: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
-    __slots__ = ("joined", "sequence", "checksum", "trimmed", "oldest_discard")
+    __slots__ = ("joined", "sequence", "checksum", "trimmed", "oldest_discard", "is_cut_off")
     JOINED_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     TRIMMED_FIELD_NUMBER: _ClassVar[int]
     OLDEST_DISCARD_FIELD_NUMBER: _ClassVar[int]
+    IS_CUT_OFF_FIELD_NUMBER: _ClassVar[int]
     joined: bool
     sequence: int
     checksum: int
     trimmed: int
     oldest_discard: int
-    def __init__(self, joined: _Optional[bool] = ..., sequence: _Optional[int] = ..., checksum: _Optional[int] = ..., trimmed: _Optional[int] = ..., oldest_discard: _Optional[int] = ...) -> None: ...
+    is_cut_off: bool
+    def __init__(self, joined: _Optional[bool] = ..., sequence: _Optional[int] = ..., checksum: _Optional[int] = ..., trimmed: _Optional[int] = ..., oldest_discard: _Optional[int] = ..., is_cut_off: _Optional[bool] = ...) -> None: ...
 
 class ReadLogRequest(_message.Message):
     __slots__ = ("to", "after", "with_publishers")

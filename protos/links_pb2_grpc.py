@@ -164,7 +164,8 @@ class ReplicationServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Order(self, request, context):
-        """Asks the first server for a change, and returns when every server has it.
+        """Asks the first server for a change, and returns when every server has it. With a shared log, a front may ask
+        any server, which returns when that log has the change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -24,6 +24,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .clients.client import AsyncClient, Client
+    from .clients.publisher import Publisher
     from .clients.streamer import Streamer
     from .export.arrays import Table, export_tables
     from .export.model import export
@@ -52,6 +53,7 @@ __all__ = [
     "NotFoundError",
     "PermissionDeniedError",
     "Plan",
+    "Publisher",
     "ResourceExhaustedError",
     "Result",
     "StorageError",
@@ -76,6 +78,7 @@ _HOMES = {
     "Client": ".clients.client",
     "Model": ".models.local",
     "Plan": ".planner.result",
+    "Publisher": ".clients.publisher",
     "Result": ".result",
     "Streamer": ".clients.streamer",
     "Table": ".export.arrays",

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..sizes import parse_size
 from ..system.limits import usable_cores
+from .log_address import LogAddress
 
 ENV_PREFIX = "COLDROW_"
 _MAX_CONFIG_BYTES = 1 << 20
@@ -42,6 +43,11 @@ def _address(value: str) -> str:
     match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})", value, re.ASCII)
     if not (match and 0 < int(match[2]) < 1 << 16):
         raise ValueError("Give each server as HOST:PORT")
+    return value
+
+
+def _log_url(value: str) -> str:
+    LogAddress.parse(value)
     return value
 
 
@@ -120,6 +126,12 @@ class Settings(BaseModel):
         2, "How many other versions of a model requests may have loaded, by asking for them."
     )
 
+    update_log: Annotated[str, AfterValidator(_log_url)] | None = _setting(
+        None, "A shared log to take all live updates from: kafka://HOST:PORT/TOPIC or nats://HOST:PORT/STREAM."
+    )
+    update_log_config: File | None = _setting(
+        None, "KEY=VALUE lines for the shared log's client, such as TLS and SASL."
+    )
     update_index_size: Annotated[Size, Field(ge=1 << 14, le=1 << 35)] = _setting(
         "128MiB", "Memory for the index of a version's updated rows, at 48 bytes each. Half of it starts a compaction."
     )
@@ -236,6 +248,10 @@ class Settings(BaseModel):
             )
         if self.replicas and not self.state_dir:
             raise ValueError("--replicas share their updates, so each needs a --state-dir")
+        if self.update_log and not (self.state_dir or self.is_front):
+            raise ValueError("A server keeps the updates of --update-log on its own disk, so it needs a --state-dir")
+        if self.update_log_config and not self.update_log:
+            raise ValueError("--update-log-config needs --update-log")
         is_open = is_loopback(self.host) and not self.read_token_file
         if self.replicates and not (is_open or self.admin_token_file or self.tls_client_ca):
             raise ValueError("Servers pass updates on as admins, so give each --admin-token-file or --tls-client-ca")
@@ -284,7 +300,9 @@ def gather_settings(
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").rstrip(".")
-        origin = f"{origins[str(first['loc'][0])]} is {quoted(first['input'])}: " if first["loc"] else ""
+        # A URL with a password in it is refused, and must not reach the log.
+        given = quoted(re.sub(r"(?<=://).*@", "...@", value) if isinstance(value := first["input"], str) else value)
+        origin = f"{origins[str(first['loc'][0])]} is {given}: " if first["loc"] else ""
         raise InvalidArgumentError(f"{origin}{reason}.") from None
     for name in sorted(values.keys() & _SIZES):
         if str(values[name]).strip().isdigit() and 0 < (size_bytes := getattr(settings, name)) < _LEAST_LIKELY_BYTES:

@@ -72,8 +72,8 @@ class SparseEngine:
         self._unpooled = [place for place in self.places.values() if place.output != POOLED_OUTPUT]
         self._widths = [output.width for output in self._outputs]
         self._groups = self._make_groups(slots, cpu_kernel)
-        self._remote = RemoteGroup(bundle, remote, shard_servers) if remote and shard_servers else None
-        self._groups += [self._remote] if self._remote else []
+        self.remote = RemoteGroup(bundle, remote, shard_servers) if remote and shard_servers else None
+        self._groups += [self.remote] if self.remote else []
         owner.callback(self._groups.clear)
         owner.callback(self.streams.close)
         if gpu:
@@ -83,8 +83,8 @@ class SparseEngine:
 
     def sequence(self) -> int:
         """The last update that a batch which starts now would see."""
-        if self._remote:
-            return self._remote.sequence()
+        if self.remote:
+            return self.remote.sequence()
         return self._overlay.changes.sequence if self._overlay else self._first_sequence
 
     @functools.cached_property
@@ -112,7 +112,7 @@ class SparseEngine:
             shapes.append((rows, len(self._outputs[place.output].host_columns)))
         pinned = [self._gpu.pinned(shape) for shape in shapes] if self._gpu and not stays_on_host else []
         batch.outputs = tuple([b.numpy() for b in pinned] if pinned else [np.empty(s, np.float32) for s in shapes])
-        if batch.sequence == LATEST and not self._remote:  # On a front, the shards' replies settle it.
+        if batch.sequence == LATEST and not self.remote:  # On a front, the shards' replies settle it.
             batch.sequence = self._overlay.changes.sequence if self._overlay else self._first_sequence
 
         # The SSD group starts first and ends last, so the others work while its reads are in flight.

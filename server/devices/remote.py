@@ -96,6 +96,13 @@ class RemoteGroup:
             return self._sequence
         return self._sequence
 
+    def sequence_from(self, least: int) -> int:
+        """An update, that one or a later one, that a replica of every shard has."""
+        requests = {shard: pb.PoolRequest(min_sequence=least) for shard in self._empty_requests}
+        for shard, request in requests.items():
+            request.MergeFrom(self._empty_requests[shard])
+        return min(reply.sequence for reply in _ask(self._servers, requests).values())
+
     def input_dist(self, batch: Batch) -> _Pending:
         """Buckets the ids by shard, and starts one call to each."""
         lengths = self._lengths(batch)

@@ -62,7 +62,9 @@ class ShardServers:
                 ahead[shard].MergeFrom(started.requests[shard])
             try:
                 return replies | started.again(ahead).wait() if ahead else replies
-            except UnavailableError:  # A shard has compacted the later update in, so the others have it by now.
+            except UnavailableError:  # A shard has compacted later updates in, so a replica of each other has those.
+                for request in started.requests.values():
+                    request.min_sequence = lowest + 1
                 replies = started.again(started.requests).wait()
         behind = min(replies, key=lambda shard: replies[shard].sequence)
         raise UnavailableError(f"Shard {behind} is behind the others in its updates. Its log lines tell why.")

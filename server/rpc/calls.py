@@ -20,6 +20,7 @@ from ..errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
     StorageError,
+    UnavailableError,
 )
 from ..models.loaded_model import LoadedModel
 from ..models.repository import Repository
@@ -45,12 +46,13 @@ Level = Literal["open", "read", "compute", "change"]
 _MAX_DETAILS_BYTES = 2000  # Clients drop a status whose header passes 8 KiB, and escaping can triple it.
 _LOG_LINES_A_SECOND = 10
 _NO_DEADLINE_SECONDS = 1e9
+_UPDATE_WAIT_SECONDS, _UPDATE_POLL_SECONDS = 1, 0.002
 # A large message is decoded off the event loop. Meanwhile, ids of one byte may be widened to eight.
 LARGE_MESSAGE_BYTES = 256 << 10
 _WIDENING = 8
 _WRITERS_COPIES = 5  # Of an update: two on its way to the writer, and three there.
-# Calls that name a version which is not loaded move here, so that a slow disk holds no others up.
-LOADS = Share(256, "calls wait for a version to be loaded")
+# Calls that name a version which is not loaded, or an update which has not come, move here and hold no others up.
+LOADS = Share(256, "calls wait for a version to be loaded or for an update")
 
 
 class Method(NamedTuple):
@@ -105,6 +107,16 @@ class Call:
             version = self.drawn[1]
         self.held = served.hold(version, self.may_block)
         return self.held
+
+    def model_with(self, name: str, version: int, sequence: int) -> LoadedModel:
+        """As `model`, once its rows include that update. Not for a front, whose rows are elsewhere."""
+        while (reached := (model := self.model(name, version)).engine.sequence()) < sequence:
+            if model.overlay is None or time.monotonic() > self.began + _UPDATE_WAIT_SECONDS:
+                raise UnavailableError(f"This server has the updates up to {reached}, and not yet {sequence}.")
+            if not self.may_block:
+                raise WouldBlock
+            time.sleep(_UPDATE_POLL_SECONDS)
+        return model
 
     def answer(self, kind: Kind, inputs: Inputs | Ranking, encode: Encode, sequence: int = LATEST) -> None:
         """Sends the inputs through the pipeline of the call's model. A batch thread then responds with `encode`."""

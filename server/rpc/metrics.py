@@ -34,6 +34,7 @@ _TABLE_COUNTERS = {
 _UPDATE_COUNTERS = {
     "batches": "Update batches applied.",
     "duplicates": "Update batches that their publisher had sent before.",
+    "skipped": "Bad messages of the shared log.",
     "upserts": "Rows written.",
     "deletes": "Rows deleted.",
     "compactions": "Compactions, those that evict included.",
@@ -43,6 +44,8 @@ _UPDATE_GAUGES = {
     "log_bytes": "The batches that the update log keeps.",
     "overlay_fullness": "From 0 to 1. Compaction starts at a half, and updates wait at 1.",
     "queued": "Updates that wait or are being written. Past 64, they are refused.",
+    "lag_messages": "Messages of the shared log that are known and not yet applied.",
+    "lag_seconds": "Time since this server was last known to have all of the shared log.",
 }
 _CACHE_GAUGES = {
     "size_bytes": "The cache's budget, for rows and index.",

@@ -89,7 +89,7 @@ class Server:
         )
         self._admission = Admission(capacity.memory)
         self._metrics = Metrics(self._repository, host, lambda: self._batcher.queue_depth, writer, self._admission)
-        self._updates = updates.Updates(self._repository, writer, self._remote_servers)
+        self._updates = updates.Updates(self._repository, writer, self._remote_servers, bool(settings.update_log))
 
         offered = self._offered_services()
         self._services = [service.full_name for service in offered]

@@ -2,11 +2,22 @@
 
 import json
 import struct
+import time
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..bundle.encoding import RowType, UnencodableRowError, decode, encode, header_bytes, row_bytes
+from ..bundle.encoding import (
+    MAX_DIM,
+    ROW_TYPES,
+    RowType,
+    UnencodableRowError,
+    codes_per_byte,
+    decode,
+    encode,
+    header_bytes,
+    row_bytes,
+)
 from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.parts import are_held
 from ..errors import BundleError, InvalidArgumentError, listed, quoted, suggestion
@@ -14,10 +25,11 @@ from ..protos import coldrow_v1_pb2 as pb
 from ..wire.catalog import CATALOG_TABLE, Items
 from ..wire.inputs import as_integers
 from ..wire.messages import read_flat, read_tensor
-from .items import ItemChange
+from .items import ItemChange, checked_items
 
 _HEAD_SIZE = struct.Struct("<I")
-_NOTES = ("publisher", "publisher_sequence", "discard_after", "follows")
+_MOST_PUBLISHER_BYTES = 256
+_NOTES = ("publisher", "publisher_sequence", "discard_after", "evict", "follows")
 
 
 class TableChange(NamedTuple):
@@ -72,6 +84,7 @@ class Batch(NamedTuple):
     discard_after: int | None = None  # Among replicas, a discard is an entry of the log too.
     follows: LogEnd | None = None  # The log's end before this entry. The log fills it in.
     items: ItemChange | None = None
+    evict: list[str] | None = None  # In a shared log, an eviction from these tables is an entry too.
 
     @property
     def size(self) -> int:
@@ -101,6 +114,38 @@ class Batch(NamedTuple):
             ),
         ]
 
+    def require_sound(self) -> None:
+        """For a batch that anybody may have written. It asks nothing of a manifest, so all servers judge alike."""
+        tables = [change.table for change in self.changes]
+        names = [*tables, *([] if self.evict is None else self.evict), self.publisher]
+        rules = {
+            "its time is out of range": _is_integer(self.time, 0, 2**32),
+            "a name is not text": isinstance(self.evict, list | None) and all(isinstance(n, str) for n in names),
+            "it has a table twice": len(set(tables)) == len(tables),
+            "its publisher's name is too long": len(self.publisher.encode()) <= _MOST_PUBLISHER_BYTES,
+            "its publisher or that publisher's sequence is missing": (
+                _is_integer(self.publisher_sequence, -(2**63), 2**63)
+                if self.publisher
+                else self.publisher_sequence is None
+            ),
+            "it discards updates that cannot be": self.discard_after is None
+            or (_is_integer(self.discard_after, 0, self.sequence) and not self.size and self.evict is None),
+        }
+        for fault in (fault for fault, holds in rules.items() if not holds):
+            raise InvalidArgumentError(fault)
+        if self.items is not None:
+            self.items.require_sound()
+        for change in self.changes:
+            if change.dtype not in ROW_TYPES or change.table.startswith(CATALOG_TABLE):
+                raise InvalidArgumentError("it writes a catalog's records as rows")
+            if not _is_integer(change.dim, 1, MAX_DIM + 1) or change.dim % codes_per_byte(change.dtype):
+                raise InvalidArgumentError(f"the width of table {quoted(change.table)} is not valid")
+            scores_fit = change.scores.shape == change.ids.shape and (np.isfinite(change.scores) & (change.scores >= 0))
+            if not (np.all(scores_fit) and _are_finite(change.rows, change.dtype).all()):
+                raise InvalidArgumentError(f"table {quoted(change.table)} has a NaN, an infinity or a negative score")
+            if np.isin(change.deleted_ids, change.ids).any():
+                raise InvalidArgumentError(f"in table {quoted(change.table)}, an id is both written and deleted")
+
     def to_bytes(self) -> bytes:
         tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
         notes = {name: getattr(self, name) for name in _NOTES if getattr(self, name) not in (None, "")}
@@ -115,7 +160,7 @@ class Batch(NamedTuple):
     def is_update(data: bytes) -> bool:
         """Whether a client sent it. Among replicas, a discard or a version's jump is an entry too."""
         head, _ = _head_of(data)
-        return bool(head["tables"]) or "publisher" in head or "items" in head
+        return bool(head["tables"]) or "items" in head or ("publisher" in head and "evict" not in head)
 
     @classmethod
     def from_bytes(cls, sequence: int, data: bytes) -> Self:
@@ -140,6 +185,17 @@ def _head_of(data: bytes) -> tuple[dict[str, Any], int]:
     """Returns an entry's head, and the offset of the data that follows it."""
     offset = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
     return json.loads(data[_HEAD_SIZE.size : offset]), offset
+
+
+def checked_batch(request: pb.UpdateRequest, manifest: Manifest) -> Batch:
+    """The batch has no sequence yet."""
+    publisher, sequence = request.publisher, request.sequence if request.HasField("sequence") else None
+    if len(publisher.encode()) > _MOST_PUBLISHER_BYTES:
+        raise InvalidArgumentError(f"A publisher's name has up to {_MOST_PUBLISHER_BYTES} bytes.")
+    if bool(publisher) != (sequence is not None) and (request.changes or request.HasField("items") or not publisher):
+        raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
+    changes, items = checked_changes(request, manifest), checked_items(request, manifest)
+    return Batch(0, int(time.time()), changes, publisher, sequence, items=items)
 
 
 def checked_changes(request: pb.UpdateRequest, manifest: Manifest) -> list[TableChange]:
@@ -202,14 +258,22 @@ def _encoded(tensor: pb.Tensor, ids: np.ndarray, table: TableSpec) -> np.ndarray
         )
     try:
         encoded = rows if is_encoded else encode(rows, table.dtype)
-        floats = encoded[:, : header_bytes(table.dtype) or None].view("<f4" if table.dtype == "fp32" else "<f2")
-        if not (sound := np.isfinite(floats).all(axis=1)).all():
+        if not (sound := _are_finite(encoded, table.dtype)).all():
             raise UnencodableRowError(int(sound.argmin()))
     except UnencodableRowError as error:
         raise InvalidArgumentError(
             f"the row of id {ids[error.row]} holds a NaN, an infinity or a value that {table.dtype} cannot store."
         ) from None
     return encoded
+
+
+def _are_finite(encoded: np.ndarray, dtype: RowType) -> np.ndarray:
+    floats = encoded[:, : header_bytes(dtype) or None].view("<f4" if dtype == "fp32" else "<f2")
+    return np.isfinite(floats).all(axis=1)
+
+
+def _is_integer(value: object, first: int, end: int) -> bool:
+    return type(value) is int and first <= value < end
 
 
 def _in_range(ids: np.ndarray, table: TableSpec) -> np.ndarray:

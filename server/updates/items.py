@@ -13,7 +13,7 @@ from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.records import RecordFormat
 from ..errors import InvalidArgumentError
 from ..protos import coldrow_v1_pb2 as pb
-from ..wire.catalog import Column, Items
+from ..wire.catalog import Column, Items, check_lengths
 from ..wire.inputs import as_integers
 from ..wire.messages import read_flat
 from ..wire.ranking import NO_CATALOG
@@ -33,6 +33,22 @@ class ItemChange(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.items.ids) + len(self.deleted_ids)
+
+    def require_distinct_ids(self) -> None:
+        ids = self.items.ids
+        distinct, counts = np.unique(ids, return_counts=True)
+        if len(twice := distinct[counts > 1]):
+            raise InvalidArgumentError(f"The batch has the item {twice[0]} more than once. Give each once.")
+        if len(both := np.intersect1d(ids, self.deleted_ids)):
+            raise InvalidArgumentError(f"The item {both[0]} is both given and deleted. Send two batches.")
+
+    def require_sound(self) -> None:
+        """Checks what holds whatever the catalog is."""
+        self.require_distinct_ids()
+        for name, column in self._columns():
+            if not isinstance(name, str) or column.values.dtype.kind not in "fiub":
+                raise InvalidArgumentError("A column of the items has no name, or holds no numbers.")
+            check_lengths(name, column)
 
     def record_changes(self, manifest: Manifest) -> list[RecordChange]:
         """An item leaves the tables that it does not go to, as its size may have changed.
@@ -84,6 +100,7 @@ def checked_items(request: pb.UpdateRequest, manifest: Manifest) -> ItemChange |
         return None
     try:
         change = _read(request.items)
+        change.require_distinct_ids()
         if manifest.catalog and len(change.items.ids):
             change = change._replace(items=conformed(change.items, manifest.catalog))
         change.record_changes(manifest)
@@ -97,11 +114,6 @@ def _read(message: pb.UpdateRequest.ItemChange) -> ItemChange:
         return as_integers(read_flat(tensor, what), what).astype(np.int64)
 
     ids, deleted = integers(message.ids, "The items' ids"), integers(message.deleted_ids, "The deleted items")
-    distinct, counts = np.unique(ids, return_counts=True)
-    if len(twice := distinct[counts > 1]):
-        raise InvalidArgumentError(f"The batch has the item {twice[0]} more than once. Give each once.")
-    if len(both := np.intersect1d(ids, deleted)):
-        raise InvalidArgumentError(f"The item {both[0]} is both given and deleted. Send two batches.")
     columns = {
         name: Column(
             read_flat(column.values, "The items' values").reshape(-1),

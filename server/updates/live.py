@@ -5,6 +5,7 @@ import logging
 import secrets
 import shutil
 import time
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,12 +17,11 @@ from ..bundle.folder import Bundle
 from ..config.settings import Settings
 from ..errors import InvalidArgumentError, NotLoadedError, ResourceExhaustedError, StorageError, UnavailableError
 from ..protos import coldrow_v1_pb2 as pb
-from ..system.patience import PatientLock
+from ..system.patience import PatientLock, rest
 from ..system.sockets import Caller
-from .batch import Batch, checked_changes
+from .batch import Batch, checked_batch
 from .compaction.bases import Bases, require_files
-from .items import checked_items
-from .log import BaseRecord, UpdateLog
+from .log import BaseRecord, Offset, UpdateLog
 from .missing_files import LogFiles, MissingFileAlarm
 from .named_locks import NamedLocks
 from .overlay.feed import OverlayFeed
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 COMPACTED_FROM = 0.5
 _MOST_A_BATCH = 0.25
 _POLL_SECONDS = 0.02
-_MOST_PUBLISHER_BYTES = 256
 _BATCHES_AT_ONCE = 64
 _SHARE_AT_ONCE = 1 / 512
 
@@ -59,7 +58,10 @@ class LiveModel:
 
     def __init__(self, folder: Path, settings: Settings, witness: Witness | None = None) -> None:
         self.folder, self._index_bytes = folder, settings.update_index_size
-        self._is_replicated = settings.replicates
+        self._is_replicated = settings.replicates and not settings.update_log
+        self.on_all_shards: int | None = None  # With a shared log: the last update that every other shard has.
+        # Overlays that a shared log's entry has made obsolete. They keep their sequence until their readers move on.
+        self._frozen: weakref.WeakSet[OverlayFeed] = weakref.WeakSet()
         for name in ("overlays", "bases", "log"):
             make_folder(folder / name)
         self.log = UpdateLog(folder / "log", witness=witness or Witness(folder))
@@ -106,6 +108,8 @@ class LiveModel:
     def settled(self) -> int:
         """The last update that may be folded in. While a server lacks the last entry, fronts read before it."""
         state = self.log.state
+        if self.on_all_shards is not None and self.feeds:  # No front reads a server that has no overlay yet.
+            return min(state.sequence, self.on_all_shards)
         return state.previous if self._is_replicated else state.sequence
 
     def open(self, origin: Bundle) -> OverlayFeed:
@@ -130,27 +134,31 @@ class LiveModel:
         with self._version_locks.held(origin.manifest.digest()), self._building(origin) as (build, base):
             started = time.monotonic()
             base, evicted = self._fold(origin, base, build, evict)
+            while self.owes_eviction(base):
+                base, more = self._fold(origin, base, build, ())
+                evicted = {table: evicted.get(table, 0) + more.get(table, 0) for table in evicted | more}
             self._make_feed(origin, base, build)
         fields = {"model": origin.name, "version": origin.version, "sequence": base.manifest.update_sequence}
         log.info("compacted", extra=fields | {"evicted": evicted, "seconds": round(time.monotonic() - started, 3)})
         return evicted
 
-    def commit(self, digest: str, request: pb.UpdateRequest, caller: Caller | None = None) -> pb.UpdateResponse:
+    def owes_eviction(self, base: Bundle) -> bool:
+        """Whether the log has an eviction that could be folded into this base."""
+        eviction = self.log.next_eviction(base.manifest.update_sequence)
+        return eviction is not None and eviction.sequence <= self.settled
+
+    def checked(self, digest: str, request: pb.UpdateRequest) -> Batch:
         """`digest` is that of the serving version, against which the batch is checked."""
-        publisher, sequence = request.publisher, request.sequence if request.HasField("sequence") else None
-        if len(publisher.encode()) > _MOST_PUBLISHER_BYTES:
-            raise InvalidArgumentError(f"A publisher's name has up to {_MOST_PUBLISHER_BYTES} bytes.")
-        if bool(publisher) != (sequence is not None) and (
-            request.changes or request.HasField("items") or not publisher
-        ):
-            raise InvalidArgumentError("Give a batch both `publisher` and `sequence`, or neither.")
         serving = next((feed for feed in self.feeds if feed.digest == digest), None)
         if serving is None:
             raise NotLoadedError("The server is reopening this model's updates. Try again.")
-        batch = Batch(0, int(time.time()), checked_changes(request, serving.base.manifest), publisher, sequence)
-        batch = batch._replace(items=checked_items(request, serving.base.manifest))
+        batch = checked_batch(request, serving.base.manifest)
         self._check_size(batch, serving)
+        return batch
 
+    def commit(self, digest: str, request: pb.UpdateRequest, caller: Caller | None = None) -> pb.UpdateResponse:
+        batch = self.checked(digest, request)
+        publisher, sequence = batch.publisher, batch.publisher_sequence
         with self._room_for(batch, caller or Caller()):
             last = self.log.last_of(publisher) if publisher else None
             is_duplicate = last is not None and sequence is not None and sequence <= last
@@ -167,6 +175,27 @@ class LiveModel:
         """Applies an entry that has its sequence already."""
         with self._room_for(batch, Caller()):
             self._apply(batch)
+
+    def follow(self, batch: Batch, offset: Offset, sync: bool) -> None:
+        """Applies a shared log's entry. That log has it, so lookups may see it before it has been synced here.
+
+        Such an entry cannot be refused. If an overlay could never take it, the next overlay has it folded in.
+        """
+        is_huge = any(feed.share_of(batch) > 1 - COMPACTED_FROM for feed in self.feeds)
+        if is_huge:
+            log.warning(
+                "an update is too large for the overlay, and is compacted in", extra={"sequence": batch.sequence}
+            )
+        with self._room_for(Batch(0, 0, []) if is_huge else batch, Caller()):
+            if is_huge or batch.discard_after is not None:
+                for feed in self.feeds:
+                    self._frozen.add(feed)
+                    feed.changes.supersede()
+            self._apply(batch, offset=offset, sync=sync)
+
+    def has_applied(self, sequence: int) -> bool:
+        """Whether lookups see that update, unless they have yet to move to a new overlay."""
+        return all(last >= sequence for last in (self.log.state.sequence, *(f.changes.sequence for f in self._fed)))
 
     def wait_for_readers(self) -> None:
         """A writer that died may have logged an entry that the readers of its overlays lack."""
@@ -190,14 +219,9 @@ class LiveModel:
     def discard_after(self, origin: Bundle, sequence: int, caller: Caller | None = None) -> int:
         """Returns the number of updates that it has destroyed."""
         with self._writing():
-            if sequence < (oldest := self.oldest_discard(origin)):
-                raise InvalidArgumentError(
-                    f"The updates up to {oldest} are part of version {origin.version}'s rows, or have left the "
-                    "log. Discard after that one or a later one, or serve an older version first."
-                )
+            count = self.count_discarded(origin, sequence)
             if sequence >= self.log.state.sequence:
                 return 0
-            count = self.log.count_updates(sequence)
             if self._is_replicated:
                 self._apply(Batch(self.log.state.sequence + 1, int(time.time()), [], discard_after=sequence), caller)
             else:
@@ -206,12 +230,29 @@ class LiveModel:
                 self._void_overlays()
             return count
 
+    def count_discarded(self, origin: Bundle, sequence: int) -> int:
+        """The updates that a discard would destroy. It raises if the discard is not possible."""
+        if sequence < (oldest := self.oldest_discard(origin)):
+            raise InvalidArgumentError(
+                f"The updates up to {oldest} are part of version {origin.version}'s rows, or have left the "
+                "log. Discard after that one or a later one, or serve an older version first."
+            )
+        return self.log.count_updates(sequence)
+
+    def can_discard_after(self, sequence: int, origin: Bundle) -> bool:
+        """Whether the version could still be opened afterwards."""
+        state, digest = self.log.state, origin.manifest.digest()
+        starts = [r.sequence for r in state.bases if r.origin == digest and r.sequence <= sequence]
+        return max([origin.manifest.update_sequence, *starts]) >= state.trimmed
+
     def oldest_discard(self, origin: Bundle) -> int:
         state = self.log.state
         starts = [r.sequence for r in state.bases if r.origin == origin.manifest.digest()]
         return min((s for s in (*starts, origin.manifest.update_sequence) if s >= state.trimmed), default=state.trimmed)
 
-    def mark_joined(self, origin: Bundle, base: Bundle | None, publishers: Mapping[str, int]) -> None:
+    def mark_joined(
+        self, origin: Bundle, base: Bundle | None, publishers: Mapping[str, int], offset: Offset | None = None
+    ) -> None:
         """`base` is what another replica has compacted the version into. Its folder moves among the bases."""
         with self._writing():
             records = []
@@ -220,7 +261,7 @@ class LiveModel:
                 sync_folder(folder.parent)
                 digest, sequence = origin.manifest.digest(), base.manifest.update_sequence
                 records = [BaseRecord(origin=digest, folder=folder.name, sequence=sequence)]
-            self.log.mark_joined(publishers, records)
+            self.log.mark_joined(publishers, records, offset)
 
     @contextlib.contextmanager
     def checkpointed(self, origin: Bundle, path: Path) -> Iterator[tuple[Bundle, int]]:
@@ -271,6 +312,10 @@ class LiveModel:
             self._log_alarm.check(self._log_files.missing())
             yield
 
+    @property
+    def _fed(self) -> list[OverlayFeed]:
+        return [feed for feed in self.feeds if feed not in self._frozen]
+
     def _needed_after(self) -> int:
         """After a discard, a version may start from an older base than its overlay has."""
         starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
@@ -306,7 +351,7 @@ class LiveModel:
             with self._writing():
                 lost = (feed.missing_from_base() for feed in self.feeds if not feed.changes.superseded)
                 self._base_alarm.check(next(filter(None, lost), None))
-                if not self.has_orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self.feeds):
+                if not self.has_orphans and all(feed.fullness() + feed.share_of(batch) <= 1 for feed in self._fed):
                     yield
                     return
             keep_waiting(caller, self.why_waiting)
@@ -318,20 +363,24 @@ class LiveModel:
         for feed in self.feeds:
             feed.changes.supersede()
 
-    def _apply(self, batch: Batch, caller: Caller | None = None) -> None:
-        written = [feed.write_rows([batch]) for feed in self.feeds]
+    def _apply(
+        self, batch: Batch, caller: Caller | None = None, offset: Offset | None = None, sync: bool = True
+    ) -> None:
+        feeds = self._fed
+        written = [feed.write_rows([batch]) for feed in feeds]
         if caller:
             caller.confirm()
         try:
-            self.log.append(batch)
+            self.log.append(batch, sync, offset)
         except StorageError as error:  # Nothing is lost: a full disk is the usual cause.
             raise UnavailableError(f"{error} The batch may be there once the log has been reopened.") from None
         if batch.discard_after is not None:
             self._void_overlays()
-        for feed, entries in zip(self.feeds, written, strict=True):
+        for feed, entries in zip(feeds, written, strict=True):
             feed.publish(entries, batch.sequence)
         upserts = sum(len(change.ids) for change in batch.changes) + (len(batch.items.items.ids) if batch.items else 0)
-        self.counts.update(batches=1, upserts=upserts, deletes=batch.size - upserts)
+        is_counted = not offset or bool(batch.changes or batch.items or (batch.publisher and not batch.evict))
+        self.counts.update(batches=int(is_counted), upserts=upserts, deletes=batch.size - upserts)
         self._log_alarm.check(self._log_files.missing())
 
     @contextlib.contextmanager
@@ -351,7 +400,12 @@ class LiveModel:
         name = secrets.token_hex(8)
         with self._writing():
             build.folders = {base.path.name, name}
-        folded, evicted = self._bases.make(base, name, self.settled, evict, build.check)
+        through, start = self.settled, base.manifest.update_sequence
+        # An eviction in the log is folded in alone, so that every replica judges the same rows.
+        if (eviction := self.log.next_eviction(start)) and eviction.sequence <= through:
+            is_next = eviction.sequence == start + 1
+            through, evict = (eviction.sequence, eviction.tables) if is_next else (eviction.sequence - 1, ())
+        folded, evicted = self._bases.make(base, name, through, evict, build.check)
         with self._writing():
             build.check()
             loaded = {feed.digest for feed in self.feeds} | {other.digest for other in list(self._builds)}
@@ -375,6 +429,8 @@ class LiveModel:
                 feed.remove()
                 raise
             feed.remove()
+            if self.on_all_shards is not None and self.settled <= base.manifest.update_sequence:
+                rest(1)  # For the other shards to catch up.
             try:
                 base, _ = self._fold(origin, base, build, ())
             except OSError:

@@ -1,14 +1,16 @@
 """One model's update log in RocksDB: its batches, its publishers, and what has been made of them."""
 
 import contextlib
+import json
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import rocksdict
 
 from ..bundle.documents import Document, FileName, Record, crc32c
+from ..config.log_address import LogAddress
 from ..errors import StorageError, UnavailableError
 from .batch import Batch, LogEnd
 from .safeguards import Witness
@@ -16,7 +18,10 @@ from .safeguards import Witness
 # The keys that are written over sort after the batches, so that RocksDB need not rewrite old batches.
 _BATCH = struct.Struct(">cQ")
 _AFTER_BATCHES = b"c"
+_EVICTION = b"e"
 _PUBLISHER = b"p"
+_LAST_BATCH = b"q"
+_OFFSET = b"r"
 _STATE = b"s"
 MEMTABLE_BYTES = 16 << 20  # There are two while one is written out.
 BLOCK_CACHE_BYTES = 4 << 20
@@ -69,6 +74,38 @@ class LogState(Document):
         return after >= through or any(gap.after <= after and through <= gap.through for gap in self.gaps)
 
 
+class Offset(Document):
+    """How far a shared log has been followed."""
+
+    log: str
+    sequence: int
+    crc32: int | None  # Of that message, if this server has read it.
+
+    @classmethod
+    def at(cls, address: LogAddress, sequence: int, crc32: int | None = None) -> Self:
+        """Brokers may move, so their addresses are left out."""
+        return cls(log=f"{address.system}:///{address.name}?after={address.after}", sequence=sequence, crc32=crc32)
+
+    def is_in(self, address: LogAddress, sequence: int) -> bool:
+        return self == self.at(address, sequence, self.crc32)
+
+
+class LastBatch(NamedTuple):
+    """A publisher's."""
+
+    sequence: int
+    time: int
+    publisher_sequence: int
+
+
+class Eviction(NamedTuple):
+    """An entry that asks for a pass over the rows as they are at its place in the log."""
+
+    sequence: int
+    time: int
+    tables: list[str]
+
+
 class UpdateLog:
     """Each change is atomic, and durable when it returns. Only one thread may make a change at a time."""
 
@@ -91,7 +128,8 @@ class UpdateLog:
         try:
             with self._errors():
                 self._store = rocksdict.Rdict(str(path), options, {"default": options}, access)
-                stored = self._store.get(_STATE)
+                stored, offset = self._store.get(_STATE), self._store.get(_OFFSET)
+            self.offset = Offset.from_bytes(offset, path) if offset else None
             self.state = LogState.from_bytes(stored, path) if stored else LogState()
             if witness and self.state.joined is not False:  # A log that is being copied may start over.
                 witness.check(self.state.sequence)
@@ -105,12 +143,24 @@ class UpdateLog:
             stored = self._store.get(_PUBLISHER + publisher.encode())
         return None if stored is None else int(stored)
 
+    def last_batch_of(self, publisher: str) -> LastBatch | None:
+        with self._errors():
+            stored = self._store.get(_LAST_BATCH + publisher.encode())
+        return None if stored is None else LastBatch(*json.loads(stored))
+
+    def next_eviction(self, after: int) -> Eviction | None:
+        with self._errors():
+            cursor = self._store.iter()
+            cursor.seek(_eviction_key(after + 1))
+            is_found = cursor.valid() and cursor.key().startswith(_EVICTION)
+            return Eviction(*json.loads(cursor.value())) if is_found else None
+
     def publishers(self) -> dict[str, int]:
         with self._errors():
             items = self._store.items(from_key=_PUBLISHER)
             return {key[1:].decode(): int(value) for key, value in items if key.startswith(_PUBLISHER)}
 
-    def append(self, batch: Batch, sync: bool = True) -> None:
+    def append(self, batch: Batch, sync: bool = True, offset: Offset | None = None) -> None:
         state = self.state
         writes, data = (
             rocksdict.WriteBatch(raw_mode=True),
@@ -121,9 +171,18 @@ class UpdateLog:
         writes.put(_key(batch.sequence), data)
         if batch.publisher_sequence is not None:
             _put_publisher(writes, batch.publisher, batch.publisher_sequence)
+            last = LastBatch(batch.sequence, batch.time, batch.publisher_sequence)
+            writes.put(_LAST_BATCH + batch.publisher.encode(), json.dumps(last).encode())
+        if batch.evict:
+            eviction = Eviction(batch.sequence, batch.time, batch.evict)
+            writes.put(_eviction_key(batch.sequence), json.dumps(eviction).encode())
         end = {"sequence": batch.sequence, "entry_checksum": crc32c(data), "previous": state.sequence}
         gaps = state.gaps_with(state.sequence, batch.sequence - 1)
-        self.record(writes, sync, bases=state.bases, gaps=gaps, size_bytes=state.size_bytes + len(data), **end)
+        self.record(writes, sync, offset, bases=state.bases, gaps=gaps, size_bytes=state.size_bytes + len(data), **end)
+
+    def place(self, offset: Offset) -> None:
+        """The log goes on from its end with a shared log's messages."""
+        self.record(None, True, offset, joined=True)
 
     def skip_to(self, sequence: int, **fields: object) -> None:
         """Moves the end on without an entry."""
@@ -133,15 +192,16 @@ class UpdateLog:
         """Empties the log, to take a copy of another whose entries come after that sequence."""
         writes = rocksdict.WriteBatch(raw_mode=True)
         writes.delete_range(_key(0), _STATE)
-        self.record(writes, True, **dict(LogState(sequence=after, trimmed=after, previous=after, joined=False)))
+        self.record(writes, True, None, **dict(LogState(sequence=after, trimmed=after, previous=after, joined=False)))
+        self.offset = None
 
-    def mark_joined(self, publishers: Mapping[str, int], bases: list[BaseRecord]) -> None:
+    def mark_joined(self, publishers: Mapping[str, int], bases: list[BaseRecord], offset: Offset | None = None) -> None:
         """`publishers` has those too whose batches have left the log that was copied."""
         writes = rocksdict.WriteBatch(raw_mode=True)
         for publisher, sequence in publishers.items():
             last = self.last_of(publisher)
             _put_publisher(writes, publisher, sequence if last is None else max(last, sequence))
-        self.record(writes, joined=True, bases=bases)
+        self.record(writes, True, offset, joined=True, bases=bases)
 
     def between(self, after: int, through: int) -> Iterator[Batch]:
         return (Batch.from_bytes(*item) for item in self.entries(after, through))
@@ -195,6 +255,7 @@ class UpdateLog:
     def trim(self, through: int, size_bytes: int) -> None:
         writes = rocksdict.WriteBatch(raw_mode=True)
         writes.delete_range(_key(0), _key(through + 1))
+        writes.delete_range(_eviction_key(0), _eviction_key(through + 1))
         gaps = [gap for gap in self.state.gaps if gap.through > through]
         self.record(writes, trimmed=through, gaps=gaps, size_bytes=self.state.size_bytes - size_bytes)
 
@@ -202,13 +263,15 @@ class UpdateLog:
         with self._errors():
             self._store.compact_range(_key(0), _key(self.state.trimmed))
 
-    def record(self, writes: Any = None, sync: bool = True, /, **fields: object) -> None:
-        """Changes fields of the state, together with `writes`."""
+    def record(self, writes: Any = None, sync: bool = True, offset: Offset | None = None, /, **fields: object) -> None:
+        """Changes fields of the state, together with `writes` and the offset in a shared log."""
         if self.has_failed:
             raise UnavailableError("The update log is being reopened after a failed write. Try again.")
         state = self.state.model_copy(update=fields)
         writes = rocksdict.WriteBatch(raw_mode=True) if writes is None else writes
         writes.put(_STATE, state.to_bytes())
+        if offset:
+            writes.put(_OFFSET, offset.to_bytes())
         options = rocksdict.WriteOptions()
         options.sync = sync
         try:
@@ -217,7 +280,7 @@ class UpdateLog:
         except StorageError:
             self.has_failed = True  # Only opening it again tells whether the write is there.
             raise
-        self.state = state
+        self.state, self.offset = state, offset or self.offset
         if sync and self._witness:
             self._witness.note(state.sequence)
 
@@ -233,6 +296,7 @@ class UpdateLog:
         """Returns the fields of the state that change."""
         freed = sum(len(data) for _, data in self._stored(after, self.state.sequence))
         writes.delete_range(_key(after + 1), _AFTER_BATCHES)
+        writes.delete_range(_eviction_key(after + 1), _PUBLISHER)
         bases = [base for base in self.state.bases if base.sequence <= after]
         gaps = self.state.gaps_with(after, self.state.sequence)
         return {"bases": bases, "gaps": gaps, "size_bytes": self.state.size_bytes - freed}
@@ -258,6 +322,10 @@ class UpdateLog:
 
 def _put_publisher(writes: Any, publisher: str, sequence: int) -> None:
     writes.put(_PUBLISHER + publisher.encode(), str(sequence).encode())
+
+
+def _eviction_key(sequence: int) -> bytes:
+    return _BATCH.pack(_EVICTION, sequence)
 
 
 def _key(sequence: int) -> bytes:

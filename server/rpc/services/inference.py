@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from ...bundle.manifest import TensorSpec
+from ...devices.batch import LATEST
 from ...models.loaded_model import LoadedModel
+from ...models.versions import WouldBlock
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
 from ...runtime.request import Kind
@@ -17,7 +19,13 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 
 
 def _compute(kind: Kind, response_type: Any, request: Any, call: Call) -> None:
-    model = call.model(request.model, request.version)
+    model, sequence = call.model(request.model, request.version), LATEST
+    if (least := request.min_update_sequence) and model.engine.remote:
+        if not call.may_block:
+            raise WouldBlock
+        sequence = model.engine.remote.sequence_from(least)
+    elif least:
+        model = call.model_with(request.model, request.version, least)
 
     def encode(answer: Result) -> Any:
         response = response_type(version=model.version, update_sequence=answer.update_sequence)
@@ -27,7 +35,7 @@ def _compute(kind: Kind, response_type: Any, request: Any, call: Call) -> None:
             response.output_order.extend(answer)
         return response
 
-    call.answer(kind, read_ranking(request) if kind == "rank" else read_inputs(request), encode)
+    call.answer(kind, read_ranking(request) if kind == "rank" else read_inputs(request), encode, sequence)
 
 
 def _get_model(request: pb.GetModelRequest, call: Call) -> pb.ModelMetadata:

@@ -33,8 +33,8 @@ class Replication:
     def _checked(self, handle: Callable[[Any, Call], Any], request: Any, call: Call) -> Any:
         """Refuses a call for another server. Otherwise a server with two addresses could count as two replicas."""
         to, server = getattr(request, "to", request), self._this_server
-        is_first = (server.shard, server.replica) == (0, 0)
-        if (to.shard, to.replica) != (server.shard, server.replica) or (handle == self._order and not is_first):
+        may_order = self._updates.has_shared_log or (server.shard, server.replica) == (0, 0)
+        if (to.shard, to.replica) != (server.shard, server.replica) or (handle == self._order and not may_order):
             raise InvalidArgumentError(
                 f"This server is {server.name}, and was taken for another. "
                 "Give every server the same --shard-servers or --replicas, and its own number."

@@ -31,6 +31,8 @@ def _pool(request: pb.PoolRequest, call: Call) -> pb.PoolResponse | None:
             "This server has no --state-dir, and others have, so it lacks their updates. Give it one. If none of them "
             "has one any more, restart the front."
         )
+    if keeps_updates and (least := max(request.min_sequence, request.sequence)):
+        model = call.model_with(request.model, request.version, least)
     if sequence is not None and not model.manifest.update_sequence <= sequence <= model.engine.sequence():
         raise UnavailableError(f"This server does not have the rows as they were after update {sequence}.")
     if not request.lengths:

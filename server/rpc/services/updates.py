@@ -2,10 +2,11 @@
 
 import math
 import os
+import random
 import threading
 import time
 
-from ...errors import BundleError, InvalidArgumentError, NotLoadedError
+from ...errors import BundleError, DeadlineExceededError, InvalidArgumentError, NotLoadedError, UnavailableError
 from ...models.repository import Repository
 from ...models.rows_by_id import resolve_ids
 from ...protos import coldrow_v1_pb2 as pb
@@ -17,19 +18,24 @@ from ..calls import Call, Method
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
 _POLL_SECONDS = 0.02
+_PROBE_SECONDS = 2
 
 
 class Updates:
     def __init__(
-        self, repository: Repository, writer: WriterClient | None, remote_servers: RemoteServers | None
+        self,
+        repository: Repository,
+        writer: WriterClient | None,
+        remote_servers: RemoteServers | None,
+        has_shared_log: bool = False,
     ) -> None:
-        self._repository, self._writer = repository, writer
+        self._repository, self._writer, self.has_shared_log = repository, writer, has_shared_log
         self._is_front = remote_servers is not None and remote_servers.this_server is None
-        self._orderer = (
-            remote_servers.first
-            if remote_servers and remote_servers.this_server is not remote_servers.first and (writer or self._is_front)
-            else None
-        )
+        self._orderers: list[RemoteServer] = []  # The servers to which this one passes changes on.
+        if remote_servers and has_shared_log:
+            self._orderers = random.sample(remote_servers.others, len(remote_servers.others)) if self._is_front else []
+        elif remote_servers and remote_servers.this_server is not remote_servers.first and (writer or self._is_front):
+            self._orderers = [remote_servers.first]
 
     def methods(self) -> dict[str, Method]:
         return dict.fromkeys(("Update", "StreamUpdates"), Method("change", self._update))
@@ -69,6 +75,23 @@ class Updates:
             raise BundleError("This server has nowhere to keep updates. Start it with --state-dir.")
         return self._writer
 
+    def _orderer(self, model: str) -> RemoteServer | None:
+        """A change is passed on only once, or it could be applied twice. So a front first asks who can take it."""
+        if not (self.has_shared_log and (servers := self._orderers)):
+            return next(iter(self._orderers), None)
+        fault = ""
+        for place, server in enumerate(servers):
+            try:
+                position = server.call("GetPosition", server.addressee(model), _PROBE_SECONDS)
+            except (UnavailableError, DeadlineExceededError) as error:
+                fault = fault or str(error)
+                continue
+            if position.joined and not position.is_cut_off:
+                self._orderers = servers[place:] + servers[:place]
+                return server
+            fault = f"The shared log is not being followed by {server.name}."
+        raise UnavailableError(f"No shard server can take a change, and nothing was changed. {fault}")
+
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
         served = self._repository.find(request.model)
         model = call.model_name = served.folder.name
@@ -78,10 +101,10 @@ class Updates:
                 resolve_ids(request, serving)
             finally:
                 serving.release()
-        if self._orderer is None:
+        if (orderer := self._orderer(model)) is None:
             return self.commit(model, processes_pb2.UpdateRequest(batch=request.SerializeToString()), caller_of(call))
-        order = links_pb2.OrderRequest(to=self._orderer.addressee(model), update=request.SerializeToString())
-        return pb.UpdateResponse.FromString(_order(self._orderer, order, caller_of(call)).update)
+        order = links_pb2.OrderRequest(to=orderer.addressee(model), update=request.SerializeToString())
+        return pb.UpdateResponse.FromString(_order(orderer, order, caller_of(call)).update)
 
     def _compact(self, request: pb.CompactModelRequest, call: Call | None) -> pb.CompactModelResponse:
         served = self._repository.find(request.model)
@@ -94,10 +117,10 @@ class Updates:
             raise InvalidArgumentError("Give `after_sequence`, the last update to keep.")
         served = self._repository.find(request.model)
         model, after = served.folder.name, request.after_sequence
-        if self._orderer is None:
+        if (orderer := self._orderer(model)) is None:
             return pb.DiscardUpdatesResponse(name=model, discarded_updates=self.discard(model, after, caller_of(call)))
-        order = links_pb2.OrderRequest(to=self._orderer.addressee(model), discard_after=after)
-        done = _order(self._orderer, order, caller_of(call))
+        order = links_pb2.OrderRequest(to=orderer.addressee(model), discard_after=after)
+        done = _order(orderer, order, caller_of(call))
         served.refresh()
         count = done.discarded_updates if done.HasField("discarded_updates") else None
         return pb.DiscardUpdatesResponse(name=model, discarded_updates=count)
@@ -122,10 +145,10 @@ def caller_of(call: Call | None) -> Caller:
     return Caller(call.context.is_active, math.inf if remaining is None else time.monotonic() + remaining, call.began)
 
 
-def _order(first: RemoteServer, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
-    """The first server gets the caller's deadline, and hears at once if the caller leaves."""
+def _order(orderer: RemoteServer, request: links_pb2.OrderRequest, caller: Caller) -> links_pb2.OrderResponse:
+    """That server gets the caller's deadline, and hears at once if the caller leaves."""
     caller.check()
-    call = first.start("Order", request, min(caller.deadline - time.monotonic(), UPDATE_SECONDS))
+    call = orderer.start("Order", request, min(caller.deadline - time.monotonic(), UPDATE_SECONDS))
     done = threading.Event()
     call.add_done_callback(lambda _: done.set())
     try:
@@ -134,4 +157,4 @@ def _order(first: RemoteServer, request: links_pb2.OrderRequest, caller: Caller)
     except BaseException:
         call.cancel()
         raise
-    return first.finish(call)
+    return orderer.finish(call)

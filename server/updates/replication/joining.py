@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from ...protos import links_pb2
 from ...wire.remote_servers import RemoteServer, RemoteServers, ask_all
 from ..batch import Batch
 from ..live import LiveModel
+from ..log import Offset
 
 log = logging.getLogger(__name__)
 
@@ -41,28 +42,25 @@ class Joining:
         self._attempt = None
         attempt.result()
 
+    def copy_for_shared_log(self, origin: Bundle, least: int, place: Callable[[int], Offset]) -> str:
+        """Copies from a server that has the updates up to `least`. Returns why it could not, or nothing."""
+        joined, faults = self._ask_others()
+        recent = {server: position for server, position in joined.items() if position.sequence >= least}
+        if self._copy_from_any(recent, origin, faults, place):
+            return ""
+        return " ".join(faults) or "None of them has these updates."
+
     def _join(self, origin: Bundle) -> None:
         if self._model.log.state.joined:
             return
-        answers = ask_all(self._servers.others, "GetPosition", self._name, ASK_SECONDS)
-        faults = [str(answer) for answer in answers.values() if isinstance(answer, ColdrowError)]
-        joined = {server: a for server, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}
+        joined, faults = self._ask_others()
         if not (faults or joined):
             self._model.log.start_over(0)
             self._model.mark_joined(origin, None, {})
             log.info("started a new update log", extra={"model": self._name})
             return
-        sources = sorted(joined, key=lambda server: -joined[server].sequence)
-        ways = [(server, True) for server in sources if server.shard == self._this_server.shard]
-        ways += [(server, False) for server in sources if joined[server].trimmed <= origin.manifest.update_sequence]
-        for server, with_snapshot in ways:
-            try:
-                self._copy(server, joined[server], origin, with_snapshot)
-            except ColdrowError as error:
-                faults.append(str(error))
-            else:
-                log.info("joined", extra={"model": self._name, "source": server.name, "snapshot": with_snapshot})
-                return
+        if self._copy_from_any(joined, origin, faults):
+            return
         if joined:
             raise VersionNotYetError(
                 f"This server has an empty disk. No replica has lent it a snapshot of version {origin.version}, and no "
@@ -71,7 +69,40 @@ class Joining:
             )
         raise NotYetError(f"This server has an empty disk, and waits to hear whether another has updates. {faults[0]}")
 
-    def _copy(self, source: RemoteServer, position: links_pb2.Position, origin: Bundle, with_snapshot: bool) -> None:
+    def _ask_others(self) -> tuple[dict[RemoteServer, links_pb2.Position], list[str]]:
+        """Returns the positions of the servers that have a log, and the faults of those that do not answer."""
+        answers = ask_all(self._servers.others, "GetPosition", self._name, ASK_SECONDS)
+        faults = [str(answer) for answer in answers.values() if isinstance(answer, ColdrowError)]
+        return {server: a for server, a in answers.items() if not isinstance(a, ColdrowError) and a.joined}, faults
+
+    def _copy_from_any(
+        self,
+        joined: Mapping[RemoteServer, links_pb2.Position],
+        origin: Bundle,
+        faults: list[str],
+        place: Callable[[int], Offset] | None = None,
+    ) -> bool:
+        sources = sorted(joined, key=lambda server: -joined[server].sequence)
+        ways = [(server, True) for server in sources if server.shard == self._this_server.shard]
+        ways += [(server, False) for server in sources if joined[server].trimmed <= origin.manifest.update_sequence]
+        for server, with_snapshot in ways:
+            try:
+                self._copy(server, joined[server], origin, with_snapshot, place)
+            except ColdrowError as error:
+                faults.append(str(error))
+            else:
+                log.info("joined", extra={"model": self._name, "source": server.name, "snapshot": with_snapshot})
+                return True
+        return False
+
+    def _copy(
+        self,
+        source: RemoteServer,
+        position: links_pb2.Position,
+        origin: Bundle,
+        with_snapshot: bool,
+        place: Callable[[int], Offset] | None,
+    ) -> None:
         """The log comes entry by entry, so a snapshot has only to keep the base's files in place."""
         draft = self._model.folder / "joining"
         shutil.rmtree(draft, ignore_errors=True)
@@ -85,7 +116,7 @@ class Joining:
             # Before it had replicas, a log could move on without an entry.
             if self._model.log.state.sequence <= position.sequence:
                 self._model.log.skip_to(position.sequence, entry_checksum=position.checksum)
-            self._model.mark_joined(origin, base, publishers)
+            self._model.mark_joined(origin, base, publishers, place and place(self._model.log.state.sequence))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 
 from ...bundle.folder import Bundle
-from ...errors import BundleError, ColdrowError, InvalidArgumentError, NotYetError, UnavailableError, VersionNotYetError
+from ...errors import BundleError, ColdrowError, InvalidArgumentError, UnavailableError, VersionNotYetError
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2
 from ...system.sockets import Caller
@@ -21,19 +21,19 @@ from ..live import LiveModel
 from ..os_errors import explained
 from ..overlay.feed import OverlayFeed
 from .joining import ASK_SECONDS, Joining, entries_of
+from .lending import START_AGAIN, Lender
 
 log = logging.getLogger(__name__)
 
 _PULL_EVERY_SECONDS = 1
 _PATIENCE_SECONDS = 25  # Longer than an entry waits for a compaction.
-_BYTES_AT_ONCE = 4 << 20
-_START_AGAIN = "empty its state folder, and start it again."
 
 
-class Replica:
+class Replica(Lender):
     def __init__(self, name: str, model: LiveModel, servers: RemoteServers) -> None:
         assert servers.this_server
-        self._name, self._model, self._servers, self._this_server = name, model, servers, servers.this_server
+        super().__init__(model)
+        self._name, self._servers, self._this_server = name, servers, servers.this_server
         self._is_first = servers.this_server is servers.first
         self._joining = Joining(name, model, servers)
         self._append_lock = threading.Lock()  # To add to the log.
@@ -82,29 +82,6 @@ class Replica:
         with self._ordering():
             if sequence > self._model.log.state.sequence:
                 self._model.take(Batch(sequence, int(time.time()), []))
-
-    def position(self) -> links_pb2.Position:
-        state = self._model.log.state
-        if not state.joined:
-            return links_pb2.Position()
-        oldest = min((self._model.oldest_discard(feed.origin) for feed in self._model.feeds), default=0)
-        return links_pb2.Position(joined=True, **state.mark._asdict(), trimmed=state.trimmed, oldest_discard=oldest)
-
-    def read_log(self, after: int, with_publishers: bool) -> links_pb2.ReadLogResponse:
-        self._require_joined()
-        updates, size_bytes = self._model.log, 0
-        publishers = updates.publishers() if with_publishers else {}
-        response = links_pb2.ReadLogResponse(publishers=publishers, sequence=updates.state.sequence)
-        for sequence, data in updates.entries(max(0, after), response.sequence) if after < response.sequence else ():
-            response.entries.add(sequence=sequence, data=data)
-            if (size_bytes := size_bytes + len(data)) >= _BYTES_AT_ONCE:
-                break
-        if after < updates.state.trimmed:
-            raise BundleError(
-                f"The caller lacks the updates after {after}, and those up to {updates.state.trimmed} have left this "
-                f"log. Stop the caller, {_START_AGAIN}"
-            )
-        return response
 
     def catch_up(self) -> None:
         with self._appending():
@@ -195,10 +172,6 @@ class Replica:
         finally:
             self._append_lock.release()
 
-    def _require_joined(self) -> None:
-        if not self._model.log.state.joined:
-            raise NotYetError("This server has an empty disk, and has yet to get its replicas' updates.")
-
     def _keep_in_sync(self) -> None:
         """Mends what a failure has left, without waiting for the next update."""
         fault = ""
@@ -221,5 +194,5 @@ class Replica:
 def _diverged(server: RemoteServer, other: RemoteServer, mark: LogEnd) -> str:
     return (
         f"The updates of {server.name}, up to {mark.sequence}, are not those of {other.name}: one of them has the "
-        f"state folder of another deployment. Stop that one, {_START_AGAIN}"
+        f"state folder of another deployment. Stop that one, {START_AGAIN}"
     )

@@ -20,7 +20,7 @@ from google.protobuf.message import DecodeError
 from ...bundle.folder import Bundle, model_folders
 from ...bundle.manifest import MANIFEST_NAME
 from ...config.settings import Settings
-from ...errors import ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
+from ...errors import BundleError, ColdrowError, InvalidArgumentError, NotFoundError, UnavailableError, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2, processes_pb2
 from ...system import sockets
@@ -36,6 +36,8 @@ from ..overlay.feed import remove_if_unheld
 from ..queue import UpdateQueue
 from ..replication.replica import Replica
 from ..safeguards import DiskReserve, Witness
+from ..shared_log.messages import SharedLog
+from ..shared_log.subscriber import Subscriber
 from ..snapshots import Snapshot, store
 from ..state_folder import folder_of, lock_state_dir, record_name, warn_of_unused_logs
 from .messages import SERVICE, bundle_from_message, bundle_to_message
@@ -49,11 +51,11 @@ _UPKEEP_NICENESS = 10
 
 class _Model(NamedTuple):
     live: LiveModel
-    replica: Replica | None
+    replica: Replica | Subscriber | None
     queue: UpdateQueue
 
     @property
-    def update_target(self) -> LiveModel | Replica:
+    def update_target(self) -> LiveModel | Replica | Subscriber:
         return self.replica or self.live
 
 
@@ -69,6 +71,7 @@ class Writer:
         self._snapshots_dir = self._state_dir / "snapshots"
         self._models: dict[str, _Model] = {}
         self._remote_servers: RemoteServers | None = None
+        self._shared_log: SharedLog | None = None
         self._opening, self._snapshotting = NamedLocks("Opening the update log"), PatientLock("A snapshot")
         self._reserve = DiskReserve(self._state_dir)
         self._locked: os.stat_result | None = None  # The state folder, once this writer has started on it.
@@ -84,9 +87,9 @@ class Writer:
             "ListSnapshots": self._list_snapshots,
             "ClearSnapshot": self._clear_snapshot,
             "GetStats": self._stats,
-            "GetPosition": lambda to: self._replica(to).position(),
+            "GetPosition": lambda to: self._lender(to).position(),
             "CatchUp": lambda to: self._replica(to).confirm(),
-            "ReadLog": lambda request: self._replica(request.to).read_log(request.after, request.with_publishers),
+            "ReadLog": lambda request: self._lender(request.to).read_log(request.after, request.with_publishers),
             "Advance": self._advance,
             "LendSnapshot": self._lend_snapshot,
             "ReadSnapshot": self._read_snapshot,
@@ -95,6 +98,8 @@ class Writer:
 
     def _start(self, _: processes_pb2.Empty) -> processes_pb2.Empty:
         self._remote_servers = RemoteServers(self._settings) if self._settings.replicates else None
+        if self._settings.update_log:
+            self._shared_log = SharedLog(self._settings.update_log, self._settings.update_log_config)
         try:
             locked = os.fstat(lock_state_dir(self._state_dir))
         except FileNotFoundError:
@@ -133,9 +138,13 @@ class Writer:
             raise InvalidArgumentError(
                 f"No table of model {quoted(origin.name)} has an eviction policy. Export a virtual table with one."
             )
-        model = self._model(origin.name).live
+        live, replica, _ = self._model(origin.name)
         _yield_the_cpu()
-        return pb.CompactModelResponse(name=origin.name, evicted_rows=model.compact(origin, tables))
+        if tables and isinstance(replica, Subscriber):
+            evicted = replica.evict(origin, tables, sockets.current_caller())
+        else:
+            evicted = live.compact(origin, tables)
+        return pb.CompactModelResponse(name=origin.name, evicted_rows=evicted)
 
     def _discard(self, request: processes_pb2.DiscardRequest) -> pb.DiscardUpdatesResponse:
         """A discard queues as an update does. Otherwise one that was given up could destroy the updates sent since."""
@@ -176,9 +185,9 @@ class Writer:
 
     def _stats(self, _: processes_pb2.Empty) -> processes_pb2.WriterStats:
         response = processes_pb2.WriterStats()
-        for name, (live, _replica, queue) in list(self._models.items()):
+        for name, (live, replica, queue) in list(self._models.items()):
             state = live.log.state
-            response.models.add(
+            stats = response.models.add(
                 model=os.fsencode(name),
                 compactions=state.compactions,
                 sequence=state.sequence,
@@ -188,6 +197,8 @@ class Writer:
                 evicted_rows=state.evicted_rows,
                 **dict(live.counts),
             )
+            if isinstance(replica, Subscriber):
+                stats.lag_messages, stats.lag_seconds = replica.follower.lag_messages, replica.follower.lag_seconds
         return response
 
     @property
@@ -220,10 +231,20 @@ class Writer:
         if not (self._state_dir.exists() and os.path.samestat(self._state_dir.stat(), self._locked)):
             raise gone(self._state_dir)
 
-    def _replica(self, to: links_pb2.Addressee) -> Replica:
+    def _lender(self, to: links_pb2.Addressee) -> Replica | Subscriber:
         replica = self._model(to.model).replica
         assert replica
         return replica
+
+    def _replica(self, to: links_pb2.Addressee) -> Replica:
+        if isinstance(replica := self._lender(to), Subscriber):
+            raise BundleError(
+                "This server follows a shared log, and the caller does not. Give all the same --update-log."
+            )
+        return replica
+
+    def _is_served(self, name: str) -> bool:
+        return any(folder.name == name for folder in model_folders(self._settings.path))
 
     def _model(self, name: str) -> _Model:
         if name not in self._models:
@@ -241,8 +262,14 @@ class Writer:
         live = LiveModel(folder, self._settings, Witness(folder, copy))
         try:
             record_name(folder, name)
-            replica = Replica(name, live, self._remote_servers) if self._remote_servers else None
-            threading.Thread(target=_keep_up, args=(Upkeep(live, self._settings),), daemon=True).start()
+            replica: Replica | Subscriber | None
+            if self._shared_log:
+                replica = Subscriber(name, live, self._shared_log, self._remote_servers, self._is_served)
+                upkeep = Upkeep(live, self._settings, replica.propose_eviction)
+            else:
+                replica = Replica(name, live, self._remote_servers) if self._remote_servers else None
+                upkeep = Upkeep(live, self._settings)
+            threading.Thread(target=_keep_up, args=(upkeep,), daemon=True).start()
         except BaseException:
             live.close()
             raise

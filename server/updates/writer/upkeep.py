@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from ...bundle.manifest import TableSpec
 from ...bundle.parts import held_share
@@ -18,8 +19,11 @@ _GROWTH_BETWEEN_PASSES = 0.1
 
 
 class Upkeep:
-    def __init__(self, model: LiveModel, settings: Settings) -> None:
-        self._model, self._settings = model, settings
+    def __init__(
+        self, model: LiveModel, settings: Settings, propose_eviction: Callable[[list[str]], None] | None = None
+    ) -> None:
+        """With a shared log, an eviction is proposed to all servers, and each makes it when it comes back."""
+        self._model, self._settings, self._propose_eviction = model, settings, propose_eviction
         self._started, self._paused_until = time.time(), 0.0
         self._folded_at: dict[str, float] = {}  # By version.
 
@@ -33,7 +37,13 @@ class Upkeep:
             moving = {feed.digest for feed in feeds if feed.changes.superseded}
             for feed in (feed for feed in feeds if feed.digest not in moving):
                 evict = [table.name for table in feed.base.manifest.tables if self._is_due(table, feed)]
-                if evict or feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed) or self._lags(feed):
+                is_needed = feed.fullness() >= COMPACTED_FROM or self._holds_the_log_back(feed) or self._lags(feed)
+                if self._propose_eviction:
+                    start, is_owed = feed.base.manifest.update_sequence, self._model.owes_eviction(feed.base)
+                    if evict and not self._model.log.next_eviction(start):
+                        self._propose_eviction(evict)
+                    evict, is_needed = [], is_owed or (is_needed and self._model.settled > start)
+                if evict or is_needed:
                     self._folded_at[feed.digest] = time.monotonic()
                     self._model.compact(feed.copies.best(), evict)
             self._model.upkeep_error = ""

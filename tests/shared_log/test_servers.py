@@ -1,0 +1,124 @@
+"""Whole servers on a log, and the brokers' TLS and credentials."""
+
+import contextlib
+import ssl
+
+import numpy as np
+import pytest
+
+import coldrow
+from coldrow.config.settings import gather_settings
+from coldrow.process import ServerProcess
+from coldrow.updates.shared_log.messages import SharedLog
+from tests.rpc.test_access import issue
+from tests.support.brokers import NATS_SERVER, NO_NATS, NatsServer
+from tests.support.hosts import SETTINGS, addresses, reserved_ports
+from tests.support.servers import events, eventually, singles
+from tests.support.updates import Mirror, connect, export_items, random_rows
+
+ROWS = 2000
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    """A nats-server that wants TLS, a client certificate and a password."""
+    if not NATS_SERVER:
+        pytest.skip(NO_NATS)
+    issue(tmp_path, "server", issue(tmp_path, "ca"))
+    ca, cert, key = (tmp_path / name for name in ("ca.pem", "server.pem", "server.key"))
+    context = ssl.create_default_context(cafile=ca)
+    context.load_cert_chain(cert, key)
+    flags = ["--tlsverify", "--tlscacert", ca, "--tlscert", cert, "--tlskey", key, "--user", "u", "--pass", "a=b"]
+    broker = NatsServer(tmp_path, *flags, client={"tls": context, "user": "u", "password": "a=b"})
+    with contextlib.closing(broker):
+        broker.config = tmp_path / "nats.properties"
+        broker.config.write_text(f"tls_ca={ca}\ntls_cert={cert}\ntls_key={key}\nuser=u\npassword=a=b\n")
+        yield broker
+
+
+def test_a_late_replica_starts_from_a_snapshot_and_both_outlast_the_broker(tmp_path, guarded):
+    random, ids = np.random.default_rng(0), np.arange(ROWS)
+    mirror = Mirror(ids, rows := random_rows(random, ROWS))
+    model, url = export_items(tmp_path, rows).parent, guarded.create("updates", max_msgs=2)
+
+    def batch():
+        changed, rows = random.choice(ROWS, 100, replace=False), random_rows(random, 100)
+        mirror.update(changed, rows)
+        return {"item": (changed, rows)}
+
+    def start(replica):
+        place = {"replicas": addresses(ports), "replica": replica, "port": ports[replica]}
+        log = {"update_log": url, "update_log_config": guarded.config, "state_dir": tmp_path / f"state-{replica}"}
+        server = stack.enter_context(ServerProcess(model, wait=False, **SETTINGS | place | log)).wait("listening")
+        stack.callback(lambda: print(*server.events, sep="\n"))  # For a failure's report.
+        eventually(lambda: events(server, "ready"))
+        return server, stack.enter_context(connect(server, retries=0))
+
+    with reserved_ports(2) as ports, contextlib.ExitStack() as stack:
+        _, first = start(0)
+        with coldrow.Streamer(f"127.0.0.1:{ports[0]}", publisher="job") as streamer:
+            for _ in range(4):
+                streamer.send(batch())
+        first.compact("")
+        assert first.update(batch()).update_sequence == 5
+        mirror.assert_served(first, "item", ids)
+
+        late, second = start(1)
+        assert events(late, "joined")[0]["snapshot"]
+        mirror.assert_served(second, "item", ids)
+        assert second.update(deletes={"item": [1]}, publisher="job", sequence=4).duplicate
+        for _ in range(2):  # The second stands for a trainer that has restarted.
+            with coldrow.Streamer(url, str(model), publisher="job", config=guarded.config) as streamer:
+                streamer.send(batch())
+                last = streamer.flush()
+            for client in (first, second):
+                mirror.assert_served(client, "item", ids, min_update_sequence=last)
+        with pytest.raises(coldrow.UnavailableError, match=f"up to {last}, and not yet {last + 1}"):
+            first.lookup({"item": singles([0])}, min_update_sequence=last + 1)
+
+        guarded.kill()
+        eventually(lambda: second.metrics().total("update_lag_seconds") > 3, pause=0.2)
+        mirror.assert_served(second, "item", ids)
+        guarded.start()
+        mirror.assert_served(second, "item", ids, min_update_sequence=first.update(batch()).update_sequence)
+        eventually(lambda: second.metrics().total("update_lag_seconds") < 3, pause=0.2)
+
+
+def test_a_broker_that_refuses_the_credentials_is_named_with_the_cause(guarded, kafka):
+    guarded.config.write_text(guarded.config.read_text().replace("a=b", "wrong"))
+    kafka.config.write_text("security.protocol=sasl_plaintext\nsasl.mechanism=PLAIN\nsasl.username=u\nsasl.password=p")
+    for broker, cause in ((guarded, "Authorization Violation"), (kafka, "SASL")):
+        log = SharedLog(broker.create("updates"), broker.config)
+        with contextlib.closing(log), pytest.raises(coldrow.UnavailableError, match=cause):
+            log.bounds()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [("secret", "Line 1 of .* is not KEY=VALUE"), ("sasl.pasword=secret", "sasl.pasword"), ("acks=0", None)],
+)
+def test_a_kafka_config_is_checked_and_cannot_weaken_acknowledgements(tmp_path, kafka, config, message):
+    kafka.config.write_text(config)
+    model = export_items(tmp_path, random_rows(np.random.default_rng(0), 10))
+    refused = pytest.raises(coldrow.InvalidArgumentError, match=message) if message else contextlib.nullcontext()
+    with refused as raised, coldrow.Publisher(kafka.create("updates"), model, config=kafka.config) as publisher:
+        assert publisher.update(deletes={"item": [1]}) == 1  # Without an acknowledgement there would be no offset.
+        with pytest.raises(coldrow.InvalidArgumentError, match="out of range"):
+            publisher.update(deletes={"item": [10]})
+    assert not message or "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"update_log": "kafka://user:secret@a:1/t", "state_dir": "s"}, "Credentials go in"),
+        ({"update_log": "redis://a:1/t", "state_dir": "s"}, "kafka://HOST:PORT/TOPIC"),
+        ({"update_log": "nats://a:1/t?message_bytes=10", "state_dir": "s"}, "from 4KiB"),
+        ({"update_log": "nats://a:1,b:1/t?after=5"}, "needs a --state-dir"),
+        ({"update_log_config": "file"}, "needs --update-log"),
+    ],
+)
+def test_wrong_settings_are_refused(flags, message):
+    with pytest.raises(coldrow.InvalidArgumentError, match=message) as raised:
+        gather_settings({"path": "models"} | flags, {}, None)
+    assert "secret" not in str(raised.value)
