@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint zoo soak outside-test deploy-test image-test bench protos clean
+.PHONY: setup demo test lint zoo soak log-faults outside-test deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -42,6 +42,11 @@ zoo: setup
 soak: setup
 	$(BIN)/python -m tests.faults $(SOAK)
 	$(BIN)/python -m tests.fuzz
+
+# It needs root, for its network namespaces.
+log-faults: setup
+	tests/install-nats.sh
+	$(BIN)/python -m tests.faults.shared_log $(FAULTS)
 
 build/outside/.installed: tests/outside/install.sh
 	PYTHON=$(PYTHON) $< $(CURDIR)/build/outside
