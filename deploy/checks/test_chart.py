@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import coldrow
+from coldrow.config.settings import Settings
 from tests.support.servers import DIM, singles
 
 from .support import CHART, DEPLOY, eventually, run
@@ -22,7 +23,7 @@ def rendered(*values, release="coldrow"):
     }
 
 
-@pytest.mark.parametrize("example", ["single", "replicas", "sharded"])
+@pytest.mark.parametrize("example", ["single", "replicas", "shared-log", "sharded"])
 def test_lint(example):
     values = DEPLOY / "helm" / "examples" / f"{example}.yaml"
     assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "-f", values, LEAST[0])
@@ -43,6 +44,8 @@ def test_the_chart_has_the_version_of_the_package():
         ("replicas=2,state.enabled=true", "Set tokens.secret"),
         ("shards=2,state.enabled=true", "Set tokens.secret"),
         ("state.enabled=true,server.autoscaling.enabled=true", "Turn server.autoscaling off"),
+        ("updateLog.url=kafka://k:9092/t", "Set state.enabled"),
+        ("state.enabled=true,updateLog.url=kafka://user:password@k:9092/t", "updateLog"),
         ("tls.clientCertificates=true", "needs tls.secret"),
         ("ports.http=9090", "ports must differ"),
         ("server.settings.port=1", "The chart sets `port`"),
@@ -77,6 +80,23 @@ def test_the_http_port_is_on_the_fronts_and_open_to_clients():
     assert {"name": "http", "port": 8080, "targetPort": "http"} in objects["Service", "coldrow"]["spec"]["ports"]
     assert {"port": "http"} in objects["NetworkPolicy", "coldrow-clients"]["spec"]["ingress"][0]["ports"]
     assert "http" not in str(rendered()["Service", "coldrow"]["spec"]["ports"])
+
+
+def test_servers_that_follow_a_log_do_not_change_with_their_number_and_fronts_get_no_credentials():
+    def pod_of(name, *values, kind="StatefulSet"):
+        log = "state.enabled=true,updateLog.url=kafka://k:9092/t,updateLog.secret=kafka"
+        pod = rendered(log, *values)[kind, f"coldrow-{name}"]["spec"]["template"]
+        return pod, json.loads(pod["metadata"]["annotations"]["coldrow/config"])
+
+    pod, config = pod_of("server", "replicas=2")
+    assert pod == pod_of("server", "replicas=3")[0] == pod_of("server", "server.autoscaling.enabled=true")[0]
+    settings = Settings(**config)
+    assert (settings.update_log, str(settings.update_log_config)) == ("kafka://k:9092/t", "/secrets/update-log/config")
+    mounts = {mount["mountPath"]: mount["name"] for mount in pod["spec"]["containers"][0]["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+    assert volumes[mounts["/secrets/update-log"]]["secret"]["secretName"] == "kafka"
+    front, config = pod_of("front", "shards=2,tokens.secret=t", kind="Deployment")
+    assert Settings(**config).update_log and "update-log" not in json.dumps(front)
 
 
 def test_a_long_release_name_leaves_room_for_the_pods_names():

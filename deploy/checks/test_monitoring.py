@@ -90,7 +90,15 @@ def test_every_query_has_data(sharded, prometheus):
     values = {variable["name"]: variable["allValue"] for variable in variables} | {"__rate_interval": "1m"}
     queries = [re.sub(r"\$(\w+)", lambda match: values[match[1]], query) for query in queries]
     # The alerts that the next test cannot raise, without their thresholds.
-    for name in ("SlowRequests", "SlowReads", "VersionsDiffer", "CompactionBehind", "ReplicaBehind"):
+    for name in (
+        "SlowRequests",
+        "SlowReads",
+        "VersionsDiffer",
+        "CompactionBehind",
+        "ReplicaBehind",
+        "UpdatesLag",
+        "BadUpdates",
+    ):
         query = prometheus.rules()[f"Coldrow{name}"]["query"]
         queries.append(re.sub(r" > [\d.]+$| offset \w+", "", query).replace(" < ", " <= "))
 

@@ -39,7 +39,7 @@ server:
   gpus: 0
   # The copy of the models. Choose a class of local NVMe, or give a `volume`, as in {emptyDir: {}}.
   disk: {storageClass: "", size: 100Gi, volume: {}}
-  # Only for whole models without state.
+  # Only for whole models, without state or with `updateLog`.
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, cpuPercent: 60, metrics: [], behavior: {}}
   env: []
   annotations: {}
@@ -68,11 +68,18 @@ front:
   priorityClassName: ""
   runtimeClassName: ""
 
-# For live updates and the hot set. With several servers it needs `tokens.secret` or `tls.clientCertificates`.
+# For live updates and the hot set. With several servers, set `updateLog` too.
 state:
   enabled: false
   storageClass: ""
   size: 50Gi
+
+# A Kafka topic or NATS stream that orders the updates: docs/shared-log.md. It needs `state`, and is recommended for more
+# than one server. Without it, updates stop while any server is down.
+updateLog:
+  url: ""  # kafka://HOST:PORT/TOPIC or nats://HOST:PORT/STREAM
+  secret: ""  # For TLS and credentials. Its keys become files in /secrets/update-log.
+  configKey: config  # The key in that secret with the client's KEY=VALUE lines.
 
 tls:
   secret: ""  # With tls.crt and tls.key. The release's notes list the names that the certificate needs.

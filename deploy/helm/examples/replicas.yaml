@@ -1,4 +1,4 @@
-# Two copies of the whole model, which both take every update.
+# Two copies of the whole model, which pass every update to each other. With a broker, prefer shared-log.yaml.
 source:
   url: s3://example/models
   secret: model-store

@@ -75,6 +75,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A server of {{ $labels.model }} lacks updates that another had two minutes ago."
+      - alert: ColdrowUpdatesLag
+        expr: coldrow_update_lag_seconds{job="coldrow"} > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} may lack {{ $value | humanizeDuration }} of the shared log's updates to {{ $labels.model }}. Its log says why."
+      - alert: ColdrowBadUpdates
+        expr: increase(coldrow_update_skipped_total{job="coldrow"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has skipped bad messages of the shared log. Its log names them."
       - alert: ColdrowShardCallsFailing
         expr: |
           sum by (namespace, service, shard, replica) (rate(coldrow_shard_calls_total{job="coldrow", outcome="failed"}[5m])) > 0

@@ -93,10 +93,14 @@ imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
 {{ fail "tls.clientCertificates needs tls.secret, with the authority under tls.caKey." }}
 {{- else if and $v.tokens.readKey (not $v.tokens.secret) -}}
 {{ fail "tokens.readKey needs tokens.secret." }}
-{{- else if and $several $v.state.enabled (not $admin) -}}
+{{- else if and $v.updateLog.url (not $v.state.enabled) -}}
+{{ fail "Servers keep the log's updates on their own disks. Set state.enabled with updateLog.url." }}
+{{- else if and $v.updateLog.secret (not $v.updateLog.url) -}}
+{{ fail "updateLog.secret needs updateLog.url." }}
+{{- else if and $several $v.state.enabled (not $admin) (or $v.shards (not $v.updateLog.url)) -}}
 {{ fail "Servers pass updates to each other as admins. Set tokens.secret, with tokens.adminKey, or only tls.clientCertificates." }}
-{{- else if and $v.server.autoscaling.enabled (or $v.shards $v.state.enabled) -}}
-{{ fail "Shard servers and servers with state have a fixed list of replicas. Turn server.autoscaling off." }}
+{{- else if and $v.server.autoscaling.enabled (or $v.shards (and $v.state.enabled (not $v.updateLog.url))) -}}
+{{ fail "Shard servers and servers with state but no updateLog have a fixed list of replicas. Turn server.autoscaling off." }}
 {{- else if and $v.shards (lt (int $v.sync.keep) 2) -}}
 {{ fail "Fronts ask for a version until every shard has the next. Set sync.keep to 2 or more." }}
 {{- else if and $v.shards $v.server.gpus -}}

@@ -12,6 +12,10 @@
 {{- end -}}
 {{- if $pins }}{{ $_ := set $config "pin" $pins }}{{ end -}}
 {{- if and $v.state.enabled (ne .component "front") }}{{ $_ := set $config "state_dir" "/state" }}{{ end -}}
+{{- with $v.updateLog.url }}{{ $_ := set $config "update_log" . }}{{ end -}}
+{{- if and $v.updateLog.secret (ne .component "front") -}}
+  {{- $_ := set $config "update_log_config" (printf "/secrets/update-log/%s" $v.updateLog.configKey) -}}
+{{- end -}}
 {{- if $v.shards -}}
   {{- $shards := list -}}
   {{- range until (int $v.shards) -}}
@@ -165,6 +169,9 @@ spec:
         {{- if and $v.state.enabled (not $isFront) }}
         - {name: state, mountPath: /state}
         {{- end }}
+        {{- if and $v.updateLog.secret (not $isFront) }}
+        - {name: update-log, mountPath: /secrets/update-log, readOnly: true}
+        {{- end }}
     {{- if $v.sync.intervalSeconds }}
     {{- $flags := list (printf "--watch=%v" $v.sync.intervalSeconds) (printf "--rate=%s" (toJson $v.sync.rate | trimAll "\"")) }}
     {{- include "coldrow.sync" (set (set (omit . "") "name" "sync") "flags" $flags) | nindent 4 }}
@@ -173,6 +180,9 @@ spec:
     {{- include "coldrow.secretVolumes" .root | nindent 4 }}
     - name: config
       downwardAPI: {items: [{path: coldrow.json, fieldRef: {fieldPath: "metadata.annotations['coldrow/config']"}}]}
+    {{- if and $v.updateLog.secret (not $isFront) }}
+    - {name: update-log, secret: {secretName: {{ quote $v.updateLog.secret }}, defaultMode: 288}}
+    {{- end }}
     {{- with $v.source.volume }}
     - {{ merge (dict "name" "source") . | toJson }}
     {{- end }}

@@ -9,7 +9,8 @@
 {{- if $v.shards }}
 {{- $workloads = append $workloads (dict "component" "front" "own" $v.front) }}
 {{- else }}
-{{- $listed := and $v.state.enabled (gt (int $v.replicas) 1) }}
+{{- /* With a log they need no list, so a new replica changes nothing for the others. */}}
+{{- $listed := and $v.state.enabled (gt (int $v.replicas) 1) (not $v.updateLog.url) }}
 {{- $workloads = append $workloads (dict "component" "server" "own" $v.server "listed" $listed) }}
 {{- end }}
 
