@@ -12,7 +12,21 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import cache, curves, export, hosts, layout, lookup, operations, planner, plots, serving, updates, virtual
+from . import (
+    cache,
+    curves,
+    export,
+    hosts,
+    layout,
+    lookup,
+    operations,
+    planner,
+    plots,
+    serving,
+    updates,
+    virtual,
+    visible,
+)
 from .measure import MedianRange, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
@@ -34,6 +48,7 @@ BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     "virtual": virtual.lookups,
     "updates": updates.live,
     "streamer": updates.streamer,
+    "visible": visible.visible,
     "kv-zch": virtual.mixed,
     "plan-memory": planner.memory,
     "plan-budget": planner.budget,

@@ -1,9 +1,11 @@
 import lzma
 
 import numpy as np
+import pytest
 
-from benchmarks import updates, virtual
+from benchmarks import updates, virtual, visible
 from tests.benchmarks.conftest import SCALE, assert_ratio
+from tests.support.brokers import NATS_SERVER, NO_NATS
 
 
 def test_updates_and_a_compaction_fail_no_request(folder):
@@ -17,6 +19,11 @@ def test_the_streamer_delivers_on_any_number_of_threads(folder):
     assert results["largest difference"] <= 1e-6
     for other in ("2 thread(s)", "1 thread(s)"):
         assert_ratio(results, "4 thread(s)", other)
+
+
+@pytest.mark.skipif(not NATS_SERVER, reason=NO_NATS)
+def test_every_batch_becomes_visible_through_a_shared_log(folder):
+    assert visible.visible(folder, SCALE, replicas=1)["batches"] == 10
 
 
 def test_virtual_lookups(folder):
