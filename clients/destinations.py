@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from ..config.log_address import SYSTEMS
 from ..errors import InvalidArgumentError
 from ..protos import coldrow_v1_pb2 as pb
 from .client import Client
@@ -35,7 +36,7 @@ class ToSharedLog:
     def metadata(self) -> pb.ModelMetadata:
         bundle = self._publisher._bundle
         metadata = pb.ModelMetadata(name=bundle.name, update_sequence=self._publisher._log.bounds().last)
-        for table in bundle.manifest.tables:
+        for table in bundle.manifest.embedding_tables:
             metadata.tables.add(
                 name=table.name, rows=table.rows, dim=table.dim, dtype=table.dtype, virtual=table.virtual
             )
@@ -52,5 +53,5 @@ class ToSharedLog:
 
 
 def destination(target: str, model: str | None, **keywords: Any) -> ToServer | ToSharedLog:
-    is_log = isinstance(target, str) and target.startswith(("kafka://", "nats://"))
+    is_log = isinstance(target, str) and target.partition("://")[0] in SYSTEMS
     return (ToSharedLog if is_log else ToServer)(target, model, **keywords)

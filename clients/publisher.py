@@ -10,7 +10,8 @@ from ..errors import InvalidArgumentError
 from ..protos import coldrow_v1_pb2 as pb
 from ..updates.batch import checked_batch
 from ..updates.shared_log.messages import SharedLog
-from .updates import update_request
+from ..wire.catalog import Catalog
+from .updates import add_items, update_request
 
 
 class Publisher:
@@ -31,14 +32,18 @@ class Publisher:
         rows: Mapping[str, Any] | None = None,
         deletes: Mapping[str, Any] | None = None,
         *,
+        items: Catalog | None = None,
+        deleted_items: Any = None,
         publisher: str | None = None,
         sequence: int | None = None,
     ) -> int:
-        """Takes what `Client.update` takes, and returns the batch's update sequence once the log has it.
+        """Works as `Client.update` does, and returns the batch's update sequence once the log has it.
 
         After an UnavailableError the batch may still take effect. With a `publisher`, it is safe to send it again.
         """
-        return self._publish(update_request("", rows, deletes, publisher, sequence))
+        request = update_request("", rows, deletes, publisher, sequence)
+        add_items(request, items, deleted_items)
+        return self._publish(request)
 
     def close(self) -> None:
         self._log.close()

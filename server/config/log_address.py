@@ -7,8 +7,9 @@ from urllib.parse import parse_qsl
 from ..errors import InvalidArgumentError, quoted
 from ..sizes import parse_size
 
+SYSTEMS = ("kafka", "nats")
 _SERVER = r"(?:\[[0-9A-Fa-f:.]+\]|[\w.-]+):[0-9]{1,5}"
-_URL = re.compile(rf"(kafka|nats)://({_SERVER}(?:,{_SERVER})*)/([\w.-]{{1,249}})(?:\?(.*))?", re.ASCII)
+_URL = re.compile(rf"({'|'.join(SYSTEMS)})://({_SERVER}(?:,{_SERVER})*)/([\w.-]{{1,249}})(?:\?(.*))?", re.ASCII)
 _LEAST_MESSAGE_BYTES, _MOST_MESSAGE_BYTES = 4 << 10, 8 << 20
 
 
