@@ -1,6 +1,7 @@
 """Sends a trainer's changed rows to a server, in order, without holding the training up."""
 
 import itertools
+import logging
 import queue
 import secrets
 import threading
@@ -22,8 +23,10 @@ from ..errors import (
 )
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_array, as_integers
-from .destinations import destination
+from .destinations import ToSharedLog, destination
 from .updates import by_table, unpacked, update_request
+
+log = logging.getLogger(__name__)
 
 _CHUNK_VALUES = 1 << 19
 _BATCH_BYTES = 16 << 20
@@ -37,6 +40,7 @@ class _Batch(NamedTuple):
     upserts: dict[str, tuple[np.ndarray, ...]]
     deletes: dict[str, np.ndarray]
     tables: Mapping[str, Any]  # These are the tables as they were served when the rows were encoded.
+    by_id: bool = False
 
     @property
     def size(self) -> int:
@@ -44,7 +48,7 @@ class _Batch(NamedTuple):
 
     def part(self, first: int, end: int) -> "_Batch":
         """Returns the changes from `first` to `end`, counting through every table's upserts and then the deletes."""
-        part, at = _Batch({}, {}, self.tables), 0
+        part, at = _Batch({}, {}, self.tables, self.by_id), 0
         for name, arrays in self.upserts.items():
             if len((sliced := tuple(array[max(0, first - at) : max(0, end - at)] for array in arrays))[0]):
                 part.upserts[name] = sliced
@@ -101,6 +105,7 @@ class Streamer:
         # This is the last sequence number sent, or None until the server has told where this publisher stands.
         self._sequence: int | None = None
         self._followed: Any = None
+        self.skipped_ids = 0  # Of managed-collision tables. The served version had no row for them.
         self._error: BaseException | None = None
         self._copiers = ThreadPoolExecutor(copy_threads, "coldrow-copy")
         self._room = threading.Semaphore(max_pending)
@@ -122,6 +127,11 @@ class Streamer:
         try:
             for name in followed.names:
                 self._table(name, self._tables)
+            if followed.remapped and isinstance(self._destination, ToSharedLog):
+                raise InvalidArgumentError(
+                    f"Table {quoted(followed.remapped[0])} has managed collisions, and only a server knows its serving "
+                    "version's id map. Stream to a server or a front, and not straight to the shared log."
+                )
         except InvalidArgumentError:
             followed.close()
             raise
@@ -132,7 +142,9 @@ class Streamer:
         """Call it after the optimizer's step, every time or less often, on every rank."""
         if self._followed is None:
             raise InvalidArgumentError("`step` needs a model. Call `follow(model)` first, or hand rows to `send`.")
-        self.send({part.table: (part.ids, part.rows, part.lookups) for part in self._followed.rows()})
+        parts = list(self._followed.rows())
+        for by_id in (False, True):
+            self._enqueue({p.table: (p.ids, p.rows, p.lookups) for p in parts if p.by_id == by_id}, None, by_id)
         self._followed.forget()
 
     def send(self, rows: Mapping[str, Any] | None = None, *, deletes: Mapping[str, Any] | None = None) -> None:
@@ -140,10 +152,7 @@ class Streamer:
 
         More than 65,536 rows, or 16 MiB of them, or more than the server takes at once, go as several batches.
         """
-        self._raise_if_failed()
-        for batch in self._batches(*by_table(rows, deletes)):
-            self._room.acquire()
-            self._pending.put(batch)
+        self._enqueue(rows, deletes, by_id=False)
 
     def flush(self, timeout: float | None = None) -> int:
         """Waits until all that was sent is durable, and returns the model's update sequence after it."""
@@ -175,6 +184,12 @@ class Streamer:
         if kind is None or (issubclass(kind, Exception) and not self._error):
             self.close()
         self._stop()
+
+    def _enqueue(self, rows: Mapping[str, Any] | None, deletes: Mapping[str, Any] | None, by_id: bool) -> None:
+        self._raise_if_failed()
+        for batch in self._batches(*by_table(rows, deletes)):
+            self._room.acquire()
+            self._pending.put(batch._replace(by_id=by_id))
 
     def _stop(self) -> None:
         self._closing.set()
@@ -279,6 +294,8 @@ class Streamer:
             for change in request.changes:
                 if change.rows.dtype == pb.DATA_TYPE_UINT8:
                     change.row_type = part.tables[change.table].dtype
+                if part.by_id:
+                    change.table, change.table_by_id, change.skip_unknown_ids = "", change.table, True
             try:
                 if self._publish(request, can_split=part.size > 1):
                     done += part.size
@@ -321,6 +338,9 @@ class Streamer:
                 f"Another streamer publishes as {quoted(self._publisher)}. Give each its own name."
             )
         self._update_sequence = response.update_sequence
+        if response.skipped_ids and not self.skipped_ids:
+            log.warning("The served version's id map lacks some trained ids. Export a new version to serve their rows.")
+        self.skipped_ids += response.skipped_ids
         return True
 
     def _ask_sequence(self, deadline: float) -> pb.UpdateResponse:

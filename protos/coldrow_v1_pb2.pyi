@@ -379,7 +379,7 @@ class RollBackModelRequest(_message.Message):
 class UpdateRequest(_message.Message):
     __slots__ = ("model", "changes", "publisher", "sequence", "items")
     class TableChange(_message.Message):
-        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id")
+        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id", "skip_unknown_ids")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         IDS_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -387,6 +387,7 @@ class UpdateRequest(_message.Message):
         SCORES_FIELD_NUMBER: _ClassVar[int]
         ROW_TYPE_FIELD_NUMBER: _ClassVar[int]
         TABLE_BY_ID_FIELD_NUMBER: _ClassVar[int]
+        SKIP_UNKNOWN_IDS_FIELD_NUMBER: _ClassVar[int]
         table: str
         ids: Tensor
         rows: Tensor
@@ -394,7 +395,8 @@ class UpdateRequest(_message.Message):
         scores: Tensor
         row_type: str
         table_by_id: str
-        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ...) -> None: ...
+        skip_unknown_ids: bool
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ..., skip_unknown_ids: _Optional[bool] = ...) -> None: ...
     class ItemChange(_message.Message):
         __slots__ = ("ids", "columns", "deleted_ids", "is_table")
         class Column(_message.Message):
@@ -435,14 +437,16 @@ class UpdateRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., changes: _Optional[_Iterable[_Union[UpdateRequest.TableChange, _Mapping]]] = ..., publisher: _Optional[str] = ..., sequence: _Optional[int] = ..., items: _Optional[_Union[UpdateRequest.ItemChange, _Mapping]] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
-    __slots__ = ("update_sequence", "duplicate", "publisher_sequence")
+    __slots__ = ("update_sequence", "duplicate", "publisher_sequence", "skipped_ids")
     UPDATE_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     DUPLICATE_FIELD_NUMBER: _ClassVar[int]
     PUBLISHER_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_IDS_FIELD_NUMBER: _ClassVar[int]
     update_sequence: int
     duplicate: bool
     publisher_sequence: int
-    def __init__(self, update_sequence: _Optional[int] = ..., duplicate: _Optional[bool] = ..., publisher_sequence: _Optional[int] = ...) -> None: ...
+    skipped_ids: int
+    def __init__(self, update_sequence: _Optional[int] = ..., duplicate: _Optional[bool] = ..., publisher_sequence: _Optional[int] = ..., skipped_ids: _Optional[int] = ...) -> None: ...
 
 class CompactModelRequest(_message.Message):
     __slots__ = ("model", "evict")

@@ -18,12 +18,14 @@ class FollowedModel:
             raise InvalidArgumentError(f"`follow` takes a torch.nn.Module, not {type(model).__name__}.")
         self._parts: list[Any] = []
         self.names: list[str] = []
+        self.remapped: list[str] = []  # The tables whose rows go by the ids of requests.
         leaves: tuple[type, ...] = ()
         if "torchrec" in sys.modules:  # Whoever has built a model with TorchRec has imported it.
             from .torchrec.touched import TouchedRows
 
             self._parts.append(torchrec := TouchedRows(model))
             self.names, leaves = list(torchrec.names.values()), torchrec.module_types
+            self.remapped = [name for (owner, _), name in torchrec.names.items() if owner.collisions is not None]
         try:
             self._parts.append(plain := TouchedTables(model, set(served) - set(self.names), leaves))
             self.names += plain.names

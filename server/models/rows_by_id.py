@@ -5,12 +5,16 @@ import numpy as np
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_integers
-from ..wire.messages import read_flat, write_tensor
+from ..wire.messages import read_flat, read_tensor, write_tensor
 from .loaded_model import LoadedModel
 
 
-def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> None:
-    """Rewrites the request in place. The writer and the shard servers have no id maps, so they get row numbers."""
+def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
+    """Rewrites the request in place, and returns how many ids it has left out.
+
+    The writer and the shard servers have no id maps, so they get row numbers.
+    """
+    skipped = 0
     if model.is_shard:
         raise InvalidArgumentError("A shard server has no id maps. Send updates by id to a front.")
     for change in request.changes:
@@ -20,11 +24,15 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> None:
         change.table = table
         if (remap := model.engine.streams.remap_of_table.get(table)) is None:
             continue
-        for tensor in (change.ids, change.deleted_ids):
+        for tensor, companions in ((change.ids, (change.rows, change.scores)), (change.deleted_ids, ())):
             what = f"The ids of table {quoted(table)}"
             ids = as_integers(read_flat(tensor, what), what).astype(np.int64)
             rows = remap.exclusive_rows_of(ids)
-            if len(rowless := ids[rows < 0]):
+            if len(rowless := ids[rows < 0]) and change.skip_unknown_ids:
+                for companion in companions:
+                    _keep(companion, rows >= 0, table)
+                rows, skipped = rows[rows >= 0], skipped + len(rowless)
+            elif len(rowless):
                 raise InvalidArgumentError(
                     f"In table {quoted(table)}, {len(rowless)} id(s) have no row of their own in version "
                     f"{model.version}, such as {rowless[0]}. Such an id is unknown, is pruned or shares its row with "
@@ -32,6 +40,19 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> None:
                 )
             tensor.Clear()
             write_tensor(tensor, rows, flat=True)
+    return skipped
+
+
+def _keep(tensor: pb.Tensor, kept: np.ndarray, table: str) -> None:
+    if not tensor.data:
+        return
+    what = f"The rows or scores of table {quoted(table)}"
+    array = read_tensor(tensor, what) if tensor.shape else read_flat(tensor, what)
+    if array.shape[:1] != kept.shape:
+        raise InvalidArgumentError(f"{what} have the shape {list(array.shape)}, and there are {len(kept)} ids.")
+    array = array[kept]
+    tensor.Clear()
+    write_tensor(tensor, array)
 
 
 def _check_takes_request_ids(table: str, model: LoadedModel) -> None:

@@ -7,16 +7,20 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torchrec import EmbeddingCollection, EmbeddingConfig
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
 
 import coldrow
 from coldrow.clients import streamer as streaming
 from examples import online_training
+from tests.export.test_modules import hash_zch, managed, mch
 from tests.support import reference
 from tests.support.gloo import run_two_ranks
-from tests.support.servers import eventually
+from tests.support.servers import eventually, singles
 from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve
 
-from . import ranks
+from . import keyed_ranks, ranks
+
+KNOWN = np.array([500, 7, 10**6, 33, 2])
 
 
 def test_two_ranks_keep_a_server_level_with_them(tmp_path):
@@ -36,9 +40,12 @@ def test_two_ranks_keep_a_server_level_with_them(tmp_path):
 
 def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
     configs = [EmbeddingConfig(name=n, num_embeddings=20, embedding_dim=DIM, feature_names=["seen"]) for n in "ab"]
+    configs[1].use_virtual_table = True
     model = EmbeddingCollection(configs).eval()  # As for fine-tuning with frozen statistics.
     weights = {name: table.weight for name, table in model.embeddings.items()}
-    coldrow.export_tables(tmp_path / "models/m", [coldrow.Table(name, weight) for name, weight in weights.items()])
+    coldrow.export_tables(
+        tmp_path / "models/m", [coldrow.Table("a", weights["a"]), coldrow.Table("b", weights["b"], ids=np.arange(20))]
+    )
     with serve(tmp_path) as server, connect(server) as client:
         with coldrow.Streamer(server.target).follow(model) as streamer:
             rows = model(reference.kjt({"seen": (np.array([3, 3, 7]), np.array([3]))}))
@@ -49,6 +56,60 @@ def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
         for name, weight in weights.items():
             Mirror(range(20), weight.detach().numpy()).assert_served(client, name, range(20))
         assert client.metrics().total("update_upserts_total") == 4
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory):
+    """A server of models with managed collisions or virtual tables. The exported id maps know the ids in KNOWN."""
+    folder, example = tmp_path_factory.mktemp("keyed"), reference.kjt({"a": singles([1]), "b": singles([2])})
+    models = {remap.__name__: managed(remap(KNOWN)) for remap in (mch, hash_zch)}
+    for name, model in models.items():
+        coldrow.export(model, folder / "models" / name, example, dtype="fp32")
+    virtual = [
+        coldrow.Table(name, np.zeros((0, DIM), np.float32), ids=[], dtype="fp32") for name in keyed_ranks.VIRTUAL
+    ]
+    coldrow.export_tables(folder / "models/virtual", virtual)
+    coldrow.export(keyed_ranks.managed_model(), folder / "models/managed", keyed_ranks.EXAMPLE, dtype="fp32")
+    with serve(folder) as server:
+        yield server, models
+
+
+@pytest.mark.parametrize("kind", ["mch", "hash_zch"])
+def test_managed_rows_reach_their_ids_after_training_has_moved_them(keyed, kind):
+    server, models = keyed
+    (collection,) = (m for m in models[kind].modules() if isinstance(m, ManagedCollisionEmbeddingBagCollection))
+    remap = collection._managed_collision_collection._managed_collision_modules["raw"].eval()
+    weight, newcomer = collection._embedding_module.embedding_bags["raw"].weight, 123456
+    with connect(server, kind) as client, coldrow.Streamer(server.target, kind).follow(collection) as streamer:
+
+        def served(ids):
+            return client.lookup({"a": singles(ids)})["a"]
+
+        def trained(ids):
+            return collection(reference.kjt({"a": singles(ids), "b": singles(ids)}))[0]["a"]
+
+        # The first two ids change places, and a new id takes the third one's.
+        before = served(KNOWN)
+        if kind == "mch":
+            places = torch.searchsorted(remap._mch_sorted_raw_ids, torch.from_numpy(KNOWN[:3]))
+            remap._mch_remapped_ids_mapping[places[:2]] = remap._mch_remapped_ids_mapping[places[:2].flip(0)]
+            remap._mch_sorted_raw_ids[places[2]] = newcomer
+            remap._sort_mch_buffers()
+        ids = [*KNOWN[:2], *([newcomer, 999] if kind == "mch" else [])]
+        trained(ids).square().sum().backward()
+        torch.optim.SGD([weight], 0.1).step()
+        streamer.step()
+        streamer.flush()
+        np.testing.assert_array_equal(served(KNOWN[:2]), trained(KNOWN[:2]).detach())
+        assert (served(KNOWN[:2]) != before[:2]).all()
+        np.testing.assert_array_equal(served(KNOWN[2:]), before[2:])
+        if kind == "mch":  # The server gives both the row of all unknown ids.
+            np.testing.assert_array_equal(served([newcomer, 999]), trained([999, 999]).detach())
+        assert streamer.skipped_ids == (kind == "mch")
+
+
+def test_two_ranks_follow_sharded_virtual_and_managed_tables(keyed, tmp_path):
+    run_two_ranks("tests.clients.keyed_ranks", tmp_path, keyed[0].target)
 
 
 def test_it_waits_for_a_restart_with_a_bounded_queue_and_keeps_the_order(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ class Touched(NamedTuple):
     ids: torch.Tensor
     rows: torch.Tensor  # The rows are on the model's device.
     lookups: torch.Tensor | None
+    by_id: bool = False  # Whether `ids` are those of requests, for the server's id map to turn into rows.
 
 
 class TouchedTables:

@@ -63,6 +63,32 @@ def id_map(collection: Collection, table: str, key: str, rows: int, given: Any, 
     return None if identities is None else _hash_zch(key, module, settings, identities)
 
 
+def owners_of(module: Any, rows: torch.Tensor, first_row: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the id to which a training module now gives each of these rows, and whether it gives it to any.
+
+    The rows are sorted, and are numbered as in the whole table. The module has those from `first_row` on.
+    """
+    if isinstance(module, MCHManagedCollisionModule):
+        raw_ids, slots = (getattr(module, name) for name in internals.mch_buffer_names(module))
+        places = torch.isin(slots, rows).nonzero()[:, 0]
+        owners = raw_ids[places[slots[places].argsort()]]
+        return owners, owners != _MAX_ID
+    settings = internals.hash_zch_settings(module)
+    stored = getattr(module, settings.identities_buffer).detach().flatten()[rows - first_row]
+    owners = _undivided(stored.cpu().numpy().astype(np.int64), rows.cpu().numpy(), settings)
+    return torch.from_numpy(owners).to(rows.device), stored != -1
+
+
+def _undivided(stored: np.ndarray, rows: np.ndarray, settings: internals.HashZchSettings) -> np.ndarray:
+    """Returns the ids of requests. Hash ZCH may store each without the part that its row's bucket tells."""
+    if not settings.divides_ids:
+        return stored
+    buckets = len(settings.output_segments) - 1
+    bucket_ids = -(-settings.input_hash_size // buckets)
+    bucket = np.searchsorted(settings.output_segments, rows, "right") - 1
+    return np.where(stored < 0, -1, stored + bucket * bucket_ids) if bucket_ids else stored * buckets + bucket
+
+
 def _kernel_remapping(collection: Collection, table: str) -> torch.Tensor | None:
     """Returns the remapping that was set on a quantized collection's FBGEMM kernel, if any."""
     for kernel in internals.kernels(collection.module) if collection.quantized and not collection.sharded else ():
@@ -134,11 +160,7 @@ def _hash_zch(key: str, module: Any, settings: internals.HashZchSettings, identi
         return np.where(valid, found.numpy(), -1)
 
     # An empty slot holds -1, and a lookup of the id -1 finds such a slot, so -1 counts as a stored id.
-    stored = identities.numpy()
-    if divides:
-        bucket = np.repeat(np.arange(buckets), sizes.numpy())
-        stored = np.where(stored < 0, -1, stored + bucket * bucket_ids) if bucket_ids else stored * buckets + bucket
-    ids = np.unique(stored)
+    ids = np.unique(_undivided(identities.numpy(), np.arange(len(identities)), settings))
     parts = {"ids": ids, "rows": reference(ids)}
     if settings.disable_fallback:
         return IdMap(RemapSpec(kind="sorted", key=key), parts, reference)

@@ -93,6 +93,11 @@ def fused_params(sharded_quantized_collection: Any) -> Any:
     return _field(sharded_quantized_collection, "_fused_params")
 
 
+def lookups(sharded_collection: Any) -> Any:
+    """Returns the modules that look this rank's ids up, one for each kind of sharding."""
+    return _field(sharded_collection, "_lookups")
+
+
 def kernels(quantized_collection: Any) -> Any:
     """Returns the FBGEMM kernels of a quantized collection that is not sharded."""
     return _field(quantized_collection, "_emb_modules")

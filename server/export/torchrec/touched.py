@@ -10,7 +10,11 @@ import torch.distributed as dist
 from ...errors import ExportError, quoted
 from ..capture.modules import unwrapped
 from ..plain.touched import Touched
+from ..sources.sharded_tensor import TensorShard
+from . import internals
 from .collection import Collection, find_collections, table_names, training_group
+from .id_maps import owners_of
+from .key_value import KeyValueShard
 from .weights import local_shards, weights_of
 
 
@@ -33,7 +37,7 @@ class TouchedRows:
         for collection in self._collections:
             _check(collection)
         # The shards are views of the weights, which training changes in place.
-        self._shards = {key: [t for t in local_shards(weights_of(*key)) if len(t.data)] for key in self.names}
+        self._shards = {key: _shards_of(*key) for key in self.names}
         for collection in self._collections:
             self._watch(collection)
 
@@ -52,8 +56,17 @@ class TouchedRows:
             ids, counts = torch.cat(looked_up).to(shards[0].data.device).unique(return_counts=True)
             known = (ids >= 0) & (ids < len(shards[0].data))
             ids, counts = ids[known].long(), counts[known]
-            rows = torch.cat([shard.data.detach()[ids] for shard in sorted(shards, key=lambda t: t.offsets)], dim=1)
-            yield Touched(name, ids + shards[0].offsets[0], rows, counts)
+            with torch.no_grad():
+                rows = torch.cat([shard.data[ids] for shard in sorted(shards, key=lambda t: t.offsets)], dim=1)
+            ids = ids + (first_row := shards[0].offsets[0])
+            if collection.collisions is None:
+                yield Touched(name, ids, rows, counts)
+                continue
+            # Training moves ids between rows, and the served version's id map stays as it was exported. So a row goes
+            # by its id. One without an id, such as the row of all unknown ids, keeps its number.
+            owners, is_owned = owners_of(internals.collision_module(collection.collisions, table), ids, first_row)
+            yield Touched(name, owners[is_owned], rows[is_owned], counts[is_owned], by_id=True)
+            yield Touched(name, ids[~is_owned], rows[~is_owned], counts[~is_owned])
 
     def forget(self) -> None:
         self._seen.clear()
@@ -79,6 +92,10 @@ class TouchedRows:
                     bag.register_forward_pre_hook(self._noter(collection, table), with_kwargs=True).remove
                 )
             return
+        if collection.collisions is not None:  # Its wrapper goes round the step that calls the hook below.
+            for lookup in internals.lookups(module):
+                self._undo.append(lookup.register_forward_pre_hook(lambda _, arguments: note(arguments[0])).remove)
+            return
         earlier = module.post_lookup_tracker_fn
 
         def after_lookup(features: Any, *others: Any) -> None:
@@ -97,19 +114,24 @@ class TouchedRows:
         return note
 
 
+def _shards_of(collection: Collection, table: str) -> list[TensorShard]:
+    if collection.sharded and collection.configs[table].use_virtual_table:
+        shard = KeyValueShard.of(collection, table)
+        return [TensorShard((shard.first_id, 0), shard)] if shard else []
+    return [shard for shard in local_shards(weights_of(collection, table)) if len(shard.data)]
+
+
 def _is_replicated(collection: Collection, table: str) -> bool:
     return collection.sharded and collection.inner.module_sharding_plan[table].sharding_spec is None
 
 
 def _check(collection: Collection) -> None:
     by_hand = "Hand its rows to the streamer's `send` instead."
-    if collection.quantized or collection.collisions is not None:
-        raise ExportError(
-            f"{collection.title} is quantized, or remaps ids in a way that updates cannot carry. {by_hand}"
-        )
+    if collection.quantized:
+        raise ExportError(f"{collection.title} is quantized, so it does not train. {by_hand}")
     for table, config in collection.configs.items():
-        if config.use_virtual_table:
-            raise ExportError(f"Table {quoted(table)} is virtual, and its rows cannot be read by id. {by_hand}")
+        if config.use_virtual_table and collection.sharded and collection.processors is not None:
+            raise ExportError(f"Table {quoted(table)} is virtual, and its lookups are weighted by position. {by_hand}")
         if collection.sharded and not _is_replicated(collection, table):
             shards = collection.inner.module_sharding_plan[table].sharding_spec.shards
             holders = {(shard.shard_offsets[0], shard.placement.rank()) for shard in shards if shard.shard_sizes[0]}

@@ -95,16 +95,20 @@ class Updates:
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
         served = self._repository.find(request.model)
         model = call.model_name = served.folder.name
+        skipped = 0
         if any(change.table_by_id for change in request.changes):
             serving = served.hold()
             try:
-                resolve_ids(request, serving)
+                skipped = resolve_ids(request, serving)
             finally:
                 serving.release()
         if (orderer := self._orderer(model)) is None:
-            return self.commit(model, processes_pb2.UpdateRequest(batch=request.SerializeToString()), caller_of(call))
-        order = links_pb2.OrderRequest(to=orderer.addressee(model), update=request.SerializeToString())
-        return pb.UpdateResponse.FromString(_order(orderer, order, caller_of(call)).update)
+            done = self.commit(model, processes_pb2.UpdateRequest(batch=request.SerializeToString()), caller_of(call))
+        else:
+            order = links_pb2.OrderRequest(to=orderer.addressee(model), update=request.SerializeToString())
+            done = pb.UpdateResponse.FromString(_order(orderer, order, caller_of(call)).update)
+        done.skipped_ids = skipped
+        return done
 
     def _compact(self, request: pb.CompactModelRequest, call: Call | None) -> pb.CompactModelResponse:
         served = self._repository.find(request.model)
