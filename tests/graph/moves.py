@@ -300,7 +300,10 @@ def filter_bags(g):
     else:
         kept = g("gt.Scalar", g.inputs["values_a"], 0)
         counted = g("_to_copy", now_and_then(g, kept, g("logical_not", kept)), dtype=torch.int64)
-        lengths = g("index_add", g("zeros_like", lengths), 0, owners, counted)
+        if g.draw.random() < 0.5:
+            lengths = g("index_add", g("zeros_like", lengths), 0, owners, counted)
+        else:
+            lengths = g("diff", g("index.Tensor", offsets(g, counted), [offsets(g, lengths)]))
     rows = g("index.Tensor", rows, [kept])
     g("index_add", g("zeros", [batch(g), 2]), 0, g("repeat_interleave.Tensor", lengths), rows)
 
@@ -313,6 +316,17 @@ def unpad(g):
     flat = g("index.Tensor", padded, [mask])
     g("repeat_interleave.self_Tensor", g.inputs["x"], g("sum.dim_IntList", mask, [1]), 0)
     g("add.Tensor", flat, rows)
+
+
+@move()
+def assertion(g):
+    x, compare = pick(g), g.draw.choice(["lt", "le", "gt", "ge", "ne", "eq"])
+    kind = g.draw.choice(["all", "any", "max", "min", "size"])
+    test = size(g, x, axis(g, x)) if kind == "size" else g("item", g(kind, x))
+    if kind not in ("all", "any"):
+        test = g(g.draw.choice(["python.add", "python.sub"]), *g.draw.sample([test, g.draw.randrange(3)], 2))
+        test = g(f"python.{compare}", *g.draw.sample([test, g.draw.choice([0, 1, 2, any_size(g)])], 2))
+    g("_assert_scalar", test if test.value else g("python.sym_not", test), "")
 
 
 @move()

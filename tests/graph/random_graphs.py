@@ -144,6 +144,10 @@ def check(seed, tally, moves=25):
         merged, alone = run(program, joined(requests)), [run(program, request) for request in requests]
         for node in graph.nodes:
             claim = proof.values.get(node.name)
+            if node.op == "aten._assert_scalar.default" and node.name in proof.values and node.name in merged:
+                tested = node.args[0]["value"]
+                assert all(lone.get(tested, True) for lone in alone), f"Seed {seed}:\n{_history(graph, node)}"
+                tally.compared[node.op] += 1
             if isinstance(claim, Tensor) and all(node.name in values for values in (merged, *alone)):
                 try:
                     _hold(claim, merged[node.name], [values[node.name] for values in alone])

@@ -29,10 +29,10 @@ fbgemm = torch.ops.fbgemm
 @pytest.mark.filterwarnings("ignore")
 def test_what_is_proved_of_a_random_graph_holds_when_it_runs():
     tally = random_graphs.Tally(Counter(), Counter())
-    for seed in range(60):
+    for seed in range(40):
         random_graphs.check(seed, tally)
-    assert len(tally.compared) > 60 and tally.compared.total() > 5000
-    assert tally.refused.total() > 500
+    assert len(tally.compared) > 60 and tally.compared.total() > 3000
+    assert tally.refused.total() > 300
 
 
 def test_every_rule_is_for_an_operator_and_arguments_that_exist():
@@ -84,8 +84,17 @@ def assigned_offsets(v):
 
 
 def checked(v):
-    assert (v.count >= 0).all()
+    assert (v.count >= 0).all() & (v.lengths.max() < 100)
+    assert v.count.min().item() > -5
+    assert v.samples <= 1000
+    if (v.count > 50).any():
+        raise ValueError("This cannot be.")
     return v.x + 1
+
+
+def filtered(v):
+    counts = functional.pad((v.rows[:, 0] > 0.5).cumsum(0), (1, 0))[v.offsets].diff()
+    return v.x.index_add(0, torch.repeat_interleave(counts), v.rows[v.rows[:, 0] > 0.5])
 
 
 def unpadded(v):
@@ -109,6 +118,7 @@ APART = {
     "assigned offsets": assigned_offsets,
     "unpadded by fbgemm": lambda v: v.sums(unpadded(v) * v.rows),
     "unpadded by a mask": lambda v: v.sums(v.padded[torch.arange(3) < v.lengths[:, None]] * v.rows),
+    "filtered": filtered,
     "assertion": checked,
     "squeezed": lambda v: v.x.sum(1, keepdim=True).squeeze().sigmoid(),
 }

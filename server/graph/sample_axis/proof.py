@@ -13,10 +13,10 @@ from ..operators import PYTHON_OPERATORS
 from ..program import Program, Ref, Step, decode
 from ..simplify import simplified
 from ..stored import Graph, GraphInput
-from . import rules  # noqa: F401
 from .bags import as_positions, selected_by
 from .facts import Assumed, Facts, Unproved
 from .polynomials import summed_over_batch
+from .rules.checks import toward_assertion
 from .table import NOT_COVERED, RULES, Call, Rule, allows, leaves
 from .values import BATCH_AXIS, INDEX_TYPES, Integers, Offsets, Tensor, dim_of, same_dim
 
@@ -37,7 +37,7 @@ class Proof(NamedTuple):
 def prove(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifest) -> Proof:
     """The graph must fit the manifest, which wiring.py checks."""
     program = simplified(decode(graph, weights, torch.device("cpu")))
-    walk = _Walk(graph, manifest)
+    walk = _Walk(graph, program, manifest)
     while True:
         try:
             walk.follow(program)
@@ -51,7 +51,7 @@ def prove(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifest) ->
 
 
 class _Walk:
-    def __init__(self, graph: Graph, manifest: Manifest) -> None:
+    def __init__(self, graph: Graph, program: Program, manifest: Manifest) -> None:
         assert manifest.dense
         self._graph, self._manifest, self._spec = graph, manifest, manifest.dense
         self._nodes = {node.name: node for node in graph.nodes}
@@ -63,6 +63,7 @@ class _Walk:
         self.obstacles: dict[str, str] = {}
         self._features: dict[str, frozenset[str]] = {}  # For each value that was tried, those that it comes from.
         self._constants: dict[int, Tensor] = {}
+        self._originals = _originals(program)
 
     def follow(self, program: Program) -> None:
         """Goes on past an obstacle, to find the merge rules of a model that its owner vouches for."""
@@ -76,7 +77,9 @@ class _Walk:
                 continue
             operands = list(step.operands())
             try:
-                if all(name in self.values for name in operands):
+                if (original := self._originals[step.name]) in self.values:
+                    self.values[step.name] = self.values[original]
+                elif all(name in self.values for name in operands):
                     self.values[step.name] = self._described(self._result(step), step.name)
             except Unproved as reason:
                 self.obstacles[step.name] = f"{self._place(step)} {reason}"
@@ -136,6 +139,9 @@ class _Walk:
             name, given = str(step.operator).rpartition(".")[0], named_arguments(step.operator, step.args, step.kwargs)
         else:
             name, given = _PYTHON_NAMES[step.operator], {str(place): value for place, value in enumerate(step.args)}
+        operands = [self.values[value.name] if type(value) is Ref else value for value in given.values()]
+        if (summary := toward_assertion(name, operands)) is not None:
+            return summary
         if (rule := RULES.get(name)) is None:
             raise Unproved("has no rule that shows how it keeps samples apart")
         arguments = {key: self._argument(rule, key, value) for key, value in given.items()}
@@ -184,6 +190,24 @@ class _Walk:
         # A step that `simplified` has added is named after its node.
         node = self._nodes.get(step.name) or self._nodes[step.name.rpartition(".")[0]]
         return f"{node.op} at {quoted(node.source)}" if node.source else f"{node.op} (node {quoted(node.name)})"
+
+
+def _originals(program: Program) -> dict[str, str]:
+    """For each step, the first that makes the same call. A mask that a model writes twice is then one mask."""
+    originals: dict[str, str] = {}
+    by_call: dict[Any, str] = {}
+
+    def key(argument: Any) -> Any:
+        if type(argument) is list:
+            return tuple(map(key, argument))
+        if type(argument) is Ref:
+            return Ref(originals.get(argument.name, argument.name))
+        return id(argument) if isinstance(argument, torch.Tensor) else repr(argument)
+
+    for step in program.steps:
+        call = step.operator, key(step.args), tuple(step.kwargs), key(list(step.kwargs.values()))
+        originals[step.name] = by_call.setdefault(call, step.name)
+    return originals
 
 
 def _after_squeeze(rule: Rule, call: Call, result: Any) -> Any:

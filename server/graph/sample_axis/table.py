@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 from .facts import Facts, Unproved
 from .polynomials import Scope, Size, Symbol, scope_of, varies
 from .values import (
-    AllTrue,
     Comparison,
     Dim,
+    Either,
+    Extreme,
     Integers,
     Offsets,
     Shape,
@@ -31,7 +32,8 @@ NOT_COVERED = "is called in a way that has no rule"
 _WHOLES = {
     Offsets: USES_POSITION,
     Total: "uses a sum over the whole batch",
-    AllTrue: "uses a test of the whole batch",
+    Either: "uses a test of the whole batch",
+    Extreme: "uses the largest or the smallest number of the whole batch",
     SizeTest: USES_SIZE,
     Spilled: "reads rows to which several samples write",
 }

@@ -8,7 +8,7 @@ exception, and the other classes here are steps on the way to such a tensor.
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -122,14 +122,23 @@ class Spilled(NamedTuple):
 
 
 class SizeTest(NamedTuple):
-    """A truth that depends on the batch: whether `margin` is 0, or else whether it is 0 or more."""
+    """A truth that depends on the batch: how `margin` compares with 0."""
 
     margin: Size
-    is_equality: bool = False
+    relation: Literal[">=", "==", "!="]
 
 
-class AllTrue:
-    """Whether something holds for every sample. Only an assertion may read it."""
+class Either(NamedTuple):
+    """One number if something holds for all samples, and another otherwise."""
+
+    if_all: Any
+    otherwise: Any
+
+
+class Extreme(NamedTuple):
+    """The largest or the smallest of the whole batch's integers."""
+
+    is_largest: bool
 
 
 class FixedScalar:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..bags import counted_by
+from ..bags import as_positions, counted_by
 from ..facts import Facts, Unproved
 from ..polynomials import Scope, scope_of, varies
 from ..table import NOT_COVERED, USES_POSITION, Call, covers, rule
@@ -14,6 +14,7 @@ from ..values import (
     Axis,
     Dim,
     Integers,
+    Offsets,
     Shape,
     Spilled,
     Tensor,
@@ -83,9 +84,18 @@ def _selected(facts: Facts, source: Tensor, indices: list[Tensor | None], writes
     return (*others[:first], *broadcast(facts, shapes), *others[first:])
 
 
-@rule("index _unsafe_index", positions="self indices")
-def index(call: Call) -> Tensor:
-    return call.moved(call.first, _selected(call.facts, call.first, call["indices"]))
+@rule("index _unsafe_index", positions="self indices", wholes="self indices", kinds=(Offsets,))
+def index(call: Call) -> Any:
+    source, indices, facts = call.first, call["indices"], call.facts
+    if isinstance(source, Offsets) and source.has_first and source.has_last:
+        # Running sums at the edges of bags are the running sums of each bag's total.
+        (edges,), counted = indices, source.lengths.counted
+        covers(isinstance(edges, Offsets) and edges.lengths.shape == (BATCH_AXIS,) and is_in_order(counted))
+        same_dim(facts, source.lengths.shape[0], edges.lengths.counted)
+        totals = Tensor((BATCH_AXIS,), source.dtype, Integers(share_of(counted)), counted)
+        return edges._replace(lengths=totals, dtype=source.dtype)
+    source, *indices = (as_positions(facts, x) if isinstance(x, Offsets) else x for x in (source, *indices))
+    return call.moved(source, _selected(facts, source, indices))
 
 
 @rule("index_select", positions="self index")

@@ -11,7 +11,8 @@ from ..table import Call, covers, leaves, rule
 from ..values import (
     ACROSS,
     INDEX_TYPES,
-    AllTrue,
+    Either,
+    Extreme,
     Integers,
     Offsets,
     Shape,
@@ -67,8 +68,8 @@ def sum_(call: Call) -> Any:
 
 @rule("all any", samples="self", squeezed="ignores")
 def truth(call: Call) -> Any:
-    if call.operator == "all" and call.get("dim") is None and call.first.axis is not None:
-        return AllTrue()
+    if call.get("dim") is None and call.first.axis is not None and call.first.dtype != torch.uint8:
+        return Either(call.operator == "all", call.operator != "all")
     covers(call.get("dim") != [])  # Unlike the other reductions, these then reduce nothing.
     return Tensor(_reduced(call), torch.uint8 if call.first.dtype == torch.uint8 else torch.bool)
 
@@ -82,6 +83,9 @@ def place_of_extreme(call: Call) -> Tensor:
 def extreme_and_place(call: Call) -> Any:
     if "other" in call.arguments:
         return extreme(call)
+    is_whole = call.operator in ("max", "min") and "dim" not in call.arguments and call.first.axis is not None
+    if is_whole and not call.first.dtype.is_floating_point:  # A NaN would hide the other samples' extreme.
+        return Extreme(call.operator == "max")
     shape = _reduced(call)
     values = call.moved(call.first, shape)
     return [values, _places(call, shape)] if "dim" in call.arguments else values

@@ -1,14 +1,12 @@
-"""Sizes, Python's arithmetic on them, and assertions."""
+"""Sizes, and Python's arithmetic on them."""
 
 from typing import Any
 
 from ...operators import PYTHON_OPERATORS
 from ..facts import Unproved
-from ..polynomials import Polynomial, Size, exact_quotient, fixed_part, for_one_sample, is_additive, varies
+from ..polynomials import Polynomial, Size, exact_quotient, varies
 from ..table import ANY, USES_SIZE, Call, covers, leaves, rule
-from ..values import AllTrue, FixedScalar, Integers, Offsets, SizeTest, Total, flattened, size_of
-
-_WHOLE_BATCH = "checks the whole batch for something that need not hold for each request"
+from ..values import FixedScalar, Integers, Offsets, SizeTest, Total, flattened, size_of
 
 
 @rule("sym_size", positions="self", wholes="self")
@@ -24,13 +22,11 @@ def count(call: Call) -> Size:
     return size_of(flattened(call.first.shape))
 
 
-@rule("item _local_scalar_dense", wholes="self", kinds=(Total, AllTrue))
+@rule("item _local_scalar_dense", wholes="self", kinds=(Total,))
 def item(call: Call) -> Any:
     source = call.first
     if isinstance(source, Total):
         return source.size
-    if isinstance(source, AllTrue):
-        return source
     known = call.moved(source, ()).known
     return known.alone if isinstance(known, Integers) else FixedScalar()
 
@@ -83,13 +79,9 @@ def comparison(call: Call) -> Any:
     if not (_are_sizes(call) and (varies(call["0"]) or varies(call["1"]))):
         return fixed_number(call)
     excess = call["0"] - call["1"]
-    if call.operator == "eq":
-        return SizeTest(excess, is_equality=True)
-    if call.operator == "ne":
-        return SizeTest(
-            -excess - 1 if call.facts.holds_for_batch(-excess) else excess - 1
-        )  # This is the stricter test.
-    return SizeTest({"ge": excess, "gt": excess - 1, "le": -excess, "lt": -excess - 1}[call.operator])
+    if call.operator in ("eq", "ne"):
+        return SizeTest(excess, "==" if call.operator == "eq" else "!=")
+    return SizeTest({"ge": excess, "gt": excess - 1, "le": -excess, "lt": -excess - 1}[call.operator], ">=")
 
 
 @rule("python.truediv python.pow python.sym_float python._sym_sqrt python.sym_not python.and_ python.or_")
@@ -105,24 +97,6 @@ def fixed_number(call: Call) -> FixedScalar:
 def fixed_integer(call: Call) -> Size:
     fixed_number(call)
     return call.unknown(())
-
-
-@rule("_assert_scalar _assert_async", wholes="self", kinds=(SizeTest, AllTrue))
-def assertion(call: Call) -> None:
-    """A batch that fails runs again request by request. So it is enough that a batch passes only if they all would."""
-    test, facts = call.first, call.facts
-    if isinstance(test, SizeTest) and test.is_equality:
-        facts.equate(test.margin, 0, _WHOLE_BATCH)
-    elif isinstance(test, SizeTest):
-        growth = test.margin - fixed_part(test.margin)
-        if growth != 0 and not is_additive(growth):
-            raise Unproved(_WHOLE_BATCH)
-        if not facts.holds_for_batch(-growth):
-            facts.require(for_one_sample(growth), _WHOLE_BATCH)
-            if not facts.holds(for_one_sample(test.margin)) and facts.holds(for_one_sample(test.margin + growth)):
-                facts.fewest_samples = 2
-            else:
-                facts.require(for_one_sample(test.margin), _WHOLE_BATCH)
 
 
 def _operands(call: Call) -> list[Any]:
