@@ -21,7 +21,7 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
                 f"There are {len(items.ids)} items, but {len(column.lengths)} of {quoted(name)}."
             )
         check_lengths(name, column)
-    names = [spec.name for spec in (*catalog.features, *catalog.inputs)]
+    names = [feature.name for feature in catalog.features] + [spec.name for spec in catalog.inputs]
     if len(catalog.inputs) == 1 and LONE_DENSE_NAME in given and not {LONE_DENSE_NAME, *given} & {*names[-1:]}:
         given[names[-1]] = given.pop(LONE_DENSE_NAME)
     for bags in catalog.flat_bags:

@@ -75,9 +75,9 @@ class RecordFormat:
             ids = [self._add(("values", name), np.int64 if is_wide else np.int32) for name in names]
             weights = [self._add(("weights", name), np.float32) for name in names] if weighted else [None]
             self.groups.append((names, ids[0], weights[0]))
-        for spec in catalog.inputs:
-            dtype = np.dtype(spec.dtype)
-            self._add(("values", spec.name), dtype if dtype.itemsize >= 4 else "f4" if dtype.kind == "f" else "i4")
+        for given in catalog.inputs:
+            dtype = np.dtype(given.dtype)
+            self._add(("values", given.name), dtype if dtype.itemsize >= 4 else "f4" if dtype.kind == "f" else "i4")
 
         self._first_stored_section = len(self._types)
         tables, self.stored = {table.name: table for table in manifest.tables}, []

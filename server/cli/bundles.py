@@ -101,7 +101,7 @@ def _show_graph(bundle: Bundle) -> None:
     with stored_dense_part(bundle) as (graph, weights):
         embedded = [item.name for item in graph.inputs if item.kind in EMBEDDED_KINDS]
         stages = stages_of(decode(graph, weights, torch.device("cpu")), embedded)
-        spec, obstacle = merging_of(graph, weights, bundle.manifest)
+        spec, obstacle, _ = merging_of(graph, weights, bundle.manifest)
     rows = []
     for number, stage in enumerate(stages, 1):
         names = [named_arguments(step.operator, step.args, step.kwargs)["embedding"] for step in stage.lookups]

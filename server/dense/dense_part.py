@@ -2,6 +2,8 @@
 
 import bisect
 import contextlib
+import copy
+import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,16 +16,18 @@ from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.manifest import DenseSpec, TensorSpec
 from ..errors import BundleError, quoted
+from ..graph.hoisting.rewrite import ONCE
 from ..graph.merging import merging_of
 from ..graph.program import Program, decode
 from ..graph.simplify import simplified
 from ..graph.stages import stages_of
-from ..graph.stored import EMBEDDED_KINDS, Graph
+from ..graph.stored import EMBEDDED_KINDS, Graph, GraphInput
 from ..graph.wiring import check_wiring
 from ..system.torch_internals import inference_mode
 from . import linear
 from .back_ends import BACK_ENDS
 from .interpreter import Interpreter
+from .user_side import UserSide, UserSides
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +38,11 @@ _REFUSALS = (ArithmeticError, AssertionError, AttributeError, LookupError, Runti
 class CompiledProgram:
     """On the CPU there is a variant for each range of batch sizes, with the weights in the fastest format for it."""
 
-    def __init__(self, program: Program, device: torch.device, on_refusal: Callable[[str], object]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, on_refusal: Callable[[str], object], copies: linear.Copies
+    ) -> None:
         self.inputs = program.inputs
-        programs = linear.programs_by_size(program) if device.type == "cpu" else {1: program}
+        programs = linear.programs_by_size(program, copies) if device.type == "cpu" else {1: program}
         self._first_sizes = list(programs)
         self._variants = []
         for variant in programs.values():
@@ -67,23 +73,25 @@ class DensePart:
     """
 
     spec: DenseSpec  # What the runtime goes by. `load` sets it.
+    user_sides: UserSides | None = None
 
     def __init__(self, graph: Graph, weights: dict[str, torch.Tensor], device: torch.device) -> None:
         self.inputs = graph.inputs
         self._promised: list[tuple[TensorSpec, torch.dtype, int]] = []
-        self._refusals: list[str] = []
+        self._device = device
+        self._copies: linear.Copies = {}
         program = decode(graph, weights, device)
-        embedded = [item.name for item in graph.inputs if item.kind in EMBEDDED_KINDS]
-        *earlier, last = stages_of(simplified(program) if device.type == "cpu" else program, embedded)
-        self.id_stages = [(stage, CompiledProgram(stage.program, device, self._refusals.append)) for stage in earlier]
-        self.last_stage = CompiledProgram(last.program, device, self._refusals.append)
-        self.slow_path = "plain_interpreter" if self._refusals else ""
+        self._program = simplified(program) if device.type == "cpu" else program
+        self._compile(self._program)
 
     @classmethod
     def load(cls, bundle: Bundle, device: torch.device) -> "DensePart":
         with stored_dense_part(bundle) as (graph, weights):
             part = cls(graph, weights, device)
-            part.spec, obstacle = merging_of(graph, weights, bundle.manifest)
+            part.spec, obstacle, proof = merging_of(graph, weights, bundle.manifest)
+        if proof:
+            program = functools.partial(simplified, part._program)
+            part.user_sides = UserSides(program, graph.inputs, proof, bundle.manifest)
         part._promised = [(out, getattr(torch, out.dtype), math.prod(out.shape[1:])) for out in part.spec.outputs]
         fields = {"model": bundle.name, "version": bundle.version}
         if not part.spec.batchable:
@@ -93,6 +101,28 @@ class DensePart:
             fields["error"] = part._refusals[0]
             log.warning("the dense part runs operator by operator, which is slower", extra=fields)
         return part
+
+    def computing_once(self, side: UserSide, is_alone: bool) -> "DensePart":
+        """This dense part in the form that computes the user's side once. It shares this one's weights."""
+        program, known = side.programs.alone if is_alone else side.programs.merged, {i.name: i for i in self.inputs}
+        part = copy.copy(self)
+        part.inputs = [
+            known.get(name.removesuffix(ONCE), GraphInput(name=name, kind="dense")).model_copy(update={"name": name})
+            for name in program.inputs
+        ]
+        part._copies, part.user_sides = dict(self._copies), None
+        part._compile(program)
+        return part
+
+    def _compile(self, program: Program) -> None:
+        embedded = [item.name for item in self.inputs if item.kind in EMBEDDED_KINDS]
+        self._refusals: list[str] = []
+        stages = [
+            (stage, CompiledProgram(stage.program, self._device, self._refusals.append, self._copies))
+            for stage in stages_of(program, embedded)
+        ]
+        self.id_stages, self.last_stage = stages[:-1], stages[-1][1]
+        self.slow_path = "plain_interpreter" if self._refusals else ""
 
     def __call__(self, inputs: Sequence[torch.Tensor], samples: int = 1) -> Sequence[torch.Tensor]:
         """A merged batch's outputs are cut apart by their shapes, so a wrong shape would mix requests up."""

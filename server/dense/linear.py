@@ -13,6 +13,7 @@ import torch
 from ..graph.program import Program, Step
 
 WeightFormat = Literal["plain", "transposed", "packed"]
+Copies = dict[tuple[int, WeightFormat], tuple[torch.Tensor, torch.Tensor]]  # By a weight's id: it, and its copy.
 BATCH_SIZES = (1, 4, 16, 64)  # Each stands for those from it to the next.
 
 aten = torch.ops.aten
@@ -46,12 +47,17 @@ def fastest_formats(outputs: int, inputs: int) -> tuple[WeightFormat, ...]:
     return tuple(chosen[1:])
 
 
-def programs_by_size(program: Program) -> dict[int, Program]:
-    """By the first batch size that each is for."""
+def programs_by_size(program: Program, copies: Copies | None = None) -> dict[int, Program]:
+    """By the first batch size that each is for. It takes converted weights from `copies`, and adds those it makes."""
     layers = {step.name: step.args[1] for step in program.steps if _is_layer(step)}
     formats = {name: fastest_formats(*weight.shape) for name, weight in layers.items()}
-    converted = functools.cache(_converted)
-    programs, last = {}, None
+    programs, last, known = {}, None, {} if copies is None else copies
+
+    def converted(weight: torch.Tensor, form: WeightFormat) -> torch.Tensor:
+        if (id(weight), form) not in known:
+            known[id(weight), form] = weight, _converted(weight, form)
+        return known[id(weight), form][1]
+
     for index, size in enumerate(BATCH_SIZES):
         wanted = {name: by_size[index] for name, by_size in formats.items()}
         if wanted != last:

@@ -6,7 +6,7 @@ import logging
 import operator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +70,7 @@ class SparseEngine:
         for piece in pieces_of(bundle.manifest):
             self._add_piece(piece, slots, remote if shard_servers else None)
         self._unpooled = [place for place in self.places.values() if place.output != POOLED_OUTPUT]
+        self._columns_of = functools.lru_cache(64)(functools.partial(_pooled_columns, self.places))
         self._widths = [output.width for output in self._outputs]
         self._groups = self._make_groups(slots, cpu_kernel)
         self.remote = RemoteGroup(bundle, remote, shard_servers) if remote and shard_servers else None
@@ -179,23 +180,36 @@ class SparseEngine:
             merged[index].index_add_(1, columns, part)
         return merged
 
-    def _repeat_shared(self, batch: Batch) -> None:
-        """Shared features were looked up once. This gives each sample its copy."""
-        outputs = list(batch.outputs)
-        pooled, firsts = outputs[POOLED_OUTPUT], itertools.accumulate(batch.samples, initial=0)
-        for samples, shared, first in zip(batch.samples, batch.shared, firsts, strict=False):
-            for place in self.places.values():
-                if place.feature in shared and place.output == POOLED_OUTPUT:
-                    pooled[first + 1 : first + samples, place.columns] = pooled[first, place.columns]
+    def repeated(self, place: Place, batch: Batch) -> Any:
+        """An unpooled embedding's rows, with a copy of a shared feature's for each sample."""
+        if not any(place.feature in shared for shared in batch.shared):
+            return batch.outputs[place.output]
+        rows, end = [], 0
+        for bags, samples, shared in zip(batch.bags, batch.samples, batch.shared, strict=True):
+            places = np.arange(end, end := end + bags.id_count(place.stream))
+            rows.append(np.tile(places, samples) if place.feature in shared else places)
+        return batch.outputs[place.output][np.concatenate(rows)]
 
-        for place in self._unpooled:
-            if any(place.feature in shared for shared in batch.shared):
-                rows, end = [], 0
-                for bags, samples, shared in zip(batch.bags, batch.samples, batch.shared, strict=True):
-                    places = np.arange(end, end := end + bags.id_count(place.stream))
-                    rows.append(np.tile(places, samples) if place.feature in shared else places)
-                outputs[place.output] = outputs[place.output][np.concatenate(rows)]
-        batch.outputs = tuple(outputs)
+    def outputs_of(self, batch: Batch) -> list[Any]:
+        """All outputs, as a lookup's caller gets them."""
+        return [batch.outputs[POOLED_OUTPUT], *(self.repeated(place, batch) for place in self._unpooled)]
+
+    def _repeat_shared(self, batch: Batch) -> None:
+        """Shared features were looked up once. This gives each sample its copy of the pooled ones."""
+        pooled, firsts = batch.outputs[POOLED_OUTPUT], itertools.accumulate(batch.samples, initial=0)
+        for samples, shared, first in zip(batch.samples, batch.shared, firsts, strict=False):
+            for columns in self._columns_of(shared):
+                pooled[first + 1 : first + samples, columns] = pooled[first, columns]
+
+
+def _pooled_columns(places: dict[str, Place], features: frozenset[str]) -> list[slice]:
+    """Neighbouring embeddings are joined, as one wide copy is faster than several."""
+    spans: list[slice] = []
+    for place in places.values():
+        if place.feature in features and place.output == POOLED_OUTPUT:
+            is_next = spans and spans[-1].stop == place.columns.start
+            spans.append(slice(spans.pop().start, place.columns.stop) if is_next else place.columns)
+    return spans
 
 
 def _stored_embeddings(bundle: Bundle) -> tuple[dict[str, int], str]:

@@ -164,7 +164,7 @@ def _with_merging(manifest: Manifest, traced: TracedDense, merge: bool | None, c
     draft = manifest.dense
     assert draft
     asked = draft.model_copy(update={"merge": merge, "batchable": traced.has_row_for_each_sample})
-    dense, obstacle = merging_of(traced.graph, traced.weights, manifest.model_copy(update={"dense": asked}))
+    dense, obstacle, _ = merging_of(traced.graph, traced.weights, manifest.model_copy(update={"dense": asked}))
     if not dense.batchable and merge:
         raise ExportError(f"merge=True cannot apply, as {obstacle}. Leave merge= out, or give it a batch axis.")
     if not dense.batchable and merge is None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..bundle.manifest import DenseSpec, Manifest, TensorSpec
-from .sample_axis.proof import prove
+from .sample_axis.proof import Proof, prove
 from .sample_axis.values import Tensor
 from .stored import Graph
 from .wiring import check_shapes
@@ -14,6 +14,7 @@ from .wiring import check_shapes
 class Merging(NamedTuple):
     spec: DenseSpec  # The manifest's, with what the proof has found in the place of what was stored.
     obstacle: str | None  # This clause says why requests are not merged, or why they would not be without merge=True.
+    proof: Proof | None = None
 
 
 def merging_of(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifest) -> Merging:
@@ -24,7 +25,7 @@ def merging_of(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifes
         return Merging(apart, "it was exported with merge=False")
     proof = prove(graph, weights, manifest)
     if proof.misshapen or (proof.obstacle and not stored.merge):
-        return Merging(apart, proof.obstacle)
+        return Merging(apart, proof.obstacle, proof)
     outputs = stored.outputs
     if not proof.merge_rules:  # A request that breaks a rule may have outputs of other shapes.
         outputs = [_sized(spec, proof.values.get(name)) for spec, name in zip(outputs, graph.outputs, strict=True)]
@@ -39,8 +40,8 @@ def merging_of(graph: Graph, weights: dict[str, torch.Tensor], manifest: Manifes
     try:
         check_shapes(merged)
     except ValueError as error:
-        return Merging(apart, str(error))
-    return Merging(merged, proof.obstacle)
+        return Merging(apart, str(error), proof)
+    return Merging(merged, proof.obstacle, proof)
 
 
 def _sized(spec: TensorSpec, value: object) -> TensorSpec:

@@ -9,10 +9,12 @@ from typing import Literal, NamedTuple, NoReturn
 import numpy as np
 
 from .. import _native
-from ..bundle.manifest import DenseSpec, Manifest
+from ..bundle.manifest import Manifest
 from ..dense.dense_part import DensePart
+from ..dense.user_side import Shared, UserSide
 from ..devices.engine import SparseEngine
 from ..errors import InvalidArgumentError, ResourceExhaustedError, listed, quoted, suggestion
+from ..graph.sample_axis.proof import Proof
 from ..wire.inputs import FeatureGroup, Inputs
 from .dense_inputs import Matched, check_scalar, conform, match_names
 from .request import Kind, Request
@@ -39,6 +41,7 @@ class _Shape(NamedTuple):
     streams: list[np.ndarray]  # For each group.
     embeddings: tuple[str, ...]
     dense: Matched
+    shared: Shared
 
 
 class RequestChecker:
@@ -53,6 +56,12 @@ class RequestChecker:
         self._dense = part.spec if part else None
         # The dense part reads the ids or the weights of these features.
         self._by_id = {item.source for item in part.inputs if item.kind in ("values", "weights")} if part else set()
+        self._user_sides = part.user_sides if part else None
+        self._conditions = None  # For merging.
+        if (spec := self._dense) and spec.batchable:
+            self._conditions = Proof(
+                None, None, spec.merge_rules, spec.fewest_merged_samples, spec.smallest_merged_size, {}
+            )
         self._engine = engine
         self._limits = limits
         self.zeros_allowed = out_of_range == "zeros"
@@ -66,7 +75,7 @@ class RequestChecker:
         stream_of = {name: stream for name, stream in engine.streams.index.items() if name not in records}
         self._shape_of = functools.lru_cache(256)(functools.partial(_shape_of, manifest, stream_of))
 
-    def check(self, kind: Kind, inputs: Inputs, sequence: int) -> Request:
+    def check(self, kind: Kind, inputs: Inputs, sequence: int, shares_columns: bool = False) -> Request:
         dense, groups, shared = inputs
         names = tuple([(group.names, group.weights is not None) for group in groups])
         shape = self._shape_of(kind, names, tuple(dense), shared)
@@ -88,19 +97,28 @@ class RequestChecker:
                 _explain_lengths(group)
         out_of_range = streams.prepare(bags, self.zeros_allowed)
 
+        side, is_turned_away, repeated_bytes = None, False, 0
         dense_bytes = sum([array.nbytes for array in arrays])
         reply_bytes = self._engine.output_bytes(bags, samples, shared) + dense_bytes
-        for name in shared & self._by_id if kind == "predict" else ():  # Each sample gets a copy.
-            reply_bytes += 8 * samples * bags.id_count(streams.index[name])
+        if (shared or shares_columns) and kind == "predict":
+            for name in shared & self._by_id:  # Each sample gets a copy.
+                reply_bytes += 8 * samples * bags.id_count(streams.index[name])
+            sides = self._user_sides
+            if sides and samples > 1 and self._meets(sides.proof, samples, free_sizes, bags):
+                side, is_turned_away = sides.find(shape.shared._replace(columns=shares_columns))
+            if side:
+                repeated_bytes = self._repeated_bytes(side, shape, arrays, bags, samples)
+                reply_bytes -= repeated_bytes
+                dense_bytes = min(dense_bytes, reply_bytes)
         if reply_bytes > limits.max_reply_bytes:
             self.check_limit("max_reply_bytes", reply_bytes, "bytes of embeddings and dense inputs")
         can_merge, running_bytes = samples > 0, _REPLY_COPIES * reply_bytes
         if kind == "predict" and self._dense:
-            can_merge = self._may_merge(self._dense, samples, free_sizes, bags)
+            can_merge = self._conditions is not None and self._meets(self._conditions, samples, free_sizes, bags)
             running_bytes = _INPUT_COPIES * reply_bytes + _REPLY_COPIES * samples * self._bytes_a_score
         running_bytes += ids * self.bytes_an_id
         queued_bytes = _ID_BYTES * ids + 8 * streams.count * samples + dense_bytes
-        key = (self, kind, sequence, *free_sizes.values()) if can_merge else None
+        key = (self, kind, sequence, side, *free_sizes.values()) if can_merge else None
         return Request(
             kind,
             bags,
@@ -114,7 +132,14 @@ class RequestChecker:
             queued_bytes,
             running_bytes,
             sequence,
+            side,
+            repeated_bytes,
+            "user_side_repeated" if is_turned_away else "",
         )
+
+    def close(self) -> None:
+        """Lets go of the dense part's weights."""
+        self._user_sides = None
 
     def check_limit(self, name: str, count: int, what: str) -> None:
         if count > getattr(self._limits, name):
@@ -123,14 +148,27 @@ class RequestChecker:
                 f"Split it, or raise the server's --{name.replace('_', '-')}."
             )
 
-    def _may_merge(self, spec: DenseSpec, samples: int, free_sizes: dict[int, int], bags: _native.Bags) -> bool:
-        """Tells whether the request meets the conditions of the proof that merging is safe."""
-        if not spec.batchable or samples < spec.fewest_merged_samples:
+    def _repeated_bytes(
+        self, side: UserSide, shape: _Shape, arrays: list[np.ndarray], bags: _native.Bags, samples: int
+    ) -> int:
+        """The copies of shared inputs that the samples do without."""
+        engine, features = self._engine, shape.shared.features - side.repeated
+        saved = engine.output_bytes(bags, samples, features) - engine.output_bytes(bags, samples, frozenset())
+        for name in features & self._by_id:
+            saved += 8 * (samples - 1) * bags.id_count(engine.streams.index[name])
+        for (spec, _), array in zip(shape.dense.inputs, arrays, strict=True):
+            if spec.name in shape.shared.dense and spec.name not in side.repeated:
+                saved += array.nbytes - array[0].nbytes
+        return saved
+
+    def _meets(self, proof: Proof, samples: int, free_sizes: dict[int, int], bags: _native.Bags) -> bool:
+        """Tells whether the request meets the conditions of the proof that samples stay apart."""
+        if samples < proof.fewest_samples:
             return False
-        if free_sizes and min(free_sizes.values()) < spec.smallest_merged_size:
+        if free_sizes and min(free_sizes.values()) < proof.smallest_free_size:
             return False
         stream_of = self._engine.streams.index
-        for rule in spec.merge_rules:
+        for rule in proof.merge_rules:
             lengths = bags.lengths(stream_of[rule.feature])
             if lengths.min() < rule.shortest or (rule.longest is not None and lengths.max() > rule.longest):
                 return False
@@ -177,10 +215,13 @@ def _shape_of(
     if unknown := shared - has_weights.keys() - set(dense_names):
         raise InvalidArgumentError(f"`shared` names {listed(sorted(unknown, key=str))}, which the request lacks.")
 
+    dense = match_names(manifest.dense, dense_names) if kind == "predict" and manifest.dense else Matched([], [])
+    shared_dense = frozenset(spec.name for spec, name in dense.inputs if name in shared and spec.shape[:1] == [-1])
     return _Shape(
         [np.array([stream_of[name] for name in names], np.int64) for names, _ in groups],
         tuple(embedding.name for embedding in manifest.embeddings if embedding.feature in has_weights),
-        match_names(manifest.dense, dense_names) if kind == "predict" and manifest.dense else Matched([], []),
+        dense,
+        Shared(frozenset(f.name for f in manifest.features if f.required and f.name in shared), shared_dense),
     )
 
 

@@ -10,11 +10,17 @@ from ..bundle.manifest import Manifest
 from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.transfers import Transfers
+from ..graph.hoisting.rewrite import ONCE
+from ..graph.hoisting.sides import COUNTS, OWNERS
 from ..graph.stored import GraphInput
 from ..kernels.slot import POOLED_OUTPUT
 from .request import Request
 
 _BY_ID = ("rows", "values", "weights")
+
+
+def is_for_user_side(item: GraphInput) -> bool:
+    return item.name.endswith(ONCE) or item.name in (COUNTS, OWNERS)
 
 
 class GraphInputs:
@@ -33,10 +39,12 @@ class GraphInputs:
         tensors = []
         for item in items:
             data: Any
-            if item.kind == "pooled":
+            if "@" in item.name and is_for_user_side(item):
+                data = self._for_user_side(item, requests, batch)
+            elif item.kind == "pooled":
                 data = batch.outputs[POOLED_OUTPUT]
             elif item.kind == "rows":
-                data = batch.outputs[self._engine.places[item.source].output]
+                data = self._engine.repeated(self._engine.places[item.source], batch)
             elif item.kind == "dense":
                 index = self._dense_index[item.source]
                 if len(requests) == 1:  # It is copied, as a message's memory is read-only.
@@ -56,12 +64,38 @@ class GraphInputs:
         """Where each sample begins in an input."""
         if item.kind not in _BY_ID:
             return int
-        feature = self._engine.places[item.source].feature if item.kind == "rows" else item.source
-        return np.concatenate([[0], np.cumsum(self._of_feature("lengths", feature, requests))]).item
+        return np.concatenate([[0], np.cumsum(self._of_feature("lengths", self._feature_of(item), requests))]).item
 
-    def _of_feature(self, kind: str, feature: str, requests: list[Request]) -> np.ndarray:
+    def of_part(
+        self, item: GraphInput, whole: torch.Tensor, requests: list[Request], number: int, samples: int
+    ) -> torch.Tensor:
+        """An input of the user's side, for a part that has so many samples of the batch's request `number`."""
+        if item.name in (COUNTS, OWNERS):
+            return whole.new_full([1], samples) if item.name == COUNTS else whole.new_zeros(samples)
+        if item.kind not in _BY_ID:
+            return whole[number : number + 1]
+        stream = self._engine.streams.index[self._feature_of(item)]
+        first = sum(earlier.bags.id_count(stream) for earlier in requests[:number])
+        return whole[first : first + requests[number].bags.id_count(stream)]
+
+    def _for_user_side(self, item: GraphInput, requests: list[Request], batch: Batch) -> Any:
+        """These have one sample for each request, or tell the requests apart."""
+        if item.name in (COUNTS, OWNERS):
+            return np.array(batch.samples) if item.name == COUNTS else np.arange(len(requests)).repeat(batch.samples)
+        if item.kind == "pooled":
+            return batch.outputs[POOLED_OUTPUT][np.cumsum([0, *batch.samples[:-1]])]
+        if item.kind == "rows":
+            return batch.outputs[self._engine.places[item.source].output]
+        if item.kind == "dense":
+            return np.concatenate([request.dense[self._dense_index[item.source]][:1] for request in requests])
+        return self._of_feature(item.kind, item.source, requests, repeats=False)
+
+    def _feature_of(self, item: GraphInput) -> str:
+        return self._engine.places[item.source].feature if item.kind == "rows" else item.source
+
+    def _of_feature(self, kind: str, feature: str, requests: list[Request], repeats: bool = True) -> np.ndarray:
         stream, parts = self._engine.streams.index[feature], []
         for request in requests:
             part = getattr(request.bags, "ids" if kind == "values" else kind)(stream)
-            parts.append(np.tile(part, request.samples) if feature in request.shared else part)
+            parts.append(np.tile(part, request.samples) if repeats and feature in request.shared else part)
         return np.concatenate(parts)

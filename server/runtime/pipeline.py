@@ -16,14 +16,14 @@ from ..bundle.folder import Bundle
 from ..devices.batch import LATEST, Batch
 from ..devices.engine import SparseEngine
 from ..devices.transfers import Transfers
-from ..errors import InvalidArgumentError, UnavailableError
+from ..errors import InternalError, InvalidArgumentError, UnavailableError
 from ..result import Result
 from ..wire.inputs import Inputs
 from ..wire.ranking import NO_CATALOG, Ranking
 from .check import RequestChecker
 from .ranking import Ranker
 from .request import Gate, Kind, Reply, Request
-from .scoring import Answer, Scorer
+from .scoring import Answer, DenseInputError, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Pipeline:
         self._name, self._version = bundle.name, bundle.version
         self._checker, self._engine, self.scorer, self._gpu = checker, engine, scorer, gpu
         self.ranker = ranker
-        self._is_closed = False
+        self._is_closed = self._has_repeated = False
         self._totals: Counter[str] = Counter()
         self._totals_lock = threading.Lock()
 
@@ -83,6 +83,7 @@ class Pipeline:
 
     def close(self) -> None:
         self._is_closed, self.scorer, self.ranker = True, None, None
+        self._checker.close()
 
     def totals(self) -> Counter[str]:
         with self._totals_lock:
@@ -91,9 +92,26 @@ class Pipeline:
     def _predict(
         self, dense_gate: Gate, requests: list[Request], stored: _native.StoredVectors | None = None
     ) -> tuple[list[Answer], Batch]:
-        batch = self._look_up(requests, stored)
-        assert self.scorer
-        return self.scorer.score(requests, batch, dense_gate), batch
+        if (scorer := self.scorer) is None:
+            raise self._unloaded()
+        slow_path = requests[0].slow_path
+        if side := requests[0].user_side:
+            try:
+                once = scorer.computing_once(side, len(requests) == 1)
+                batch = self._look_up(requests, once, stored)
+                return once.score(requests, batch, dense_gate), batch
+            except (DenseInputError, InternalError):  # The graph as it was traced has the last word, if it fits.
+                if not scorer.has_room(sum(request.repeated_bytes for request in requests)):
+                    raise
+            slow_path = "user_side_repeated"
+        batch = self._look_up(requests, scorer, stored)
+        answers = scorer.score(requests, batch, dense_gate)
+        if slow_path:
+            batch.slow_path = slow_path
+            if side and not self._has_repeated:
+                self._has_repeated = True
+                log.warning("a request could not have its user's side computed once", extra={"model": self._name})
+        return answers, batch
 
     def _ranker(self) -> Ranker:
         if self.ranker is None:
@@ -103,7 +121,9 @@ class Pipeline:
     def _unloaded(self) -> UnavailableError:
         return UnavailableError(f"Version {self._version} has been unloaded. Try again.")
 
-    def _look_up(self, requests: list[Request], stored: _native.StoredVectors | None = None) -> Batch:
+    def _look_up(
+        self, requests: list[Request], scorer: Scorer | None = None, stored: _native.StoredVectors | None = None
+    ) -> Batch:
         if self._is_closed:
             raise self._unloaded()
         started, first = time.perf_counter(), requests[0]
@@ -115,8 +135,8 @@ class Pipeline:
             batch.deadlines.append(request.deadline)
         if not first.samples:
             batch.sequence = self._engine.sequence()
-        elif first.kind == "predict" and self.scorer and self.scorer.computes_ids:
-            self.scorer.look_up(requests, batch)
+        elif scorer and scorer.computes_ids:
+            scorer.look_up(requests, batch)
         else:
             self._engine.run(batch)
         batch.sparse_seconds = time.perf_counter() - started
@@ -129,7 +149,8 @@ class Pipeline:
             if requests[0].kind == "pool":
                 raise InvalidArgumentError("The request has no samples.")
             return [{name: np.empty((0, span.stop - span.start), np.float32) for name, span in spans.items()}]
-        outputs = [self._gpu.download(matrix) for matrix in batch.outputs] if self._gpu else batch.outputs
+        outputs = self._engine.outputs_of(batch)
+        outputs = [self._gpu.download(matrix) for matrix in outputs] if self._gpu else outputs
         answers, used = [], [0] * len(outputs)
         for request in requests:
             parts = []

@@ -50,6 +50,7 @@ class Ranker:
         self._dense, self._checker, self._engine, self._memory, self.lag = dense, checker, engine, memory, lag
         self._format = RecordFormat(manifest, manifest.catalog)
         self._reader, self._joiner = RecordReader(manifest, engine), Joiner(self._format, dense)
+        self._shares_columns = any(spec.columns for spec in manifest.catalog.inputs)
         self._first_sequence = manifest.update_sequence
         self._no_bags = _native.Bags(engine.streams.count, 0)
         self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and math.prod(s.shape[1:]) == 1}
@@ -122,7 +123,8 @@ class Ranker:
                     continue
                 items = self._format.unpack(matrices, of_slice[is_known])
                 self._joiner.add_vectors(vectors, items)
-                prediction = self._checker.check("predict", self._joiner.inputs(ranking.user, items), total.sequence)
+                inputs = self._joiner.inputs(ranking.user, items)
+                prediction = self._checker.check("predict", inputs, total.sequence, self._shares_columns)
                 prediction.deadline = request.deadline
                 batches.setdefault(prediction.batch_key or prediction, []).append((request, is_known, prediction))
             total.sparse_seconds += time.perf_counter() - started

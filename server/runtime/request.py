@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import _native
+from ..dense.user_side import UserSide
 from ..devices.batch import LATEST, Batch
 from ..result import Result
 from ..wire.ranking import Ranking
@@ -34,6 +35,9 @@ class Request:
     queued_bytes: int  # Its ids, offsets and dense inputs.
     running_bytes: int  # The most that it takes while it runs, beside the dense part's tensors.
     sequence: int = LATEST  # It reads the rows as they were after this update.
+    user_side: UserSide | None = None  # With this, what depends only on the shared inputs is computed once.
+    repeated_bytes: int = 0  # It would take this much more without.
+    slow_path: str = ""
     ranking: Ranking | None = None  # A `rank` request has this in place of bags and dense inputs.
 
     # The pipeline sets these.

@@ -1,8 +1,10 @@
 """Runs a batch through the model's graph, within the memory that it may take, and cuts the scores apart."""
 
 import contextlib
+import itertools
 import logging
 import time
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +13,14 @@ import torch
 from .. import _native
 from ..bundle.manifest import Manifest, TensorSpec
 from ..dense.dense_part import DensePart
+from ..dense.user_side import UserSide
 from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.transfers import Transfers
 from ..errors import InternalError, InvalidArgumentError
 from ..graph.stored import EMBEDDED_KINDS
 from .check import RequestChecker
-from .graph_inputs import GraphInputs
+from .graph_inputs import GraphInputs, is_for_user_side
 from .request import Gate, Request
 from .request_memory import RequestMemory
 from .rounds import ComputedBags, Round, TooLarge
@@ -53,6 +56,20 @@ class Scorer:
         self._is_by_sample = part.spec.batchable or bool(manifest.dense and manifest.dense.batchable)
         self._known_good: tuple[Sequence[torch.Tensor], int] | None = None
         self._has_run_in_parts = False
+        self._rest = (manifest, engine, checker, gpu, memory)
+        self._once: weakref.WeakKeyDictionary[UserSide, dict[bool, Scorer]] = weakref.WeakKeyDictionary()
+
+    def computing_once(self, side: UserSide, is_alone: bool) -> "Scorer":
+        """The scorer for requests whose user's side is computed once. The first such request compiles it."""
+        if (scorer := self._once.get(side, {}).get(is_alone)) is None:
+            with side.compiling:
+                if is_alone not in (parts := side.runners):
+                    parts[is_alone] = self.part.computing_once(side, is_alone)
+                scorer = self._once.setdefault(side, {})[is_alone] = Scorer(parts[is_alone], *self._rest)
+        return scorer
+
+    def has_room(self, input_bytes: int) -> bool:
+        return self._memory is None or input_bytes <= self._memory.batch_bytes
 
     def look_up(self, requests: list[Request], batch: Batch) -> None:
         """For a graph that computes ids: runs it as far as its last stage. If that is too large, `score` does it."""
@@ -122,20 +139,28 @@ class Scorer:
             log.info("a large batch runs in parts", extra={"samples": samples})
         batch.staged, batch.ids, batch.ids_out_of_range = None, 0, 0
         inputs = self._inputs.gather(self.part.inputs, requests, batch)
-        starts = [self._inputs.starts(item, requests) for item in self.part.inputs]
+        items = self.part.inputs
+        starts = [None if is_for_user_side(item) else self._inputs.starts(item, requests) for item in items]
         parts, first, size, fewest = [], 0, samples // 2, self.part.spec.fewest_merged_samples
-        while first < samples:
-            size = max(size, fewest)
-            size = samples - first if samples - first - size < fewest else size
-            part = [whole[start(first) : start(first + size)] for whole, start in zip(inputs, starts, strict=True)]
-            try:
-                scores = self._run(part, size, batch, may_borrow=size < 2 * fewest)
-            except TooLarge:
-                size //= 2
-                continue
-            named = zip(scores, self.part.spec.outputs, strict=True)
-            parts.append([array.reshape(spec.shape) if spec.shape.count(-1) == 1 else array for array, spec in named])
-            first += size
+        # Where the user's side is computed once, a part stays within one request.
+        for number, end in enumerate(itertools.accumulate(batch.samples) if None in starts else [samples]):
+            while first < end:
+                size = max(size, fewest)
+                count = end - first if end - first - size < fewest else size
+                part = [
+                    whole[start(first) : start(first + count)]
+                    if start
+                    else self._inputs.of_part(item, whole, requests, number, count)
+                    for item, whole, start in zip(items, inputs, starts, strict=True)
+                ]
+                try:
+                    scores = self._run(part, count, batch, may_borrow=count < 2 * fewest)
+                except TooLarge:
+                    size = count // 2
+                    continue
+                named = zip(scores, self.part.spec.outputs, strict=True)
+                parts.append([x.reshape(spec.shape) if spec.shape.count(-1) == 1 else x for x, spec in named])
+                first += count
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
     def _run(self, inputs: Sequence[torch.Tensor], samples: int, batch: Batch, may_borrow: bool) -> list[np.ndarray]:

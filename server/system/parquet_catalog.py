@@ -19,7 +19,7 @@ class ParquetItems:
         self._paths, self._id_column = [file for root in roots for file in files_in(root)], id_column
         if not self._paths:
             raise ExportError(f"{listed(map(str, roots), 3)} holds no Parquet file.")
-        self.rows, names = 0, {}
+        self.rows, names = 0, dict[str, None]()
         for file_path in self._paths:
             with opened(file_path) as file:
                 column_named(id_column, file.schema_arrow.names, file_path)

@@ -144,9 +144,9 @@ def _bags_by_feature(sparse: Any) -> dict[str, Column]:
     if not isinstance(sparse, Mapping):
         sparse, groups = {}, gather_inputs(None, sparse, None).groups
         for group in groups:
-            lengths = group.lengths.reshape(len(group.names), -1)
-            spans = itertools.starmap(slice, itertools.pairwise([0, *lengths.sum(axis=1).cumsum()]))
-            for name, of_feature, span in zip(group.names, lengths, spans, strict=True):
+            by_feature = group.lengths.reshape(len(group.names), -1)
+            spans = itertools.starmap(slice, itertools.pairwise([0, *by_feature.sum(axis=1).cumsum()]))
+            for name, of_feature, span in zip(group.names, by_feature, spans, strict=True):
                 sparse[name] = (group.values[span], of_feature, None if group.weights is None else group.weights[span])
     bags = {}
     for name, given in sparse.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Literal
 
 import numpy as np
 
@@ -116,7 +117,7 @@ class Description:
 def _flat_bags(graph: Graph, dense: DenseSpec, example: Samples) -> list[FlatBags]:
     """The graph's edges say which inputs make an nn.EmbeddingBag's bags, and the example how they are cut."""
     sources = {item.name: {item.source} if item.kind == "dense" else {""} for item in graph.inputs}
-    specs, found = {spec.name: spec for spec in dense.inputs}, {}
+    specs, found = {spec.name: spec for spec in dense.inputs}, dict[str, FlatBags]()
 
     def inputs_of(argument: object) -> set[str]:
         if isinstance(argument, list):
@@ -148,7 +149,7 @@ def _are_flat(names: Collection[str], specs: dict[str, TensorSpec]) -> bool:
     return all(name in specs and len(specs[name].shape) == 1 for name in names)
 
 
-def _kind_of(boundaries: np.ndarray, ids: int, samples: int) -> str | None:
+def _kind_of(boundaries: np.ndarray, ids: int, samples: int) -> Literal["offsets", "edges", "lengths"] | None:
     """Lengths that rise from 0 and add up to the ids are offsets too. Offsets are what nn.EmbeddingBag takes."""
     if boundaries[:1].tolist() == [0] and (np.diff(boundaries) >= 0).all() and boundaries[-1] <= ids:
         if len(boundaries) == samples + 1 and boundaries[-1] == ids:

@@ -12,7 +12,7 @@ import numpy as np
 from ...bundle.encoding import MAX_DIM
 from ...bundle.folder import Bundle
 from ...bundle.items import conformed
-from ...bundle.manifest import BUCKETS, CatalogSpec, FeatureSpec, Manifest, TableSpec, record_embedding
+from ...bundle.manifest import BUCKETS, CatalogSpec, FeatureSpec, Manifest, ShardSpec, TableSpec, record_embedding
 from ...bundle.records import RecordFormat, Sections
 from ...bundle.virtual import TAIL, VirtualWriter, records_of
 from ...errors import ExportError, InvalidArgumentError, listed
@@ -90,7 +90,7 @@ class _Writer:
         self._ids = 0
 
     def write(self, owner: contextlib.ExitStack) -> Manifest:
-        packed, sampled = map(self._packed, self._chunks), []
+        packed, sampled = map(self._packed, self._chunks), list[tuple[np.ndarray, Sections]]()
         while sum(sections.flat.nbytes for _, sections in sampled) < _SAMPLED_BYTES and (chunk := next(packed, None)):
             sampled.append(chunk)
         widths = self._widths([sections for _, sections in sampled])
@@ -154,7 +154,7 @@ class _Writer:
     ) -> TableSpec:
         count = min(len(sorter.edges), 1 + sorter.rows * 4 * width // _SHARD_BYTES)
         cuts = [int(sorter.edges[len(sorter.edges) * n // count]) for n in range(count)]
-        shards, rows, step = [], 0, max(1, _POOLED_AT_ONCE_BYTES // (4 * width))
+        shards, rows, step = list[ShardSpec](), 0, max(1, _POOLED_AT_ONCE_BYTES // (4 * width))
         for first_bucket, end in itertools.pairwise([*cuts, BUCKETS]):
             listed_as = self._staging.path / f"catalog.{number}.{len(shards)}.records"
             with VirtualWriter(self._staging.place(listed_as.name, next(disks)), "raw", width) as writer:

@@ -78,8 +78,8 @@ def metadata_of(model: LoadedModel) -> pb.ModelMetadata:
         metadata.catalog.items = sum(table.rows for table in manifest.tables if table.holds_records)
         metadata.catalog.size_bytes = sum(table.size_bytes for table in manifest.tables if table.holds_records)
         metadata.catalog.features.extend(feature.name for feature in catalog.features)
-        for spec in catalog.inputs:
-            metadata.catalog.dense_inputs.add(name=spec.name, columns=spec.columns)
+        for given in catalog.inputs:
+            metadata.catalog.dense_inputs.add(name=given.name, columns=given.columns)
     return metadata
 
 
