@@ -209,12 +209,13 @@ def _wiring(staging: Staging, contents: BundleContents) -> dict[str, Any]:
 
 def _write_dense(staging: Staging, dense: TracedDense, contents: BundleContents) -> DenseSpec:
     used = {spec.name for spec in dense.inputs}
+    given = dict.fromkeys([*contents.example.dense, *(argument.input for argument in contents.arguments)])
     return DenseSpec(
         graph=staging.add("dense.json", dense.graph.to_bytes()),
         weights=staging.add("dense.safetensors", safetensors.torch.save(dense.weights)),
         inputs=dense.inputs,
         outputs=dense.outputs,
-        ignored_inputs=[name for name in contents.example.dense if name not in used],
+        ignored_inputs=[name for name in given if name and name not in used],
         batchable=False,
         merge=False,
         arguments=contents.arguments,

@@ -1,5 +1,6 @@
 """`coldrow.export` makes a bundle from a PyTorch model."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -14,6 +15,7 @@ from ..errors import ExportError, quoted
 from ..wire.catalog import Catalog
 from .assemble import BundleContents, assemble
 from .capture.batch_axis import with_batch_axes
+from .capture.encoders import padding_shows, zeroed_padding
 from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
 from .capture.quantized import float_layers
 from .capture.samples import Samples
@@ -23,6 +25,7 @@ from .capture.trace import GraphValues, trace_dense
 from .distributed.process_group import ProcessGroup, export_group
 from .options import TableOptions
 from .plain.lookups import PlainLookups
+from .plain.offsets import guard_bags
 from .plain.tables import PlainTable, find_embeddings, stand_ins, warn_of_large
 from .sharding import ssd_table_names
 from .sources.checkpoint import Checkpoint
@@ -113,8 +116,8 @@ class _CopiedModel:
         modules = [(path, module) for path, module in walk(model, collections) if not isinstance(module, collections)]
         # A name that a TorchRec table has too means that table.
         embeddings = [embedding for embedding in find_embeddings(modules) if embedding.name not in taken]
-        self._tables = tables = [PlainTable(embedding) for embedding in embeddings if options.places(embedding.paths)]
-        others = [embedding for embedding in embeddings if not options.places(embedding.paths)]
+        self._tables = tables = [PlainTable(e) for e in embeddings if options.places(e.paths, by_pattern=e.has_rows)]
+        others = [e for e in embeddings if not options.places(e.paths, by_pattern=e.has_rows)]
         options.check_names(
             [*taken, *(path for table in tables for path in table.paths)], [path for e in others for path in e.paths]
         )
@@ -123,6 +126,8 @@ class _CopiedModel:
         replaced = stand_ins(tables, (module for _, module in modules))
         other_stand_ins = float_layers(modules) | (torchrec.stand_ins.by_id if torchrec else {})
         self._traced = dense_copy(model, collections, replaced | other_stand_ins)
+        if not signature.keyed:  # Offsets that come from a KeyedJaggedTensor are in order.
+            guard_bags(self._traced, [table.placeholder for table in tables])
         self._checkpoint = None
         if checkpoint is not None:
             keys = [*self._traced.state_dict(), *(torchrec.checkpoint_keys if torchrec else ())]
@@ -130,8 +135,8 @@ class _CopiedModel:
             self._checkpoint.load_into(self._traced, [table.placeholder for table in tables])
         for table in tables:
             table.settle(options, self._checkpoint)
-        replaced = {id(table.placeholder): table.stand_in for table in tables}
-        self._runnable = with_tensors(self._traced, replaced) if tables else self._traced
+        self._runnable = self._new_runnable()
+        self._zeroes_padding = False
 
     def contents(self, group: ProcessGroup) -> BundleContents:
         torchrec = self._torchrec
@@ -141,6 +146,8 @@ class _CopiedModel:
         else:
             self._try(Samples(1, self._signature.dense, {}))
         example = with_batch_axes(torchrec.example if torchrec else Samples(1, self._signature.dense, {}), self._takes)
+        self._signature.find_unread(lambda: self._try(example))
+        self._zeroes_padding = padding_shows(self._runnable, self._run, example)
         plans = list(torchrec.lookups.plans.values()) if torchrec else []
         embeddings = list(torchrec.lookups.sent.values()) if torchrec else []
 
@@ -153,6 +160,7 @@ class _CopiedModel:
             example = dense.sizes.example
             tied = torchrec.tied_tables(dense.sources, self._traced) if torchrec else []
             plans = [dataclasses.replace(p, has_dense_copy=True, is_tied=True) if p.name in tied else p for p in plans]
+            self._runnable = self._new_runnable()  # The last one may have cached what it made of unread tables.
         looked_up = {spec.table for spec in dense.computed} if dense else set()
         used = [
             (t.name, t.dense_copy is not None) for t in self._tables if t.name in looked_up or t.dense_copy is not None
@@ -164,10 +172,15 @@ class _CopiedModel:
         tensors = torchrec.lookups.tensors if torchrec else {}
         return BundleContents(plans, embeddings, example, self._run, dense, tensors, self._signature.arguments())
 
+    def _new_runnable(self) -> torch.nn.Module:
+        replaced = {id(table.placeholder): table.stand_in for table in self._tables}
+        return with_tensors(self._traced, replaced) if replaced else self._traced
+
     def _trace(self, values: GraphValues) -> Any:
-        if self._torchrec:
-            return self._torchrec.trace(self._traced, values)
-        return self._signature.call(self._traced, values.dense, lambda features: features)
+        with zeroed_padding(self._traced) if self._zeroes_padding else contextlib.nullcontext():
+            if self._torchrec:
+                return self._torchrec.trace(self._traced, values)
+            return self._signature.call(self._traced, values.dense, lambda features: features)
 
     def _run(self, samples: Samples) -> Any:
         if self._torchrec:

@@ -43,8 +43,10 @@ class TableOptions:
             if not isinstance(values, Mapping):
                 raise ExportError(f"{option}= must be a dict by table name, not {quoted(values)}.")
 
-    def places(self, names: Sequence[str]) -> bool:
+    def places(self, names: Sequence[str], by_pattern: bool = True) -> bool:
         """Tells whether the SSD list, `storage` or the plan has one of the names."""
+        if not by_pattern:
+            return any(name in self._options[option] for option in _PLACING for name in names)
         return any(self.get(option, names) is not None for option in _PLACING)
 
     def check_names(self, tables: Collection[str], in_dense_part: Collection[str]) -> None:

@@ -51,6 +51,8 @@ def _match_arguments(spec: DenseSpec, names: tuple[str, ...]) -> tuple[dict[str,
             nones.add(known[parameter].path if (parameter := path.removesuffix(NONE_SUFFIX)) in known else "")
             continue
         if path not in known:
+            if (parent := known.get(path.rpartition(".")[0])) and parent.input in spec.ignored_inputs:
+                continue  # It is an item of a list that the model never reads.
             raise InvalidArgumentError(
                 f"The model was exported without the argument {quoted(path)}.{suggestion(path, paths)} "
                 f"Call it like its example_inputs, which had {listed(paths)}."

@@ -91,6 +91,22 @@ def line_of_guard(guard: Any) -> tuple[str, int] | None:
     return (frame.filename, frame.lineno) if is_noted else None
 
 
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Inside a trace, this computes with real tensors and records nothing."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def masks_taken_as_given() -> Any:
+    """While this context lasts, nn.Transformer's layers do not read a mask's values to see whether it is causal."""
+    from unittest import mock
+
+    return mock.patch.object(
+        torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, is_causal, size: is_causal is True
+    )
+
+
 def has_cuda_kernel(operator_name: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator_name, "CUDA")
 

@@ -31,12 +31,13 @@ def with_batch_axes(example: Samples, is_taken: Callable[[Samples], bool]) -> Sa
 def _guesses(example: Samples) -> Iterator[Samples]:
     """The first size that most inputs have comes first. The values that offsets or lengths cut up count for less."""
     votes: Counter[int] = Counter()
-    flat = {bounds.values for bounds in example.boundaries.values()}
+    flat = {len(example.dense[bounds.values]) for bounds in example.boundaries.values()}
     for name, array in example.dense.items():
         if array.ndim and len(array):
             has_end = name in example.boundaries and example.boundaries[name].kind == "edges"
-            votes[len(array) - has_end] += 1 if name in flat or len(array) == 1 else 3
-            votes[len(array)] += name in example.boundaries
+            votes[len(array) - has_end] += 1 if len(array) in flat or len(array) == 1 else 3
+            votes[len(array) - has_end] += 2 * (name in example.boundaries)
+            votes[len(array)] += has_end
     return (_with_size(example, size) for size, _ in votes.most_common() if size)
 
 

@@ -124,6 +124,15 @@ class Samples:
                 dense[name] = (array * random.random(array.shape)).astype(array.dtype)
         return replace(self, dense=dense)._fitted()
 
+    def with_padding(self) -> Self:
+        """Every other sample's integer rows end in zeros, as padded sequences of ids do."""
+        dense = dict(self.dense)
+        for name, array in self.dense.items():
+            if array.dtype.kind in "iu" and array.ndim > 1:
+                dense[name] = array.copy()
+                dense[name][::2, (array.shape[1] + 1) // 2 :] = 0
+        return replace(self, dense=dense)._fitted()
+
     def with_integers_up_to(self, most: int) -> Self:
         integers = {name: array for name, array in self.dense.items() if array.dtype.kind in "iu"}
         limited = {name: np.minimum(a, min(max(most, 0), np.iinfo(a.dtype).max)) for name, a in integers.items()}

@@ -75,13 +75,17 @@ class InputSizes:
         example: Samples,
     ) -> None:
         self._names = {key: node.name for key, node in inputs.items()}
-        self._sizes = {
+        traced = {
             (key, axis): _expression(size)
             for key, node in inputs.items()
             for axis, size in enumerate(node.meta["val"].shape)
         }
+        same = _same_sizes(traced, assumed, example)
+        self._sizes = {axis: size.xreplace(same) for axis, size in traced.items()}
+        assumed = [condition.xreplace(same) for condition in assumed]
+        counts = [_expression(result.shape[0]).xreplace(same) for result in results if result.ndim]
         self._used = {(item.kind, item.source) for item in graph.inputs}
-        self.example = example if example.sparse else self._relabelled(example, results)
+        self.example = example if example.sparse else self._relabelled(example, counts)
         # Each symbol is read from one axis. That of a feature or of an input that the graph reads is preferred.
         self._sources: dict[Any, Axis] = {}
         for axis in sorted(self._sizes, key=lambda axis: (axis[0] not in self._used, axis[0][0] == "dense")):
@@ -193,9 +197,8 @@ class InputSizes:
             return samples.dense[name].shape[number]
         return len(samples.sparse[name].values) if kind in ("values", "weights") else samples.size
 
-    def _relabelled(self, example: Samples, results: list[torch.Tensor]) -> Samples:
-        """Without features, the batch axes are the first axes that the outputs' first axes are multiples of."""
-        counts = [_expression(result.shape[0]) for result in results if result.ndim]
+    def _relabelled(self, example: Samples, counts: list[Any]) -> Samples:
+        """Without features, the batch axes are the first axes that the outputs' first sizes are multiples of."""
         batched = [
             name
             for ((_, name), axis), size in self._sizes.items()
@@ -223,6 +226,23 @@ def assumptions(program: torch.export.ExportedProgram) -> Callable[[], list[Any]
     shape_env = nodes[0].meta["val"].fake_mode.shape_env
     conditions = [guard.expr for guard in shape_env.guards]
     return lambda: [shape_env.replace(condition) for condition in conditions]
+
+
+def _same_sizes(sizes: dict[Axis, Any], assumed: list[Any], example: Samples) -> dict[Any, Any]:
+    """Joins the symbols of axes that are alike in the example, and that the trace only compares, as `gather` does."""
+    kinds: dict[Any, Any] = {}
+    for ((kind, name), axis), size in sizes.items():
+        if kind == "dense" and size.is_Symbol:
+            is_batch = not axis and name not in example.unbatched
+            kinds.setdefault(size, None if is_batch else (axis, example.dense[name].shape))
+    same: dict[Any, Any] = {}
+    for condition in (c for c in assumed if isinstance(c, sympy.Eq | sympy.Le | sympy.Ge)):
+        left, right = (sorted(side.free_symbols & kinds.keys(), key=str) for side in condition.args)
+        for one, other in itertools.product(left, right):
+            kept, dropped = same.get(one, one), same.get(other, other)
+            if kinds[one] == kinds[other] and kept != dropped:
+                same = {symbol: kept if to == dropped else to for symbol, to in same.items()} | {dropped: kept}
+    return same
 
 
 def _expression(size: Any) -> Any:

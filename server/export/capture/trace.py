@@ -25,7 +25,7 @@ from .outputs import named_outputs
 from .places import line_at, model_frame
 from .recurrent import restore_layers
 from .refusals import explain, explain_difference, explain_fixed_size
-from .rewrites import TraceableCalls
+from .rewrites import traceable_calls
 from .samples import TRACE_SAMPLES, Samples, Sizes
 from .scalars import symbolic_scalars
 from .sizes import BY_SAMPLE, Axis, InputKey, InputSizes, assumptions, axes_of_columns, input_nodes
@@ -114,7 +114,7 @@ def trace_dense(
     _restore_parameters(model)
 
     def run(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        with TraceableCalls(), symbolic_scalars(size_branches):
+        with traceable_calls(), symbolic_scalars(size_branches):
             outputs = named_outputs(call(GraphValues(dict(zip(keys, tensors, strict=True)), columns, computed)))
         names[:] = outputs
         return tuple(outputs.values())

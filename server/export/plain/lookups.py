@@ -10,16 +10,18 @@ from torch.fx import Node
 
 from ...bundle.manifest import EmbeddingSpec, Pooling
 from ...errors import ExportError, quoted
+from ...system.torch_internals import is_operator, schema_of
 from ..capture.computed import ComputedLookups
 from ..capture.lowering import arguments_of, source_of
 from ..sources.checkpoint import identity
-from .table_weight import is_index_of_rows
+from .table_weight import NEW_TENSORS, is_index_of_rows
 from .tables import PlainTable
 
 aten = torch.ops.aten
 Renorm = tuple[float, float]  # These are `max_norm` and `norm_type`.
 _MODES = ("sum", "mean", "max")
 _BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+_BLOCKS = (torch.ops.higher_order.wrap_with_set_grad_enabled, torch.ops.higher_order.wrap_with_autocast)
 # These keep every value in its place, if they keep the shape and the type.
 _ALIASES = (aten.detach, aten.detach_, aten.alias, aten.to, aten.type_as, aten.contiguous, aten.clone, aten.slice)
 _ALIASES += (aten.view, aten.reshape, aten.lift_fresh_copy)  # type: ignore[assignment]
@@ -43,11 +45,25 @@ class PlainLookups:
         for table, (weight, *others) in weights.items():
             for other in others:
                 other.replace_all_uses_with(weight)
-            _skip_aliases(weight)
-            _refuse_changes(weight, table)
-            if _rewrite_uses(weight, _Rows(table, computed)):
-                self._renormed.add(table.name)
-        program.graph_module.recompile()
+            self._rewrite(weight, _Rows(table, computed))
+
+    def _rewrite(self, weight: Node, rows: "_Rows") -> None:
+        module: Any = weight.graph.owning_module
+        _skip_aliases(weight)
+        _refuse_changes(weight, rows.table)
+        for node in list(weight.users):
+            if getattr(node.target, "overloadpacket", None) in NEW_TENSORS:
+                with weight.graph.inserting_before(node):
+                    like = weight.graph.call_function(aten.empty.memory_format, ([0],), {"dtype": rows.dtype})
+                node.replace_input_with(weight, like)
+            # A `with` block of autocast or of gradients is a graph of its own, and its operands follow it.
+            elif node.target in _BLOCKS:
+                body, *operands = node.all_input_nodes
+                block = module.get_submodule(body.target).graph
+                self._rewrite(block.find_nodes(op="placeholder")[operands.index(weight)], rows)
+        if _rewrite_uses(weight, rows):
+            self._renormed.add(rows.table.name)
+        module.recompile()
 
     def dense_weight(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns what the dense part stores for a weight that the rewritten graph still reads."""
@@ -68,10 +84,10 @@ class _Rows:
 
     def __init__(self, table: PlainTable, computed: ComputedLookups) -> None:
         self.table, self._computed = table, computed
-        (self._rows, self._dim), self._dtype = table.weight.shape, table.weight.dtype
+        (self._rows, self._dim), self.dtype = table.weight.shape, table.weight.dtype
 
     def of_ids(self, ids: torch.Tensor, renorm: Renorm | None = None) -> torch.Tensor:
-        rows = _cast(self._computed.rows(self._spec("none"), _cast(ids, torch.int64), self._dim), self._dtype)
+        rows = _cast(self._computed.rows(self._spec("none"), _cast(ids, torch.int64), self._dim), self.dtype)
         if renorm is None:
             return rows
         norms = torch.linalg.vector_norm(rows, renorm[1], dim=-1, keepdim=True)
@@ -96,7 +112,7 @@ class _Rows:
             spec = self._spec(mode, weighted=weights is not None)
             weights = None if weights is None else _cast(weights, torch.float32)
             pooled = self._computed.bags(spec, _cast(ids, torch.int64), lengths, weights, self._dim, padding_id)
-            return _cast(pooled, self._dtype)
+            return _cast(pooled, self.dtype)
         rows = self.of_ids(ids, renorm)
         rows = rows if weights is None else rows * weights.unsqueeze(-1)
         counted = ids != (-1 if padding_id is None else padding_id)
@@ -148,10 +164,9 @@ def _skip_aliases(weight: Node) -> None:
 def _writer_of(tensor: Node) -> Node | None:
     """Returns a node that changes the tensor or a view of it in place, other than for `max_norm`."""
     for node in tensor.users:
-        schema = getattr(node.target, "_schema", None)
-        if schema is None or node.args[:1] != (tensor,) or node.target is aten.embedding_renorm_.default:
+        if not is_operator(node.target) or node.args[:1] != (tensor,) or node.target is aten.embedding_renorm_.default:
             continue
-        if schema.is_mutable:
+        if schema_of(node.target).is_mutable:
             return node
         is_view = getattr(node.target, "is_view", False)
         is_view = is_view and getattr(node.meta.get("val"), "dtype", None) == tensor.meta["val"].dtype
@@ -178,7 +193,7 @@ def _rewrite_uses(weight: Node, rows: _Rows) -> bool:
         node.graph.erase_node(node)
 
     for node in list(weight.users):
-        if not (isinstance(node.target, torch._ops.OpOverload) and node.args and node.args[0] is weight):
+        if not (is_operator(node.target) and node.args and node.args[0] is weight):
             continue
         arguments = arguments_of(node)
         ids = arguments.get("indices")

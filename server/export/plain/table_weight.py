@@ -8,8 +8,12 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_map_only
 
+from .offsets import check_offsets
+
 aten = torch.ops.aten
 Fetch = Callable[[torch.Tensor], torch.Tensor]
+# These take only a type and a device from their tensor.
+NEW_TENSORS = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _BAG_OPERATORS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 _CPU = torch.device("cpu")
@@ -65,6 +69,8 @@ class TableWeight(torch.Tensor):
             alias = TableWeight(self.shape, self.dtype, self.fetch, self.whole)
             alias.pending = self.pending
             return alias
+        if operator.overloadpacket in NEW_TENSORS:
+            return operator(torch.empty(0, dtype=self.dtype), *args, **kwargs)
         if operator is aten.embedding_renorm_.default:
             self.pending.renorm = args[1], args[2]
             return self
@@ -85,9 +91,7 @@ class TableWeight(torch.Tensor):
     def _pooled(self, ids: torch.Tensor, offsets: torch.Tensor, *options: Any, **named: Any) -> Any:
         names = ("scale_grad_by_freq", "mode", "sparse", "per_sample_weights", "include_last_offset", "padding_idx")
         named |= dict(zip(names, options, strict=False))
-        # PyTorch's kernels take this for granted, and may crash without it.
-        if (offsets.diff() < 0).any() or (len(ids) and len(offsets) <= named.get("include_last_offset", False)):
-            raise RuntimeError("The offsets of an embedding bag must not fall, and every id must be in a bag.")
+        check_offsets(ids, offsets, named.get("include_last_offset", False))
         rows, places, distinct = self._rows(ids)
         padding = (distinct == named.get("padding_idx", -1)).nonzero()
         named["padding_idx"] = int(padding) if len(padding) else -1

@@ -35,7 +35,9 @@ class PlainEmbedding:
 
     @property
     def has_rows(self) -> bool:
-        return _stored_weight(self.module) is not None
+        """An embedding of integers maps ids to ids, and a parametrized one stores no rows."""
+        weight = _stored_weight(self.module)
+        return weight is not None and weight.is_floating_point()
 
     @property
     def weight(self) -> torch.Tensor:
@@ -62,7 +64,7 @@ def find_embeddings(modules: Iterable[tuple[str, torch.nn.Module]]) -> list[Plai
 def warn_of_large(in_dense_part: Iterable[PlainEmbedding]) -> None:
     for embedding in in_dense_part:
         weight = _stored_weight(embedding.module)
-        if weight is not None and weight.nbytes >= _LARGE_BYTES:
+        if weight is not None and embedding.has_rows and weight.nbytes >= _LARGE_BYTES:
             log.warning(
                 f"Module {quoted(embedding.name)} ({format_size(weight.nbytes)}) stays in the dense part, which a "
                 f"server holds in memory, unquantized. To serve it as a table, name it in {SSD_TABLES_KEY} or storage=."

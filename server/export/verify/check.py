@@ -48,6 +48,8 @@ class BundleCheck:
             "random ids": self._varied(example.tiled(_MIXED_SAMPLES)),
             "bags of other lengths": self._uneven(_MIXED_SAMPLES, example.sparse),
         }
+        self._unusual = _unusual_batches(bundle.manifest, example, self._random)
+        self._batches |= self._unusual
         for sizes in untraced_sizes:
             counts = "".join(f", {count} ids of {quoted(name)}" for name, count in sizes.ids.items())
             self._batches[f"a batch of {sizes.samples} samples{counts}"] = example.resized(sizes)
@@ -72,6 +74,8 @@ class BundleCheck:
                 if samples is not example:
                     continue  # The model itself does not take such a batch.
                 raise ExportError(f"The model fails on example_inputs. {type(error).__name__}: {error}") from error
+            if title in self._unusual and any(tensor.isnan().any() for tensor in expected.values()):
+                continue
             try:
                 answer = self._answer(samples)
             except InvalidArgumentError as error:
@@ -151,9 +155,10 @@ class BundleCheck:
             (answer,), _ = self._model.run([self._model.check("predict", batch.inputs(manifest, samples))])
         except ColdrowError:
             return False
+        fixed = [spec for spec in dense.outputs if -1 not in spec.shape[1:]]
         # A server holds a batchable model to this, and the draft is not batchable yet.
         return not dense.batchable or all(
-            answer[spec.name].size == samples * math.prod(spec.shape[1:]) for spec in dense.outputs
+            answer[spec.name].size == samples * math.prod(spec.shape[1:]) for spec in fixed
         )
 
     def _keeps_apart(self, pool: Samples, cut: int, tolerance: float) -> bool:
@@ -177,6 +182,25 @@ class BundleCheck:
     def _answer(self, samples: Samples) -> Answer:
         (answer,), _ = self._model.run([self._model.check(self._call, samples.inputs())])
         return answer
+
+
+def _unusual_batches(manifest: Manifest, example: Samples, random: np.random.Generator) -> dict[str, Samples]:
+    """Varies the ids and the free sizes of dense inputs. The model may not be meant for such batches."""
+    if not manifest.dense or (example.sparse and not any(feature.computed for feature in manifest.features)):
+        return {}
+    mixed = example.tiled(_MIXED_SAMPLES)
+    batches = {"smaller integers": mixed.with_smaller_integers(random), "rows that end in zeros": mixed.with_padding()}
+    free = [spec for spec in manifest.dense.inputs if min(spec.shape, default=0) < -1]
+    for title, more in (("longer inputs", 3), ("shorter inputs", -1)) if free else ():
+        shapes = {
+            spec.name: [
+                max(1, size + more) if stated < -1 else size
+                for size, stated in zip(mixed.dense[spec.name].shape, spec.shape, strict=True)
+            ]
+            for spec in free
+        }
+        batches[title] = mixed.reshaped(shapes)
+    return batches
 
 
 def _within(rules: list[MergeRule], lengths: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
