@@ -63,7 +63,7 @@ def dense_copy(model: torch.nn.Module, leaves: tuple[type, ...], stand_ins: dict
     return copied._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
 
 
-def with_tensors(model: torch.nn.Module, replacements: dict[int, torch.Tensor]) -> torch.nn.Module:
+def with_tensors(model: torch.nn.Module, replacements: dict[int, Any]) -> torch.nn.Module:
     """Returns a copy of a dense copy, with some tensors replaced by their `id`. It shares the other weights."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     optimizers = [v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.optim.Optimizer)]

@@ -61,6 +61,6 @@ def _sparse_product(matrix: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
     """A bundle stores no sparse tensor, such as a graph's adjacency. Each of its rows is a weighted bag."""
     with outside_trace():
         rows = matrix.detach().to_sparse_csr()
-        parts = [part.clone() for part in (rows.col_indices(), rows.crow_indices(), rows.values())]
+        ids, edges, weights = (part.clone() for part in (rows.col_indices(), rows.crow_indices(), rows.values()))
     # The product with 1 keeps this from being taken for a lookup, where `factor` is a table.
-    return torch.embedding_bag(factor * 1, *parts[:2], per_sample_weights=parts[2], include_last_offset=True)[0]
+    return torch.embedding_bag(factor * 1, ids, edges, per_sample_weights=weights, include_last_offset=True)[0]

@@ -46,20 +46,27 @@ def input_nodes(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
 
 
 def axes_of_columns(program: torch.export.ExportedProgram, keys: list[InputKey], example: Samples) -> set[Axis]:
-    """Finds the free axes whose last entry the model picks by its number, as `x[:, 12:13]` does. Those are columns."""
-    ends = set()
+    """Finds the free axes that the model takes apart up to the last entry. Those are columns.
+
+    In an example of 13 columns, `x[:, 12:13]` does that, and so does `x[:, :10]` together with `x[:, -3:]`.
+    """
+    ends, tails = set(), set()
     for node in program.graph.nodes:
         if node.target in (aten.select.int, aten.slice.Tensor):
             given = arguments_of(node)
-            first = given.get("index", given.get("start"))
-            if type(first) is int and first > 0 and type(end := given.get("end", first + 1)) is int:
-                ends.add((_expression(given["self"].meta["val"].shape[given["dim"]]), end))
+            first, size = given.get("index", given.get("start")) or 0, given["self"].meta["val"].shape[given["dim"]]
+            if type(first) is int and first < 0:
+                tails.add((_expression(size), -first))
+            elif type(first) is int and type(end := given.get("end", first + 1)) is int:
+                ends.add((_expression(size), end, first > 0))
+    widths = {(size, end) for size, end, is_picked in ends if is_picked}
+    widths |= {(size, end + count) for size, end, _ in ends for other, count in tails if other == size and end > 1}
     return {
         (key, axis)
         for key, node in zip(keys, input_nodes(program), strict=True)
         for axis, size in enumerate(node.meta["val"].shape)
         if axis and key[0] == "dense" and _expression(size).free_symbols
-        if (_expression(size), example.dense[key[1]].shape[axis]) in ends
+        if (_expression(size), example.dense[key[1]].shape[axis]) in widths
     }
 
 
