@@ -42,8 +42,11 @@ def follow(page, tmp_path, monkeypatch):
 
 def test_the_readme(tmp_path, monkeypatch, capsys):
     names = follow(ROOT / "README.md", tmp_path, monkeypatch)
-    printed = float(capsys.readouterr().out.splitlines()[-1].strip("[]"))
-    assert printed == pytest.approx(names["model"](names["dense"], names["sparse"]).item(), abs=1e-3)
+    plain, torchrec = (
+        list(map(float, re.findall(r"[-.e\d]+", line))) for line in capsys.readouterr().out.splitlines()[-2:]
+    )
+    assert plain == pytest.approx(names["ranker"](names["user"], names["history"], names["item"]).tolist(), abs=5e-3)
+    assert torchrec == pytest.approx([names["dlrm"](names["dense"], names["sparse"]).item()], abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
