@@ -58,12 +58,12 @@ def export(
 ) -> Path:
     """Adds the next version under the model's folder `path`, and returns the version's path.
 
-    `example_inputs` are the arguments of one call of the model, or of its `method`. An nn.Embedding or
-    nn.EmbeddingBag becomes a table if the SSD list, `storage` or `plan` has its module path, or a pattern with
-    `*` that matches it. `dtype` is the row type, for all
-    tables or by name; without it, float tables become int8 and quantized ones stay as they are.
-    Tables named in `fused_params["__register_ssd_table_list"]` go to SSD, and the others to DRAM
-    unless `storage` says otherwise. With `checkpoint`, all weights come from there. Every rank of
+    `example_inputs` are the arguments of one call of the model, or of its `method`. Tables named in
+    `fused_params["__register_ssd_table_list"]` go to SSD, and the others to DRAM unless `storage` says otherwise.
+    An nn.Embedding or nn.EmbeddingBag becomes a table only if that list, `storage` or `plan` has its module path,
+    or a pattern with `*` that matches it. `dtype` is the row type, for all tables or by name; without it, float
+    tables become int8 and quantized ones stay as they are. `merge` overrules what the graph shows about merging
+    requests. With `checkpoint`, all weights come from there. Every rank of
     a DistributedModelParallel model must make this call. With `base` and `changed`, only those rows are
     written. `update_sequence` is the last live update that the rows contain. `plan`, from
     `coldrow.plan`, settles what the other arguments leave open. `catalog` adds the items that `rank` takes by id.
