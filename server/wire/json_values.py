@@ -16,6 +16,7 @@ from ..sizes import format_size
 
 # Parsing and writing JSON hold the GIL. At these sizes, each takes a few tenths of a second at worst.
 MOST_JSON_BYTES = 8 << 20
+MOST_JSON_LISTS = 1 << 19  # And objects. Making them sets the garbage collector off again and again.
 MOST_JSON_VALUES = 4 << 20
 WRITTEN_VALUE_BYTES = 64  # Up to 26 characters, in a buffer that doubles.
 _MOST_DIMENSIONS = 16
@@ -24,17 +25,14 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer",
 
 
 def parsed_bytes(text: bytes) -> int:
-    """The most memory that parsing takes: the parser's buffer, each value, and each list and object."""
-    check_size(len(text))
-    return 20 * len(text) + 80 * text.count(b",") + 256 * (text.count(b"[") + text.count(b"{"))
-
-
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MOST_JSON_BYTES:
-        raise ResourceExhaustedError(
-            f"The request has {format_size(size_bytes)} of JSON, and the limit is {format_size(MOST_JSON_BYTES)}. "
-            "Split it, or send its tensors in KServe's binary form."
-        )
+    """The most memory that parsing takes: the parser's buffer, each value, and each list. It refuses too much JSON."""
+    if len(text) > MOST_JSON_BYTES:
+        excess = f"{format_size(len(text))} of JSON, and the limit is {format_size(MOST_JSON_BYTES)}"
+    elif (lists := text.count(b"[") + text.count(b"{")) > MOST_JSON_LISTS:
+        excess = f"{lists} lists and objects, and the limit is {MOST_JSON_LISTS}"
+    else:
+        return 20 * len(text) + 80 * text.count(b",") + 256 * lists
+    raise ResourceExhaustedError(f"The request has {excess}. Split it, or send its tensors in KServe's binary form.")
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
