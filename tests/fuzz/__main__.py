@@ -1,4 +1,4 @@
-"""The long form: a million inputs to the parsers, and then the C++ core under the sanitizers.
+"""The long form: over a million inputs to the parsers, and then the C++ core under the sanitizers.
 
 `python -m tests.fuzz kserve --only 1234` runs one input again, in this process.
 """
