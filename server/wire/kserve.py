@@ -17,11 +17,12 @@ PARTS = {"values": "INT64", "lengths": "INT32", "weights": "FP32"}  # The inputs
 
 _NO_STATE = "coldrow keeps no state between requests, so send each sample's whole history as a feature."
 _NO_SHARED_MEMORY = "coldrow has no shared memory, so send and receive tensors in the message."
-# Triton's parameters that would change an answer, and why coldrow refuses them. Their defaults are all 0 or empty.
+# The parameters that would change an answer, and why coldrow refuses them. Their defaults are all 0 or empty.
 _REFUSED = {
     **dict.fromkeys(["sequence_id", "sequence_start", "sequence_end"], _NO_STATE),
     **dict.fromkeys(["shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"], _NO_SHARED_MEMORY),
     "classification": "coldrow returns scores and no class labels. For the best candidates, send `top_k`.",
+    "min_update_sequence": "Only coldrow.v1 can wait for an update.",
 }
 _HARMLESS_OF_TRITONS = {"triton_enable_empty_final_response"}  # It only concerns streams.
 

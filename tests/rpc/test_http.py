@@ -234,6 +234,7 @@ def test_a_parameter_that_would_change_the_answer_is_refused(tritons):
         ({"outputs": [into_memory]}, "shared_memory"),
         ({"inputs": [in_memory, inputs[1]]}, "shared_memory"),
         ({"sequence_id": 7}, "sequence_id"),
+        ({"parameters": {"min_update_sequence": 3}}, "min_update_sequence"),
         ({"parameters": {"shared": 1}}, "shared"),
     ]:
         with pytest.raises(InferenceServerException, match=f"parameter '{name}"):
