@@ -10,8 +10,10 @@ from pydantic import BaseModel
 from ...errors import InvalidArgumentError, listed, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
+from ...wire.ranking import CANDIDATES
+from ...workload.rankings import requests_for
 from ...workload.traces.summary import TraceSummary
-from ...workload.traffic import Requests, Traffic, recipe_of
+from ...workload.traffic import Traffic, recipe_of
 from ..client import Client
 from ..connection import result_of
 
@@ -101,13 +103,15 @@ class CompareClient(Client):
     ) -> Comparison:
         """Compares two versions, which the server loads on demand. The comparison stops early if a trace ends."""
         model = _common_model(*(self.metadata(version=version, timeout=_LOAD_SECONDS) for version in (old, new)))
-        source = Requests(model, traffic)
+        source = requests_for(model, traffic)
         outputs: dict[str, Pairs] = {}
         unmatched: set[str] = set()
         sent = 0
         for message in itertools.islice(source.messages(), requests):
             before, after = (self._answer(source.method, message, version) for version in (old, new))
             for name in dict.fromkeys([*before, *after]):
+                if traffic.candidates and name == CANDIDATES:
+                    continue
                 if name in before and name in after and before[name].shape == after[name].shape:
                     outputs.setdefault(name, Pairs()).add(before[name], after[name])
                 else:

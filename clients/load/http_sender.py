@@ -19,6 +19,8 @@ from ...errors import ColdrowError
 from ...wire.channels import Tls
 from ...wire.inputs import Inputs
 from ...wire.kserve_rest import JSON_LENGTH_HEADER, STATUS_HEADER, write_body
+from ...wire.ranking import CANDIDATES, Ranking
+from ...workload.rankings import Rankings
 from ...workload.traffic import Requests
 from .callers import Answer
 from .sender import Sender
@@ -28,7 +30,7 @@ class Body(bytes):
     json_bytes: int | None
 
 
-def body_of(inputs: Inputs) -> Body:
+def body_of(inputs: Inputs, **parameters: Any) -> Body:
     arrays = dict(inputs.dense)
     for group in inputs.groups:
         lengths = group.lengths.reshape(len(group.names), -1)
@@ -38,11 +40,16 @@ def body_of(inputs: Inputs) -> Body:
             if group.weights is not None:
                 arrays[f"{name}.weights"] = group.weights[start:end]
             start = end
-    parameters = {"binary_data_output": True, "shared": ",".join(inputs.shared)}
+    parameters |= {"binary_data_output": True, "shared": ",".join(inputs.shared)}
     data, json_bytes = write_body({"parameters": parameters}, "inputs", arrays, arrays)
     body = Body(data)
     body.json_bytes = json_bytes
     return body
+
+
+def _ranking_body(ranking: Ranking, candidates_name: str) -> Body:
+    inputs = ranking.user._replace(dense={**ranking.user.dense, candidates_name: ranking.candidates})
+    return body_of(inputs, **{name: value for name, value in (("top_k", ranking.top_k), ("by", ranking.by)) if value})
 
 
 class HttpCaller:
@@ -116,6 +123,9 @@ class HttpSender(Sender):
             raise ColdrowError(f"{answer.details.rstrip('.')}. Check --http-port and the server's own.")
 
     def _payloads_of(self, requests: Requests) -> Iterator[bytes]:
+        if isinstance(requests, Rankings):
+            name = f"@{CANDIDATES}" if CANDIDATES in requests.dense_names else CANDIDATES
+            return (_ranking_body(ranking, name) for ranking in requests.rankings())
         return map(body_of, requests.inputs())
 
     def _open_callers(self) -> list[Any]:

@@ -13,7 +13,8 @@ import numpy as np
 
 from ...errors import ColdrowError, InvalidArgumentError
 from ...protos import coldrow_v1_pb2 as pb
-from ...workload.traffic import Requests, Traffic, trace_notes
+from ...workload.rankings import requests_for
+from ...workload.traffic import Traffic, trace_notes
 from ..admin import AdminClient, Metrics
 from .results import Reading, Report, ServerCost, Step, load_name
 from .sender import Schedule, Sender, Tally
@@ -66,7 +67,7 @@ class LoadRunner:
         self._pipes: list[Connection] = []
         try:
             metadata = self._admin.metadata(version=version, timeout=600 if version else 30)
-            requests = Requests(metadata, traffic)
+            requests = requests_for(metadata, traffic)
             self.report = Report(
                 created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
                 target=connection["target"],
@@ -206,7 +207,8 @@ def _work(
     # When the parent is gone, the next use of the pipe fails, and so the load stops.
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
-            requests = Requests(pb.ModelMetadata.FromString(metadata), traffic, version=version, part=part, parts=parts)
+            model = pb.ModelMetadata.FromString(metadata)
+            requests = requests_for(model, traffic, version=version, part=part, parts=parts)
             sender_type: Any = Sender
             if "http_port" in keywords:
                 from .http_sender import HttpSender as sender_type

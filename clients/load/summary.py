@@ -33,8 +33,17 @@ def row_of(step: Step) -> list[str]:
 
 
 def describe(traffic: Traffic) -> str:
-    drawn = f"Zipf {traffic.zipf:g} ids" if traffic.zipf else "uniform ids"
-    ids = f"ids from {traffic.trace.name}" if traffic.trace else drawn
+    def drawn(zipf: float) -> str:
+        return f"Zipf {zipf:g}" if zipf else "uniform"
+
+    ids = f"ids from {traffic.trace.name}" if traffic.trace else f"{drawn(traffic.zipf)} ids"
+    if candidates := traffic.candidates:
+        order = "in order" if candidates.in_order else drawn(candidates.zipf)
+        best = f", the best {candidates.top_k:,} returned" if candidates.top_k else ""
+        return (
+            f"{traffic.batch:,} candidate{'s' * (traffic.batch != 1)} a request from {candidates.items.name} "
+            f"({order}){best}, users with {ids}, seed {traffic.seed}"
+        )
     return f"{traffic.batch:,} sample{'s' * (traffic.batch != 1)} a request, {ids}, seed {traffic.seed}"
 
 

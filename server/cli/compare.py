@@ -25,6 +25,10 @@ def compare(
     trace_format: flags.TraceFormat = "auto",
     trace_columns: flags.TraceColumns = "",
     seed: flags.Seed = 0,
+    items: flags.Items = None,
+    item_column: flags.ItemColumn = "",
+    item_zipf: flags.ItemZipf = None,
+    items_in_order: flags.ItemsInOrder = False,
 ) -> None:
     """Send the same requests to two versions of a served model, and show how the scores moved."""
     from rich.console import Console
@@ -33,7 +37,8 @@ def compare(
     from ..clients.load.compare import CompareClient
     from ..clients.load.summary import describe, figure
 
-    traffic = flags.traffic_of(batch, zipf, bag_length, shared, trace, trace_format, trace_columns, seed)
+    candidates = flags.candidates_of(items, item_column, item_zipf, items_in_order)
+    traffic = flags.traffic_of(batch, zipf, bag_length, shared, trace, trace_format, trace_columns, seed, candidates)
     flags.check_writable(json_path)
     console = Console(stderr=True)
     with (

@@ -16,13 +16,18 @@ from .remote import Remote, remote_command
 
 if TYPE_CHECKING:
     from ..clients.load.runner import Progress
-    from ..workload.traffic import Traffic
+    from ..workload.traffic import Candidates, Traffic
 
 _DEFAULT_CONCURRENCY = "1,4,16"
+_RANKING = "Ranking a catalog's items"
 
 
 def _traffic(description: str, **more: Any) -> Any:
     return typer.Option(help=description, rich_help_panel="Traffic", **more)
+
+
+def _ranking(description: str, **more: Any) -> Any:
+    return typer.Option(help=description, rich_help_panel=_RANKING, **more)
 
 
 def _load(description: str, **more: Any) -> Any:
@@ -30,7 +35,10 @@ def _load(description: str, **more: Any) -> Any:
 
 
 Model = Annotated[str, typer.Option(help="The model. It may be left out when the server has one.")]
-Batch = Annotated[int, _traffic("Samples a request.", min=1)]
+Batch = Annotated[
+    int,
+    typer.Option("--batch", "--candidates", help="Samples or candidates a request.", rich_help_panel="Traffic", min=1),
+]
 Zipf = Annotated[float, _traffic("The exponent of the ids' popularity. 0 is uniform.")]
 BagLength = Annotated[str, _traffic("Mean ids a bag: N, FEATURE=N, or several with commas. Default: as exported.")]
 Shared = Annotated[str, _traffic("Features and dense inputs to send once a request, with commas.")]
@@ -40,6 +48,13 @@ TraceFormat = Annotated[
 ]
 TraceColumns = Annotated[str, _traffic("FEATURE=COLUMN,... by name or number, or FIRST-LAST for all features.")]
 Seed = Annotated[int | None, _traffic("Repeat the requests of an earlier run.", min=0, max=2**63)]
+Items = Annotated[Path | None, _ranking("Call rank, with item ids from this Parquet, CSV or .npy file.")]
+ItemColumn = Annotated[str, _ranking("Its column with the ids. Default: item_id, or the only one.")]
+ItemZipf = Annotated[float | None, _ranking("The exponent of the items' popularity. 0 is uniform.", show_default="0.8")]
+ItemsInOrder = Annotated[
+    bool,
+    typer.Option("--items-in-order", help="The file is a log: send its ids once, in order.", rich_help_panel=_RANKING),
+]
 JsonPath = Annotated[Path | None, typer.Option("--json", help="Write the results to this file as JSON.")]
 
 
@@ -69,13 +84,20 @@ def loadtest(
     trace_format: TraceFormat = "auto",
     trace_columns: TraceColumns = "",
     seed: Seed = None,
+    items: Items = None,
+    item_column: ItemColumn = "",
+    item_zipf: ItemZipf = None,
+    items_in_order: ItemsInOrder = False,
+    top_k: Annotated[int | None, _ranking("Ask for only the best candidates.", min=1, max=2**31)] = None,
+    by: Annotated[str, _ranking("The output to rank by, if the model has several.")] = "",
 ) -> None:
     """Measure a running server's latency, throughput and hit rate under load."""
     from ..clients.load import page, summary
     from ..clients.load.runner import LoadRunner
     from ..clients.load.search import search, settling
 
-    traffic = traffic_of(batch, zipf, bag_length, shared, trace, trace_format, trace_columns, seed)
+    candidates = candidates_of(items, item_column, item_zipf, items_in_order, top_k, by)
+    traffic = traffic_of(batch, zipf, bag_length, shared, trace, trace_format, trace_columns, seed, candidates)
     loads = _loads(rate, concurrency, searching=p99_ms is not None)
     check_writable(json_path, html)
     options: dict[str, Any] = {"processes": processes, "connections": connections, "timeout": timeout}
@@ -123,12 +145,29 @@ def traffic_of(
     trace_format: str,
     trace_columns: str,
     seed: int | None,
+    candidates: "Candidates | None" = None,
 ) -> "Traffic":
     from ..workload.traffic import Traffic
 
     lengths = bag_lengths(bag_length)
-    traffic = Traffic(batch, zipf, lengths, tuple(items_of(shared)), trace, trace_format, trace_columns)
+    traffic = Traffic(
+        batch, zipf, lengths, tuple(items_of(shared)), trace, trace_format, trace_columns, candidates=candidates
+    )
     return traffic if seed is None else dataclasses.replace(traffic, seed=seed)
+
+
+def candidates_of(
+    items: Path | None, column: str, zipf: float | None, in_order: bool, top_k: int | None = None, by: str = ""
+) -> "Candidates | None":
+    from ..workload.traffic import Candidates
+
+    if items is None:
+        if column or zipf is not None or in_order or top_k or by:
+            raise InvalidArgumentError("A flag for ranking is given without --items. Give a file of the items' ids.")
+        return None
+    if in_order and zipf is not None:
+        raise InvalidArgumentError("--item-zipf draws the candidates, and --items-in-order replays them. Give one.")
+    return Candidates(items, column, Candidates.zipf if zipf is None else zipf, in_order, top_k, by)
 
 
 def bag_lengths(text: str) -> dict[str, float]:

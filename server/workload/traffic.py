@@ -30,6 +30,18 @@ _MAX_REQUEST_VALUES = 1 << 26
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """Says where the candidates of rank requests come from, and how many of them are asked back."""
+
+    items: Path  # A file of item ids.
+    column: str = ""  # Its column with the ids, by name or number, if that is not "item_id" or the only one.
+    zipf: float = 0.8  # The popularity of its distinct ids.
+    in_order: bool = False  # The file is a log of real traffic, and is sent once as it is.
+    top_k: int | None = None
+    by: str = ""
+
+
+@dataclass(frozen=True)
 class Traffic:
     """Describes the requests to make: their size, and where their ids come from."""
 
@@ -42,6 +54,7 @@ class Traffic:
     trace_format: str = "auto"
     trace_columns: str = ""
     seed: int = field(default_factory=lambda: int(np.random.default_rng().integers(2**32)))
+    candidates: Candidates | None = None  # With these, a request ranks `batch` of them for one user.
 
     def open_trace(self, features: list[str]) -> "Trace":
         from .traces.reader import Trace
