@@ -71,6 +71,8 @@ class FloatRows:
 
     def _encoded(self, rows: Any, numbers: range | np.ndarray, dtype: RowType) -> np.ndarray:
         if isinstance(rows, torch.Tensor):
+            if dtype == "fp16" and rows.dtype == torch.float16:  # numpy would take longer to convert than to write.
+                return rows.detach().cpu().numpy().copy().view(np.uint8)
             rows = rows.detach().cpu().float().numpy()
         try:
             return encode(rows, dtype)
