@@ -14,6 +14,7 @@ from typing import Any
 
 from . import (
     cache,
+    catalog,
     curves,
     export,
     hosts,
@@ -22,6 +23,7 @@ from . import (
     operations,
     planner,
     plots,
+    sequence,
     serving,
     updates,
     virtual,
@@ -31,6 +33,10 @@ from .measure import MedianRange, hardware
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     **{name: functools.partial(serving.against_baseline, name) for name in ("single", "rank", "dcn", "multihot")},
+    "catalog": catalog.against_peers,
+    "catalog-updates": catalog.under_updates,
+    "catalog-compaction": catalog.under_a_compaction,
+    "sequence": sequence.against_eager,
     "full": serving.full,
     "http": serving.http,
     "curves": curves.curves,
@@ -69,6 +75,12 @@ def main(arguments: list[str] | None = None) -> None:
         "--trace", action="append", default=[], metavar="PATH:TYPE", help="an xz file of keys to replay"
     )
     parser.add_argument("--movielens", type=Path, help="MovieLens-100K, as a folder or a zip file, for `layout`")
+    parser.add_argument("--rounds", type=int, help="how often each system is measured, in turns with the others")
+    parser.add_argument("--step-seconds", type=float, help="of each step of load against a peer or a catalog (4)")
+    parser.add_argument(
+        "--candidates", action="append", choices=catalog.CANDIDATE_KINDS, help="for `catalog`: all by default"
+    )
+    parser.add_argument("--lag-seconds", type=float, help="the server's --catalog-lag-seconds under updates (600)")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}: choose from {', '.join(BENCHMARKS)}")
@@ -91,6 +103,8 @@ def main(arguments: list[str] | None = None) -> None:
         for name in options.names or BENCHMARKS:
             taken = inspect.signature(BENCHMARKS[name]).parameters
             given = {"traces": options.trace, "movielens": options.movielens}
+            settings = ("rounds", "step_seconds", "candidates", "lag_seconds")
+            given |= {key: getattr(options, key) for key in settings if getattr(options, key)}
             started, extra = time.monotonic(), {key: value for key, value in given.items() if key in taken}
             results[name] = BENCHMARKS[name](Path(models).resolve(), options.scale, **extra)
             print(f"\n{name} ({time.monotonic() - started:.0f} s)", *_lines(results[name], 1), sep="\n", flush=True)

@@ -5,10 +5,13 @@ once for each of them, and the benchmark keeps the fastest.
 """
 
 import contextlib
+import dataclasses
+import functools
+import gc
 import multiprocessing
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -25,11 +28,12 @@ from coldrow.protos import coldrow_v1_pb2_grpc as stubs
 from coldrow.system.allocator import keep_freed_memory
 from coldrow.wire.messages import read_inputs, write_tensor
 
-from .workloads import Workload, fill_quantized
+from .workloads import FEATURES, Workload, fill_quantized
 
 # Threads that take requests, and threads inside each operator.
 _CORES = len(os.sched_getaffinity(0))
 _THREADS = ((_CORES, 1), (2 * _CORES, 1), (max(1, _CORES // 2), 2))
+_THREADS_TRIED = {"eager": 1, "frozen TorchScript": 2}  # Other forms get all.
 
 
 class Baseline(NamedTuple):
@@ -37,13 +41,18 @@ class Baseline(NamedTuple):
     targets: dict[str, str]  # By setting.
 
 
-class _Service(stubs.InferenceServicer):
+class Service(stubs.InferenceServicer):
     def __init__(self, model: Any, metadata: bytes) -> None:
         self._model, self._metadata = model, metadata
 
     def GetModel(self, request: Any, context: Any) -> pb.ModelMetadata:
         return pb.ModelMetadata.FromString(self._metadata)
 
+
+MakeServices = Callable[[bytes], dict[str, Service]]  # From the model's metadata, a service for each of its forms.
+
+
+class _Predictor(Service):
     def Predict(self, request: pb.PredictRequest, context: Any) -> pb.PredictResponse:
         dense, (group,), _ = read_inputs(request)
         values, lengths = torch.from_numpy(group.values), torch.from_numpy(group.lengths)
@@ -55,43 +64,65 @@ class _Service(stubs.InferenceServicer):
         return response
 
 
+def quantized_tables(workload: Workload, names: Sequence[str] = FEATURES) -> Any:
+    configs = workload.model().sparse_arch.embedding_bag_collection.embedding_bag_configs()
+    configs = [dataclasses.replace(config, data_type=DataType.INT8) for config in configs if config.name in names]
+    tables = EmbeddingBagCollection(configs, False, torch.device("cpu"), register_tbes=True)
+    fill_quantized(*tables.tbes, workload, names)
+    return tables
+
+
 def quantized_model(workload: Workload) -> Any:
     model = workload.model()
-    configs = model.sparse_arch.embedding_bag_collection.embedding_bag_configs()
-    for config in configs:
-        config.data_type = DataType.INT8
-    tables = EmbeddingBagCollection(configs, False, torch.device("cpu"), register_tbes=True)
-    fill_quantized(*tables.tbes, workload)
-    model.sparse_arch.embedding_bag_collection = tables
+    model.sparse_arch.embedding_bag_collection = quantized_tables(workload)
     return model
+
+
+def prepared_forms(eager: Any) -> dict[str, Any]:
+    # As TorchRec's own inference example prepares its model.
+    scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
+    frozen = torch.jit.optimize_for_inference(torch.jit.freeze(scripted.eval()))
+    return {"eager": eager, "TorchScript": scripted, "frozen TorchScript": frozen}
 
 
 @contextlib.contextmanager
 def started_baseline(workload: Workload, metadata: pb.ModelMetadata) -> Iterator[Baseline]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(workload, metadata.SerializeToString(), theirs), daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours.recv()
-    finally:
-        process.kill()
-        process.join()
+    with started_peers({"TorchRec": functools.partial(_predictors, workload)}, metadata, workload.scale) as peers:
+        yield peers["TorchRec"]
 
 
-def _serve(workload: Workload, metadata: bytes, parent: Connection) -> None:
+@contextlib.contextmanager
+def started_peers(
+    makers: Mapping[str, MakeServices], metadata: pb.ModelMetadata, scale: float
+) -> Iterator[dict[str, Baseline]]:
+    """Starts a process for each peer, all at once."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    with contextlib.ExitStack() as stack:
+        for name, make in makers.items():
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(
+                target=_serve, args=(make, metadata.SerializeToString(), scale, theirs), daemon=True
+            )
+            process.start()
+            theirs.close()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield {name: pipe.recv() for name, pipe in pipes.items()}
+
+
+def _predictors(workload: Workload, metadata: bytes) -> dict[str, Service]:
+    return {form: _Predictor(model, metadata) for form, model in prepared_forms(quantized_model(workload)).items()}
+
+
+def _serve(make: MakeServices, metadata: bytes, scale: float, parent: Connection) -> None:
     warnings.simplefilter("ignore")
-    eager = quantized_model(workload)
-    # As TorchRec's own inference example prepares its model.
-    scripted = torch.jit.script(symbolic_trace(eager, leaf_modules=["IntNBitTableBatchedEmbeddingBagsCodegen"]))
+    services, servers, targets = make(metadata), [], {}
+    gc.collect()
     keep_freed_memory()
-    servers, targets = [], {}
-    frozen = torch.jit.optimize_for_inference(torch.jit.freeze(scripted.eval()))
-    for form, model, tried in (("eager", eager, 1), ("TorchScript", scripted, 3), ("frozen TorchScript", frozen, 2)):
-        for takers, inner in _THREADS[: tried if workload.scale == 1 else 1]:
+    for form, service in services.items():
+        for takers, inner in _THREADS[: _THREADS_TRIED.get(form) if scale == 1 else 1]:
             server = grpc.server(ThreadPoolExecutor(takers, initializer=_use_threads, initargs=(inner,)))
-            stubs.add_InferenceServicer_to_server(_Service(model, metadata), server)
+            stubs.add_InferenceServicer_to_server(service, server)
             targets[f"{form}, {takers} × {inner} threads"] = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             server.start()
             servers.append(server)

@@ -9,7 +9,7 @@ import coldrow
 from coldrow.process import ServerProcess
 
 from .baseline import started_baseline
-from .driving import Contender, metadata_of, serve, warm_up
+from .driving import Contender, metadata_of, serve, traffic_of, warm_up
 from .measure import compared, interleaved
 from .serving import baseline_settings, largest_difference
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload, workload_named
@@ -34,7 +34,7 @@ def curves(
 
         def point(server: ServerProcess, zipf: float) -> dict[str, Any]:
             result = {"warm-up": warm_up(server, workload, zipf, _WARM_UP_SECONDS)}
-            result |= {"largest difference": largest_difference(server, target, workload)}
+            result |= {"largest difference": largest_difference(server, target, traffic_of(workload))}
             with (
                 Contender.of(server, workload, zipf) as ours,
                 Contender(target, baseline.pid, workload, zipf) as theirs,

@@ -19,15 +19,10 @@ from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.workload.traffic import Requests, Traffic
 
 from .measure import MedianRange, cpu_seconds
-from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Workload
+from .workloads import CACHE_SHARE, ZIPF_EXPONENT, Paced, Workload
 
-P99_BOUND_MS = 60
 _SEARCH_STEPS = 8
-_WARM_UP_IDS_A_CACHED_ROW = 20
-
-
-def step_seconds(workload: Workload) -> float:
-    return 4 if workload.scale == 1 else 0.15
+WARM_UP_IDS_A_CACHED_ROW = 20
 
 
 def traffic_of(workload: Workload, zipf: float = ZIPF_EXPONENT) -> Traffic:
@@ -67,7 +62,7 @@ def warm_up(
                 call.result()
             metrics = admin.metrics()
             ids_a_row = metrics.since(before).total("lookups_total") / max(1, metrics.total("cache_rows"))
-            if ids_a_row >= _WARM_UP_IDS_A_CACHED_ROW or time.monotonic() > deadline:
+            if ids_a_row >= WARM_UP_IDS_A_CACHED_ROW or time.monotonic() > deadline:
                 filled = metrics.total("cache_used_bytes") / max(1, metrics.total("cache_size_bytes"))
                 return {"ids a cached row": ids_a_row, "cache filled": filled}
 
@@ -75,43 +70,61 @@ def warm_up(
 class Contender(LoadRunner):
     """A server under a workload's traffic, and what has been measured of it."""
 
-    def __init__(self, target: str, pid: int, workload: Workload, zipf: float = ZIPF_EXPONENT, **options: Any) -> None:
-        super().__init__({"target": target}, traffic_of(workload, zipf), **options)
-        self.pid, self._workload = pid, workload
+    def __init__(
+        self,
+        target: str,
+        pid: int,
+        workload: Paced,
+        zipf: float = ZIPF_EXPONENT,
+        traffic: Traffic | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__({"target": target}, traffic or traffic_of(workload, zipf), **options)
+        self.pid, self.workload = pid, workload
         self.saturated: list[Step] = []
         self._best: list[Step] = []
         self._cpu_ms: list[float] = []
 
     @classmethod
-    def of(cls, server: ServerProcess, workload: Workload, zipf: float = ZIPF_EXPONENT, **options: Any) -> Self:
+    def of(cls, server: ServerProcess, workload: Paced, zipf: float = ZIPF_EXPONENT, **options: Any) -> Self:
         return cls(server.target, server.process.pid, workload, zipf, **options)
+
+    def measure(self, **load: Any) -> Step:
+        step = super().measure(**load)
+        if step.trace_ended:
+            raise AssertionError("The trace ran out during a measurement. Give a longer one, or shorter steps.")
+        return step
 
     def saturate(self, share: float = 1) -> float:
         """Requests a second in a closed loop, over that share of the usual time."""
-        seconds, cpu_before = share * step_seconds(self._workload), cpu_seconds(self.pid)
-        step = self.measure(concurrency=max(16, 128 // self._workload.samples), seconds=seconds)
+        seconds, cpu_before = share * self.workload.step_seconds, cpu_seconds(self.pid)
+        in_flight, ramp = max(self.workload.in_flight, 128 // self.workload.samples), self.workload.ramp_seconds
+        step = self.measure(concurrency=in_flight, seconds=seconds, warm_up=ramp)
         if step.errors:
             raise AssertionError(f"Requests failed: {step.error_examples}")
         self.saturated.append(step)
-        self._cpu_ms.append(1e3 * (cpu_seconds(self.pid) - cpu_before) / step.succeeded)
+        cpu = (cpu_seconds(self.pid) - cpu_before) * seconds / (seconds + ramp)
+        self._cpu_ms.append(1e3 * cpu / max(1, step.succeeded))
         return step.throughput
 
     def at_rate(self, rate: float, share: float = 1) -> Step:
-        seconds = step_seconds(self._workload)
+        seconds = self.workload.step_seconds
         return self.measure(rate=rate, seconds=share * seconds, warm_up=seconds / 8)
 
     def search(self) -> float:
         """The highest Poisson rate that keeps p99 within the bound without errors, to within 5%. 0 if none does."""
         guess = self._best[-1].rate if self._best else 0.75 * self.saturated[-1].throughput
-        steps = _SEARCH_STEPS if self._workload.scale == 1 else 1
-        best = bisect_rate(self._best_of_two, P99_BOUND_MS, guess or 1, steps=steps, stride=1.2)
+        steps = _SEARCH_STEPS if self.workload.scale == 1 else 1
+        best = bisect_rate(self._best_of_two, self.workload.p99_ms, guess or 1, steps=steps, stride=1.2)
         self._best += [best] if best else []
         return (best and best.rate) or 0
 
     def _best_of_two(self, rate: float) -> Step:
         """Gives a failed step a second try, as on a shared host one stall of a tenth of a second fails any rate."""
         step = self.at_rate(rate)
-        may_be_chance = not step.within(P99_BOUND_MS) and rate < 0.9 * max(each.throughput for each in self.saturated)
+        may_be_chance = not step.within(self.workload.p99_ms) and rate < 0.9 * max(
+            each.throughput for each in self.saturated
+        )
         return self.at_rate(rate) if may_be_chance else step
 
     def summary(self) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ import numpy as np
 import coldrow
 from coldrow.process import ServerProcess
 
-from .driving import Contender, serve, step_seconds
+from .driving import Contender, serve, traffic_of
 from .measure import compared, cpu_seconds, interleaved
 from .serving import largest_difference
 from .workloads import CACHE_SHARE, Workload, workload_named
@@ -40,7 +40,9 @@ def hop(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
         ]
         setups = {"sharded": [start(shard_servers=listing), *shards], "one server": [start(state_dir=states / "one")]}
         front, *_, alone = [server.wait() for servers in setups.values() for server in servers]
-        results: dict[str, Any] = {"largest difference": largest_difference(front, alone.target, workloads[1])}
+        results: dict[str, Any] = {
+            "largest difference": largest_difference(front, alone.target, traffic_of(workloads[1]))
+        }
         results |= {workload.name: _race(setups, workload, rounds) for workload in workloads}
         updates = {name: functools.partial(_update_ms, servers[0], workloads[0]) for name, servers in setups.items()}
         return results | {f"ms an update of {_UPDATED_ROWS} rows": compared(interleaved(updates, rounds), "sharded")}
@@ -61,7 +63,7 @@ def _race(setups: dict[str, list[ServerProcess]], workload: Workload, rounds: in
             return rate
 
         def alone_ms(name: str) -> float:
-            return loads[name].measure(concurrency=1, seconds=step_seconds(workload) / 4).latency_ms["p50"] or 0
+            return loads[name].measure(concurrency=1, seconds=workload.step_seconds / 4).latency_ms["p50"] or 0
 
         for load in loads.values():
             load.saturate()

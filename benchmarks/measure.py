@@ -94,6 +94,10 @@ def cpu_seconds(pid: int) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family(pid))
 
 
+def resident_bytes(pid: int) -> int:
+    return psutil.Process(pid).memory_info().rss
+
+
 def peak_resident_bytes(pid: int) -> int:
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 

@@ -14,7 +14,7 @@ import psutil
 
 from coldrow.clients.admin import AdminClient
 
-from .driving import Contender, p99_of, serve, warm_up
+from .driving import Contender, p99_of, serve, traffic_of, warm_up
 from .measure import MedianRange, compared, interleaved
 from .serving import largest_difference
 from .workloads import Workload, workload_named
@@ -128,7 +128,7 @@ def workers(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]
             loads = dict(zip(servers, (first, second), strict=True))
             speeds = interleaved({name: load.saturate for name, load in loads.items()}, rounds)
         results = {"saturated": compared(speeds, ours="2 workers")}
-        results["largest difference"] = largest_difference(two, one.target, workload)
+        results["largest difference"] = largest_difference(two, one.target, traffic_of(workload))
         for name, server in servers.items():
             with AdminClient(server.target) as admin:
                 metrics = admin.metrics()

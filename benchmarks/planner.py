@@ -21,7 +21,7 @@ from coldrow.process import ServerProcess
 from coldrow.workload.ids import IdSampler
 from coldrow.workload.traffic import Traffic
 
-from .driving import Contender, step_seconds, warm_up
+from .driving import Contender, warm_up
 from .measure import MedianRange, family, family_memory
 from .updates import Batches, at_a_steady_rate
 from .workloads import CACHE_SHARE, ZIPF_EXPONENT, RandomRows, workload_named
@@ -128,11 +128,11 @@ def budget(folder: Path, scale: float = 1.0) -> dict[str, Any]:
         load, background = stack.enter_context(Contender.of(server, workload, 0)), ThreadPoolExecutor(1)
         for number in (2, 3):
             while (metrics := admin.metrics()).total("cache_used_bytes") < 0.97 * metrics.total("cache_size_bytes"):
-                load.measure(concurrency=400, seconds=step_seconds(workload))
+                load.measure(concurrency=400, seconds=workload.step_seconds)
             shutil.copytree(versions[(number + 1) % 2], scratch / f"m/{number}", copy_function=os.link)
             swap = background.submit(admin.load, "m")
             while not swap.done():
-                load.measure(concurrency=4, seconds=step_seconds(workload))
+                load.measure(concurrency=4, seconds=workload.step_seconds)
             assert swap.result().serving_version == number
     assert max(readings) <= mib * _MIB
     return {"budget MiB": mib, "peak MiB": max(readings) / _MIB, "seconds": len(readings) / 2}
@@ -192,7 +192,7 @@ def speed(
         }
         for way, (server_cores, others) in ways.items() if scale == 1 else list(ways.items())[1:]:
             with ServerProcess(path, cache_size=cache_size, dense_threads=len(server_cores)) as server:
-                warm_up(server, workload, seconds=5 * step_seconds(workload))
+                warm_up(server, workload, seconds=5 * workload.step_seconds)
                 ratios, measured = [], []
                 with Contender.of(server, workload) as load:
                     for _ in range(rounds):

@@ -15,6 +15,12 @@ def draw(results: dict[str, Any], folder: Path) -> None:
     figures = {}
     if workloads := {name: result for name, result in results.items() if "TorchRec" in result.get("saturated", {})}:
         figures["headline"] = _headline(workloads)
+    if kinds := results.get("catalog", {}).get("candidates"):
+        figures["catalog"] = _against_peers(
+            {f"{kind}, within p99": result["within p99"] for kind, result in kinds.items()}
+        )
+    if sequence := results.get("sequence"):
+        figures["sequence"] = _against_peers({kind: sequence[kind] for kind in ("within p99", "saturated")})
     if curves := results.get("curves"):
         figures["cache"] = _curve(curves["by cache %"], "Cache, % of the SSD tables", curves["rate for latency"])
         figures["skew"] = _curve(curves["by Zipf exponent"], "Zipf exponent (0 is uniform)", curves["rate for latency"])
@@ -42,6 +48,23 @@ def _headline(workloads: dict[str, Any]) -> Figure:
         )
     figure.axes[0].set_ylabel("Requests a second")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _against_peers(panels: dict[str, dict[str, Any]]) -> Figure:
+    """Each panel has the rates of coldrow and of its peers. A peer's bar shows coldrow's ratio to it."""
+    figure = Figure((8, 3), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), squeeze=False, sharey=True)[0]
+    for axes, (title, speeds) in zip(all_axes, panels.items(), strict=True):
+        servers = [name for name in speeds if " / " not in name]
+        for place, (server, colour) in enumerate(zip(servers, [*_COLOURS.values(), "#c4c8cf"], strict=False)):
+            label = _LABELS.get(server, server)
+            bar = axes.bar(place, speeds[server][0], yerr=_whiskers([speeds[server]]), color=colour, label=label)
+            if ratio := speeds.get(f"coldrow / {server}"):
+                axes.bar_label(bar, [f"coldrow: {ratio[0]:.2f}×"], fontsize=7)
+        axes.set(xticks=[], xlabel=title)
+    all_axes[0].set_ylabel("Requests a second")
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

@@ -1,6 +1,7 @@
 """End to end, over gRPC: coldrow with a 5% cache against quantized TorchRec with every table in DRAM."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import shutil
@@ -19,26 +20,29 @@ from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2_grpc as stubs
 from coldrow.wire.kserve_rest import JSON_LENGTH_HEADER
 from coldrow.wire.messages import read_tensor
-from coldrow.workload.traffic import Requests
+from coldrow.workload.rankings import requests_for
+from coldrow.workload.traffic import Requests, Traffic
 
 from .baseline import Baseline, started_baseline
 from .driving import Contender, metadata_of, serve, traffic_of, warm_up
 from .measure import compared, fio_reads_per_second, interleaved, largest_table_file, peak_resident_bytes
-from .workloads import Workload, workload_named
+from .workloads import Paced, Workload, workload_named
 
 TOLERANCE = 1e-5
 _CHECKED_REQUESTS = 50
 _FULL_WARM_UP_SECONDS = 200
 
 
-def against_baseline(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
-    workload = workload_named(name, scale)
+def against_baseline(
+    name: str, folder: Path, scale: float = 1.0, rounds: int = 3, step_seconds: float | None = None
+) -> dict[str, Any]:
+    workload = dataclasses.replace(workload_named(name, scale), seconds=step_seconds)
     path = workload.export(folder)
     with serve(workload, path) as server, started_baseline(workload, metadata_of(server)) as baseline:
         settings = baseline_settings(baseline, workload)
         target = baseline.targets[max(settings, key=settings.__getitem__)]
         results = {"baseline's settings": settings, "warm-up": warm_up(server, workload)}
-        results["largest difference"] = largest_difference(server, target, workload)
+        results["largest difference"] = largest_difference(server, target, traffic_of(workload))
         with Contender.of(server, workload) as ours, Contender(target, baseline.pid, workload) as theirs:
             results |= race({"coldrow": ours, "TorchRec": theirs}, rounds)
             if name == "multihot":
@@ -85,7 +89,7 @@ def _difference_over_http(server: ServerProcess, workload: Workload) -> float:
         scores = np.frombuffer(response.read()[int(response.headers[JSON_LENGTH_HEADER]) :], np.float32)
     with grpc.insecure_channel(server.target) as channel:
         expected = stubs.InferenceStub(channel).Predict(next(Requests(metadata, traffic).messages()))
-    return _checked(scores, read_tensor(expected.outputs["default"], "").ravel())
+    return checked(scores, read_tensor(expected.outputs["default"], "").ravel())
 
 
 def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
@@ -104,29 +108,32 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, Any]:
     }
 
 
-def baseline_settings(baseline: Baseline, workload: Workload) -> dict[str, float]:
+def baseline_settings(baseline: Baseline, workload: Paced, traffic: Traffic | None = None) -> dict[str, float]:
     """Returns the baseline's saturated requests a second with each of its settings, once TorchScript has compiled."""
     with contextlib.ExitStack() as stack:
         loads = {
-            name: stack.enter_context(Contender(target, baseline.pid, workload))
+            name: stack.enter_context(Contender(target, baseline.pid, workload, traffic=traffic))
             for name, target in baseline.targets.items()
         }
         speeds = interleaved({name: functools.partial(load.saturate, 0.25) for name, load in loads.items()}, rounds=3)
     return {name: statistics.fmean(rates[1:]) for name, rates in speeds.items()}
 
 
-def largest_difference(server: ServerProcess, baseline_target: str, workload: Workload) -> float:
+def largest_difference(
+    server: ServerProcess, baseline_target: str, traffic: Traffic, requests: int = _CHECKED_REQUESTS
+) -> float:
     """Returns the largest difference between two servers' scores.
 
     The requests are sent together, so that coldrow merges them as it does under load.
     """
-    requests = list(itertools.islice(Requests(metadata_of(server), traffic_of(workload)).messages(), _CHECKED_REQUESTS))
+    source = requests_for(metadata_of(server), traffic)
+    messages = list(itertools.islice(source.messages(), requests))
     scores = []
     for target in (server.target, baseline_target):
         with grpc.insecure_channel(target) as channel:
-            calls = list(map(stubs.InferenceStub(channel).Predict.future, requests))
+            calls = list(map(getattr(stubs.InferenceStub(channel), source.method).future, messages))
             scores.append(np.concatenate([read_tensor(call.result().outputs["default"], "") for call in calls]))
-    return _checked(*scores)
+    return checked(*scores)
 
 
 def _difference_from_fbgemm(server: ServerProcess, workload: Workload) -> float:
@@ -135,10 +142,10 @@ def _difference_from_fbgemm(server: ServerProcess, workload: Workload) -> float:
     with coldrow.Client(server.target) as client:
         served = client.lookup({name: (asked, np.ones_like(asked)) for name, asked in ids.items()})
     expected = [workload.weights(name).dequantized(asked) for name, asked in ids.items()]
-    return _checked(np.concatenate([served[name] for name in ids]), np.concatenate(expected))
+    return checked(np.concatenate([served[name] for name in ids]), np.concatenate(expected))
 
 
-def _checked(ours: np.ndarray, theirs: np.ndarray) -> float:
+def checked(ours: np.ndarray, theirs: np.ndarray) -> float:
     difference = float(np.abs(ours - theirs).max())
     if not (ours.shape == theirs.shape and theirs.std() > 100 * TOLERANCE and difference <= TOLERANCE):
         raise AssertionError(f"The answers differ by up to {difference}, or are all alike.")

@@ -17,7 +17,7 @@ from coldrow.bundle.encoding import decode, encode
 from coldrow.clients.admin import AdminClient
 from coldrow.workload.ids import IdSampler
 
-from .driving import Contender, p99_of, serve, step_seconds, warm_up
+from .driving import Contender, p99_of, serve, warm_up
 from .measure import MedianRange, compared, interleaved, rate
 from .workloads import ZIPF_EXPONENT, Workload, workload_named
 
@@ -46,6 +46,10 @@ def at_a_steady_rate(send: Callable[[], object], seconds_apart: float) -> Iterat
         running.result()
 
 
+def updating(client: coldrow.Client, batches: "Batches") -> contextlib.AbstractContextManager[list[float]]:
+    return at_a_steady_rate(lambda: client.update(batches.make(_STEADY_BATCH_ROWS)), _STEADY_BATCH_ROWS / ROWS_A_SECOND)
+
+
 def live(folder: Path, scale: float = 1.0, rounds: int = 4) -> dict[str, Any]:
     """p99 of `rank` at half its top rate: quiet, under updates, and under updates and a compaction. Then ingest."""
     workload = workload_named("rank", scale)
@@ -60,16 +64,11 @@ def live(folder: Path, scale: float = 1.0, rounds: int = 4) -> dict[str, Any]:
         warm_up(server, workload)
         half, phases = load.saturate() / 2, {"quiet": [], "updates": [], "compaction": []}
 
-        def updating() -> Any:
-            return at_a_steady_rate(
-                lambda: client.update(batches.make(_STEADY_BATCH_ROWS)), _STEADY_BATCH_ROWS / ROWS_A_SECOND
-            )
-
         for _ in range(rounds):
             phases["quiet"].append(load.at_rate(half))
-            with updating() as took:
+            with updating(client, batches) as took:
                 phases["updates"].append(load.at_rate(half))
-        with updating():
+        with updating(client, batches):
             started, compacting = time.monotonic(), background.submit(client.compact, "")
             while not (phases["compaction"] and compacting.done()):
                 phases["compaction"].append(load.at_rate(half))
@@ -131,7 +130,7 @@ class Batches:
 
 def _ingest(client: coldrow.Client, batches: Batches, workload: Workload) -> float:
     started, count = time.monotonic(), 0
-    while time.monotonic() - started < step_seconds(workload) / 2:
+    while time.monotonic() - started < workload.step_seconds / 2:
         client.update(last := batches.make(_INGESTED_BATCH_ROWS))
         count += sum(len(ids) for ids, _ in last.values())
     speed = count / (time.monotonic() - started)

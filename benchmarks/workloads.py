@@ -1,6 +1,7 @@
 """The models that are measured: MLPerf DLRM-DCNv2's table shapes, with random weights."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,22 @@ ZIPF_EXPONENT = 1.05
 _SSD_FROM_ROWS = 100_000
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Paced:
+    """How load is sent to a workload, which has `scale` and `samples`."""
+
+    seconds: float | None = None  # Of a step, if not the usual.
+    in_flight: int = 16  # At saturation. Small requests get more.
+    ramp_seconds: float = 0  # Of saturation before a step, so that it starts with requests half done, as it ends.
+    p99_ms = 60
+
+    @property
+    def step_seconds(self) -> float:
+        return self.seconds or (4 if self.scale == 1 else 0.15)
+
+
 @dataclasses.dataclass(frozen=True)
-class Workload:
+class Workload(Paced):
     name: str
     dense: str  # "dlrm" or "dcn"
     multi_hot: bool
@@ -77,6 +92,9 @@ class Workload:
         """Workloads that differ in traffic only share one model."""
         return folder / f"{self.dense}-{self.large_share:g}-{self.scale:g}-{self.seed}"
 
+    def catalog(self, folder: Path) -> coldrow.Catalog | None:
+        return None
+
     def export(self, folder: Path) -> Path:
         path = self.path_in(folder)
         if not (path / "1").exists():
@@ -86,7 +104,8 @@ class Workload:
                 bag.weight = self.weights(name)
             ones = torch.ones(len(FEATURES), dtype=torch.int64)
             example = (torch.ones(1, DENSE_INPUTS), KeyedJaggedTensor(list(FEATURES), ones, lengths=ones))
-            coldrow.export(model, path, example, fused_params={"__register_ssd_table_list": self.ssd_tables})
+            on_ssd = {"__register_ssd_table_list": self.ssd_tables}
+            coldrow.export(model, path, example, fused_params=on_ssd, catalog=self.catalog(folder))
         return path
 
 
@@ -132,9 +151,9 @@ class RandomRows:
         return quantized[:, :-4] * scale + bias
 
 
-def fill_quantized(tables: Any, workload: Workload) -> None:
+def fill_quantized(tables: Any, workload: Workload, names: Sequence[str] = FEATURES) -> None:
     """Fills one of FBGEMM's inference modules with the workload's tables, through FBGEMM's own quantizer."""
-    for name, (codes, scale_bias) in zip(FEATURES, tables.split_embedding_weights(), strict=True):
+    for name, (codes, scale_bias) in zip(names, tables.split_embedding_weights(), strict=True):
         weights = workload.weights(name)
         for first in range(0, len(codes), 1 << 13):
             rows = weights.narrow(0, first, min(1 << 13, len(codes) - first))
