@@ -19,7 +19,7 @@ REPLICAS = (*SHARDS[0], *SHARDS[1])
 HOSTS = ("caller", *BROKERS, *REPLICAS, "front")
 STREAM = "updates"
 PATIENCE = 300
-_SETTINGS = {"cache_size": "1MiB", "update_index_size": "64KiB", "update_log_size": "256KiB", "log_format": "json"}
+_SETTINGS = {"cache_size": "1MiB", "update_index_size": "512KiB", "update_log_size": "256KiB", "log_format": "json"}
 
 
 class Cluster:
