@@ -10,11 +10,12 @@ import coldrow
 from coldrow.config.settings import gather_settings
 from coldrow.process import ServerProcess
 from coldrow.updates.shared_log.messages import SharedLog
+from tests.catalog.shop import World
 from tests.rpc.test_access import issue
 from tests.support.brokers import NATS_SERVER, NO_NATS, NatsServer
 from tests.support.hosts import SETTINGS, addresses, reserved_ports
 from tests.support.servers import events, eventually, singles
-from tests.support.updates import Mirror, connect, export_items, random_rows
+from tests.support.updates import Mirror, connect, export_items, random_rows, serve
 
 ROWS = 2000
 
@@ -82,6 +83,23 @@ def test_a_late_replica_starts_from_a_snapshot_and_both_outlast_the_broker(tmp_p
         guarded.start()
         mirror.assert_served(second, "item", ids, min_update_sequence=first.update(batch()).update_sequence)
         eventually(lambda: second.metrics().total("update_lag_seconds") < 3, pause=0.2)
+
+
+def test_two_models_share_a_kafka_topic_and_one_takes_items(tmp_path, kafka):
+    world, url, rows = World(30), kafka.create("updates"), random_rows(np.random.default_rng(0), 10)
+    world.export(tmp_path / "models/shop")
+    export_items(tmp_path, rows)
+    with (
+        serve(tmp_path, update_log=url, update_log_config=kafka.config) as server,
+        connect(server, "shop") as shop,
+        connect(server, "items") as items,
+        coldrow.Publisher(url, tmp_path / "models/shop", config=kafka.config) as direct,
+    ):
+        assert world.change_anything(shop).update_sequence == 1
+        assert items.update({"item": (range(10), -rows)}).update_sequence == 2
+        assert world.check(shop, min_update_sequence=world.change_anything(direct)).update_sequence == 3
+        Mirror(range(10), -rows).assert_served(items, "item", range(10), min_update_sequence=3)
+        assert shop.metrics().total("update_skipped_total") == 0
 
 
 def test_a_broker_that_refuses_the_credentials_is_named_with_the_cause(guarded, kafka):

@@ -11,6 +11,7 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder
 from coldrow.clients.updates import update_request
 from coldrow.errors import NotYetError, VersionNotYetError
+from coldrow.export.from_snapshot import restore
 from coldrow.protos import shared_log_pb2 as pb
 from coldrow.updates.batch import Batch, checked_batch
 from coldrow.updates.shared_log.messages import SharedLog
@@ -173,6 +174,13 @@ def test_a_state_folder_goes_on_only_in_a_log_that_continues_it(tmp_path, nats):
         assert replica.open().update(filled([0], 9), "job", 1).duplicate
         assert replica.update(filled([2], 2)).update_sequence == 3
         assert replica.table(3)[:4, 0].tolist() == [1, 1, 2, 0]
+        snapshot = coldrow.open_snapshot(replica.writer.client.create_snapshot(origin, "").path)
+    with coldrow.Publisher(url + "?after=2", origin.path) as direct:
+        assert direct.update(filled([3], 3)) == 4
+    nats.try_to(lambda js: js.purge_stream("updates", keep=1))
+    restored = ModelFolder.at(restore(snapshot, tmp_path / "new/models/items", tmp_path / "new/state")).open()
+    with Replica(tmp_path / "new", restored, url + "?after=2") as replica:
+        assert replica.table(4)[:5, 0].tolist() == [1, 1, 2, 3, 0]
 
     nats.kill()
     shutil.rmtree(tmp_path / "nats")

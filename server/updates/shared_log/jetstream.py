@@ -96,7 +96,7 @@ class _Connection:
                 raise InvalidArgumentError("The connection to the shared log has been closed.")
             try:
                 return self._run(asyncio.wait_for(self._call(work), seconds + 2 * ASK_SECONDS))
-            except (nats.errors.Error, OSError) as error:
+            except Exception as error:  # The library also lets through whatever a broken connection causes in it.
                 self._run(self._disconnect())
                 code = error.err_code if isinstance(error, APIError) else None
                 if isinstance(error, nats.errors.MaxPayloadError) or code == _TOO_LARGE_FOR_THE_STREAM:

@@ -19,8 +19,9 @@ _POLL_SECONDS = 0.05
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 # The user's options replace these. librdkafka's own pauses are made for throughput, and take up to ten seconds.
 _DEFAULTS = {"client.id": "coldrow", "reconnect.backoff.max.ms": 1000, "socket.keepalive.enable": True, "log_level": 0}
-_PRODUCER_DEFAULTS = {"linger.ms": 0, "message.timeout.ms": 1000 * APPEND_SECONDS}
+_PRODUCER_DEFAULTS = {"allow.auto.create.topics": False, "linger.ms": 0, "message.timeout.ms": 1000 * APPEND_SECONDS}
 _CONSUMER_DEFAULTS = {"group.id": "coldrow", "fetch.wait.max.ms": 100, "fetch.queue.backoff.ms": 10}
+_CONSUMER_DEFAULTS |= {"queued.max.messages.kbytes": 16 << 10}
 # The guarantees rest on these.
 _PRODUCER_RULES = {"acks": "all", "enable.idempotence": True}
 _CONSUMER_RULES = {"enable.auto.commit": False, "auto.offset.reset": "error", "enable.partition.eof": True}

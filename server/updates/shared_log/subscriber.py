@@ -40,6 +40,7 @@ class Subscriber(Lender):
         self._start, self._starter = Start(name, model, shared, self.follower, servers), ThreadPoolExecutor(1)
         self._starting, self._has_started = threading.Lock(), False
         self._attempt: Future[None] | None = None
+        self._proposed = 0  # The sequence of this server's last proposal of an eviction.
         if servers and len(servers.shards) > 1:
             model.on_all_shards = 0
             threading.Thread(target=self._watch_shards, args=(servers,), name="coldrow-shards", daemon=True).start()
@@ -100,11 +101,12 @@ class Subscriber(Lender):
 
     def propose_eviction(self, tables: Collection[str]) -> None:
         """Replicas find a pass due at about the same time. They give it the same number, so all but one are skipped."""
-        if self.follower.lag_seconds > ASK_SECONDS or self.follower.fault:
+        if self.follower.lag_seconds > ASK_SECONDS or self.follower.fault or self._proposed > self.follower.sequence:
             return
         last = self._model.log.last_batch_of(_EVICTOR)
         batch = Batch(0, int(time.time()), [], _EVICTOR, last.sequence if last else 0, evict=sorted(tables))
-        self._require(self._publish(batch, Caller()), Caller())
+        # It does not wait for the entry, which may itself wait for a compaction by the calling thread.
+        self._proposed = self._publish(batch, Caller())
 
     def position(self) -> links_pb2.Position:
         position = super().position()
