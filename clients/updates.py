@@ -66,6 +66,7 @@ def add_items(request: pb.UpdateRequest, items: Catalog | None, deleted_items: A
         message.is_table = chunks[0].is_table
         for name in (name for name in chunks[0].columns if all(name in chunk.columns for chunk in chunks)):
             column, sent = Column.joined([chunk.columns[name] for chunk in chunks]), message.columns[name]
+            sent.columns.extend(items.columns.get(name, []) if items else [])
             for tensor, array in zip((sent.values, sent.lengths, sent.weights), column, strict=True):
                 if array is not None:
                     write_tensor(tensor, array, flat=True)

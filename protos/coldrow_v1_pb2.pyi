@@ -400,14 +400,16 @@ class UpdateRequest(_message.Message):
     class ItemChange(_message.Message):
         __slots__ = ("ids", "columns", "deleted_ids", "is_table")
         class Column(_message.Message):
-            __slots__ = ("values", "lengths", "weights")
+            __slots__ = ("values", "lengths", "weights", "columns")
             VALUES_FIELD_NUMBER: _ClassVar[int]
             LENGTHS_FIELD_NUMBER: _ClassVar[int]
             WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+            COLUMNS_FIELD_NUMBER: _ClassVar[int]
             values: Tensor
             lengths: Tensor
             weights: Tensor
-            def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+            columns: _containers.RepeatedScalarFieldContainer[int]
+            def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., weights: _Optional[_Union[Tensor, _Mapping]] = ..., columns: _Optional[_Iterable[int]] = ...) -> None: ...
         class ColumnsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]

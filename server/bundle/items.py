@@ -22,8 +22,9 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
             )
         check_lengths(name, column)
     names = [feature.name for feature in catalog.features] + [spec.name for spec in catalog.inputs]
-    if len(catalog.inputs) == 1 and LONE_DENSE_NAME in given and not {LONE_DENSE_NAME, *given} & {*names[-1:]}:
-        given[names[-1]] = given.pop(LONE_DENSE_NAME)
+    alias = LONE_DENSE_NAME if len(catalog.inputs) == 1 and LONE_DENSE_NAME not in names else ""
+    if alias and alias in given and catalog.inputs[0].name not in given:
+        given[catalog.inputs[0].name] = given.pop(alias)
     for bags in catalog.flat_bags:
         found = column_for(bags.values, given, items.is_table) if bags.weights not in given else None
         if bags.weights and found and (weights := _weights_of(found, given, items.is_table)) is not None:
@@ -41,11 +42,21 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
         weights = _weights_of(source, given, items.is_table) if feature.weighted else None
         columns[feature.name] = _feature(items.ids, given[source]._replace(weights=weights), feature)
     for spec in catalog.inputs:
+        _check_columns(spec, items.meant_for.get(spec.name, items.meant_for.get(alias)))
         columns[spec.name] = _input(items.ids, given[sources[spec.name]], spec)
     for bags in catalog.flat_bags:
         if bags.weights in columns and (columns[bags.weights].lengths != columns[bags.values].lengths).any():
             raise InvalidArgumentError(f"{quoted(bags.weights)} needs a weight for each id of {quoted(bags.values)}.")
-    return Items(items.ids, columns)
+    return Items(items.ids, columns, meant_for={spec.name: spec.columns or [] for spec in catalog.inputs})
+
+
+def _check_columns(spec: ItemInput, meant: list[int] | None) -> None:
+    whole = [[], list(range(spec.shape[-1])) if spec.shape else []]
+    if meant is not None and meant not in ([spec.columns] if spec.columns else whole):
+        raise InvalidArgumentError(
+            f"The items give the columns {quoted(meant or 'all')} of {quoted(spec.name)}, and the catalog's items "
+            f"give {quoted(spec.columns or 'all')}. Give those, in that order."
+        )
 
 
 def _weights_of(name: str, given: dict[str, Column], is_table: bool) -> np.ndarray | None:

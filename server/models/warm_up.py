@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 def warm_up(model: LoadedModel) -> None:
     """Only with a batch that export has run. On a GPU, an index out of range in another would lose the CUDA context."""
+    model.pipeline.prepare_ranking()
     fields = {"model": model.name, "version": model.version}
     try:
         batch = WarmUpBatch.of(model.bundle)

@@ -17,6 +17,7 @@ class Joiner:
         whole = {spec.name for spec in catalog.inputs if spec.columns is None}
         self._user_bags = [bags for bags in catalog.flat_bags if bags.values not in whole]
         self.of_items = whole | {bags.boundaries for bags in catalog.flat_bags if bags.values in whole}
+        self.flat_inputs = {name for b in catalog.flat_bags for name in (b.values, b.weights, b.boundaries)}
         self._item_features = frozenset(feature.name for feature in catalog.features)
         of_user = [name for name in self._specs if name not in self.of_items]
         self._lone_name = of_user[0] if len(of_user) == 1 else LONE_DENSE_NAME

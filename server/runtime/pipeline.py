@@ -81,6 +81,14 @@ class Pipeline:
         request.model, request.version, request.run, request.reply = self._name, self._version, run, reply
         return enqueue(request)
 
+    def prepare_ranking(self) -> None:
+        """Compiles what the first `rank` requests would otherwise wait for."""
+        if self.ranker and self.scorer and (sides := self.scorer.part.user_sides):
+            side, _ = sides.find(self.ranker.shared)
+            if side:
+                self.scorer.computing_once(side, is_alone=True)
+                self.scorer.computing_once(side, is_alone=False)
+
     def close(self) -> None:
         self._is_closed, self.scorer, self.ranker = True, None, None
         self._checker.close()

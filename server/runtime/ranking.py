@@ -11,6 +11,7 @@ import numpy as np
 from .. import _native
 from ..bundle.manifest import DenseSpec, Manifest
 from ..bundle.records import RecordFormat
+from ..dense.user_side import Shared
 from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.records import RecordReader
@@ -51,6 +52,10 @@ class Ranker:
         self._format = RecordFormat(manifest, manifest.catalog)
         self._reader, self._joiner = RecordReader(manifest, engine), Joiner(self._format, dense)
         self._shares_columns = any(spec.columns for spec in manifest.catalog.inputs)
+        of_items = {*(spec.name for spec in manifest.catalog.inputs), *self._joiner.flat_inputs}
+        features = {f.name for f in manifest.features if f.required} - {f.name for f in manifest.catalog.features}
+        of_user = frozenset(spec.name for spec in dense.inputs if spec.name not in of_items and spec.shape[:1] == [-1])
+        self.shared = Shared(frozenset(features), of_user, self._shares_columns)  # What every request shares.
         self._first_sequence = manifest.update_sequence
         self._no_bags = _native.Bags(engine.streams.count, 0)
         self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and math.prod(s.shape[1:]) == 1}

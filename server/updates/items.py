@@ -69,7 +69,8 @@ class ItemChange(NamedTuple):
 
     def head(self) -> dict[str, Any]:
         columns = [[name, c.values.dtype.name, len(c.values), c.weights is not None] for name, c in self._columns()]
-        return {"count": len(self.items.ids), "deleted": len(self.deleted_ids), "columns": columns}
+        sizes = {"count": len(self.items.ids), "deleted": len(self.deleted_ids)}
+        return {**sizes, "columns": columns, "meant_for": self.items.meant_for}
 
     def arrays(self) -> Iterator[np.ndarray]:
         yield from (self.items.ids, self.deleted_ids)
@@ -89,7 +90,7 @@ class ItemChange(NamedTuple):
             name: Column(take(dtype, size), take("<i8", len(ids)), take("<f4", size) if weighted else None)
             for name, dtype, size, weighted in head["columns"]
         }
-        return cls(Items(ids, columns), deleted)
+        return cls(Items(ids, columns, meant_for=head["meant_for"]), deleted)
 
     def _columns(self) -> list[tuple[str, Column]]:
         return list(self.items.columns.items())
@@ -122,4 +123,5 @@ def _read(message: pb.UpdateRequest.ItemChange) -> ItemChange:
         )
         for name, column in (message.columns.items() if len(ids) else ())
     }
-    return ItemChange(Items(ids, columns, message.is_table), deleted)
+    meant_for = {name: column.columns[:] for name, column in message.columns.items() if column.columns}
+    return ItemChange(Items(ids, columns, message.is_table, meant_for), deleted)

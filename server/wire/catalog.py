@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 CATALOG_TABLE = "@catalog"  # A bundle keeps its records in tables whose names start with this.
 _VALUES_AT_ONCE = 1 << 20
-MOST_ITEMS_AT_ONCE = 1 << 14
+MOST_ITEMS_AT_ONCE = 1 << 11
 
 
 class Column(NamedTuple):
@@ -43,6 +43,8 @@ class Items(NamedTuple):
     columns: dict[str, Column]
     # The columns are those of a file. Letter case is then ignored, and so are columns that the model does not take.
     is_table: bool = False
+    # By dense input, the columns that these values are meant for, if that is known. Empty means the whole input.
+    meant_for: Mapping[str, list[int]] = {}
 
 
 class Catalog:

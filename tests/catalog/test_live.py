@@ -73,6 +73,10 @@ def test_rank_stays_exact_through_updates_compactions_swaps_and_kills(tmp_path):
         bad = coldrow.Catalog([1], {"tags": ([1], [1])})
         with pytest.raises(coldrow.InvalidArgumentError, match=r"lack 'words', 'brand', 'dense'.*Nothing was changed"):
             client.update({"tags": ([1], np.ones((1, 8)))}, items=bad)
+        swapped = catalog_of({1: random_item(world.random)})
+        swapped.columns["dense"].reverse()
+        with pytest.raises(coldrow.InvalidArgumentError, match=r"columns \[3, 1\] of 'dense'.*give \[1, 3\]"):
+            client.update(items=swapped)
         with pytest.raises(coldrow.InvalidArgumentError, match="both given and deleted"):
             client.update(items=catalog_of({1: random_item(world.random)}), deleted_items=[1])
         with pytest.raises(coldrow.InvalidArgumentError, match="no table '@catalog'"):

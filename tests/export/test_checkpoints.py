@@ -291,7 +291,7 @@ def test_a_builder_file_may_have_any_name(tmp_path, monkeypatch, name):
         export_command(f"{tmp_path / name}:build", tmp_path)
 
 
-@pytest.mark.parametrize("source", ["import torchrec", "def build():\n    return None, ()"])
+@pytest.mark.parametrize("source", ["import torchrec", "def build():\n    import torchrec"])
 def test_the_command_without_torchrec(tmp_path, source):
     (tmp_path / "model.py").write_text(source)
     hidden = "import sys; sys.modules['torchrec'] = None; from coldrow.cli import main; main()"

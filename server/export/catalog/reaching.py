@@ -93,7 +93,8 @@ class Reaching:
         assert scorer
         try:
             request = self._model.check("predict", self._joiner.inputs(user, self._plain.pack(items)))
-            computed = {name: found for each in scorer.computed_ids(request) for name, found in each.items()}
+            rounds = scorer.computed_ids(request) if scorer.computes_ids else []
+            computed = {name: found for each in rounds for name, found in each.items()}
             for feature, found in computed.items():
                 limit = engine.streams.id_limit(feature)
                 if limit is not None and (bad := (found.ids < -1) | (found.ids >= limit)).any():
