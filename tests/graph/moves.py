@@ -200,6 +200,13 @@ def product(g):
 
 
 @move(2)
+def product_of_alike(g):
+    x = floats(g)
+    y = g("transpose.int", pick(g, torch.float32, x), -1, -2)
+    g("matmul", *g.draw.sample([x, y], 2))
+
+
+@move(2)
 def layer(g):
     x = floats(g)
     ones = g.weight(torch.ones(x.value.shape[1]))

@@ -89,7 +89,7 @@ def index(call: Call) -> Any:
     source, indices, facts = call.first, call["indices"], call.facts
     if isinstance(source, Offsets) and source.has_first and source.has_last:
         # Running sums at the edges of bags are the running sums of each bag's total.
-        (edges,), counted = indices, source.lengths.counted
+        (edges,), counted = indices, counted_by(facts, source.lengths)
         covers(isinstance(edges, Offsets) and edges.lengths.shape == (BATCH_AXIS,) and is_in_order(counted))
         same_dim(facts, source.lengths.shape[0], edges.lengths.counted)
         totals = Tensor((BATCH_AXIS,), source.dtype, Integers(share_of(counted)), counted)
