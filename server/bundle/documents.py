@@ -23,6 +23,12 @@ FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Snapshots' handles are pickled with their manifest. One of an earlier release lacks the newer fields."""
+        missing = {name: field for name, field in type(self).model_fields.items() if name not in state["__dict__"]}
+        defaults = {name: field.get_default(call_default_factory=True) for name, field in missing.items()}
+        super().__setstate__(state | {"__dict__": state["__dict__"] | defaults})
+
 
 class Document(Record):
     """A record that is stored as JSON, with its format's version and a checksum of its content."""

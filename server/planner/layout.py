@@ -62,7 +62,7 @@ def lay_out(
     batch: int = DEFAULT_BATCH,
     trace_format: str = "auto",
     trace_columns: str = "",
-    on_trace: Callable[[TraceSummary], object] = lambda _: None,
+    on_trace: Callable[[TraceSummary], object] | None = None,
 ) -> Layout:
     """Adds a version to the model's folder `path`, with the rows of the newest. A `plan` may say what is on SSD.
 
@@ -90,7 +90,8 @@ def lay_out(
     traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
     sample = traced_sample(bundle.name, manifest, bundle, traffic, draws_others=False)
     assert sample.trace
-    on_trace(sample.trace)
+    if on_trace:
+        on_trace(sample.trace)
     if sample.samples < max(_LEAST_SAMPLES, 5 * batch):
         raise InvalidArgumentError(
             f"{trace} has {sample.samples} samples. Learning and judging a layout takes at least "
