@@ -17,6 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import coldrow
 from coldrow.process import ServerProcess
+from coldrow.wire.json_values import parsed_bytes
 from tests.catalog.shop import World
 from tests.rpc.test_protocols import kserve_arrays
 from tests.support import rude
@@ -250,9 +251,8 @@ def test_a_parameter_that_would_change_the_answer_is_refused(tritons):
         (LOOKUP, b"{'sparse': 1}", None, 400, "not valid JSON.*column 2"),
         (LOOKUP, b"[" * 20_000, None, 400, "not valid JSON"),
         (LOOKUP, b'{"sparse": {"item": ' + b"[" * 500 + b"]" * 500 + b"}}", None, 400, "one is a list"),
-        (LOOKUP, b"[" + b"[]," * 2_000_000, None, 413, "2000001 lists"),
+        (LOOKUP, b"[" + b"[]," * 600_000, None, 413, "600001 lists"),
         (LOOKUP, b"[" + b"0," * 500_000, None, 413, "needs .* of memory"),
-        (LOOKUP, b" " * (9 << 20), None, 413, "of JSON"),
         (LOOKUP, {"sparse": {"item": [1] * 65537}}, None, 413, "--max-samples"),
         (LOOKUP, {"sparse": {"item": [1.0]}}, None, 400, "integers of up to 64 bits, and one is 1.0"),
         (LOOKUP, {"sparce": {}}, None, 400, "Did you mean 'sparse'"),
@@ -285,6 +285,11 @@ def test_bad_framing(web, data, status):
     with sent(web, data) as connection:
         found, reply = reply_on(connection)
     assert found == status and reply["error"]
+
+
+def test_json_has_a_limit_whatever_the_memory():
+    with pytest.raises(coldrow.ResourceExhaustedError, match=r"of JSON.*binary form"):
+        parsed_bytes(b" " * (9 << 20))
 
 
 def test_stalled_uploads_count_and_give_way(web):
