@@ -108,7 +108,22 @@ def test_the_check_tries_other_ids_than_the_examples(tmp_path):
         export(Model(head, item=table()), tmp_path, torch.full((2, 4), 30))
 
 
-@pytest.mark.parametrize("example", [[[1, 2], [3]], np.array(["a", "b"])], ids=["uneven lists", "texts"])
-def test_an_example_that_is_no_array_of_numbers(tmp_path, example):
-    with pytest.raises(coldrow.ExportError, match="is no array of numbers"):
+def test_numbers_among_the_outputs(tmp_path):
+    model = Model(lambda model, given: {"rows": model.item(given), "loss": 0.5, "count": len(given)}, item=table())
+    export(model, tmp_path, ids(3))
+    with coldrow.load(tmp_path) as served:
+        answer = served(ids(7))
+    assert (answer["loss"], answer["count"]) == (0.5, 7)
+
+
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [
+        ([[1, 2], [3]], "is no array of numbers"),
+        (np.array(["a", "b"]), "is no array of numbers"),
+        (torch.eye(2).to_sparse(), "is a nested or sparse tensor"),
+    ],
+)
+def test_an_example_that_requests_cannot_send(tmp_path, example, message):
+    with pytest.raises(coldrow.ExportError, match=message):
         export(table(), tmp_path, (example,))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,6 +26,9 @@ def named_outputs(result: Any) -> dict[str, torch.Tensor]:
 def _walk(item: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], torch.Tensor]]:
     if isinstance(item, torch.Tensor):
         yield path, item
+    elif isinstance(item, int | float | torch.SymInt | torch.SymFloat) and path:  # Such as a loss that is switched off.
+        dtype = torch.int64 if isinstance(item, int | torch.SymInt) else torch.float32
+        yield path, torch.full((), cast(float, item), dtype=dtype)
     elif item is not None:
         for key, child in _children(item):
             yield from _walk(child, (*path, key))

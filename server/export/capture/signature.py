@@ -151,6 +151,11 @@ def _is_texts(item: Any) -> bool:
 
 
 def _as_tensor(path: Path, array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor) and (array.is_nested or array.layout != torch.strided):
+        raise ExportError(
+            f"{quoted('.'.join(path))} in example_inputs is a nested or sparse tensor, which requests cannot send. "
+            "Export a method that takes its values and offsets, or a padded tensor."
+        )
     try:
         return torch.as_tensor(array.copy() if isinstance(array, np.ndarray) else array)
     except (TypeError, ValueError) as error:
