@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from ..graph.program import Program, Step
+from ..system.torch_internals import has_packed_linear, pack_linear_weight, packed_linear_operator
 
 WeightFormat = Literal["plain", "transposed", "packed"]
 Copies = dict[tuple[int, WeightFormat], tuple[torch.Tensor, torch.Tensor]]  # By a weight's id: it, and its copy.
@@ -25,8 +26,7 @@ _LEAST_GAIN = 1.05  # Each format in use is one more copy of the weights.
 
 
 def formats_here() -> list[WeightFormat]:
-    has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return ["plain", "transposed", "packed"] if has_onednn else ["plain", "transposed"]
+    return ["plain", "transposed", "packed"] if has_packed_linear() else ["plain", "transposed"]
 
 
 @functools.cache
@@ -78,13 +78,13 @@ def _is_layer(step: Step) -> bool:
 
 def _converted(weight: torch.Tensor, form: WeightFormat) -> torch.Tensor:
     if form == "packed":
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), BATCH_SIZES[-1])
+        return pack_linear_weight(weight, BATCH_SIZES[-1])
     return weight.T.contiguous().T if form == "transposed" else weight
 
 
 def _layer(name: str, rows: Any, weight: torch.Tensor, bias: Any) -> Step:
     if weight.is_mkldnn:  # oneDNN could apply a ReLU too, but need not keep a NaN.
-        return Step(name, torch.ops.mkldnn._linear_pointwise.default, [rows, weight, bias, "none", [], ""], {})
+        return Step(name, packed_linear_operator(), [rows, weight, bias, "none", [], ""], {})
     return Step(name, aten.linear.default, [rows, weight, bias], {})
 
 

@@ -12,7 +12,7 @@ import torch
 
 from ..graph.operators import PYTHON_OPERATORS
 from ..graph.program import Program, Ref, Step
-from ..system.torch_internals import is_operator, jit, named_arguments, schema_of
+from ..system.torch_internals import compile_graph, is_operator, jit, named_arguments, schema_of, unoptimized
 
 _PYTHON_NAMES = {function: name for name, function in PYTHON_OPERATORS.items()}
 # The interpreter's names for arithmetic on sizes.
@@ -58,16 +58,7 @@ def scripted(
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         on_refusal(f"PyTorch's interpreter does not take {place}: {cause[:200]}")
         return None
-
-    def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
-        # Its optimizer would profile and recompile for each batch size.
-        was_on = jit._get_graph_executor_optimize(False)
-        try:
-            return function(*inputs, *packed)
-        finally:
-            jit._set_graph_executor_optimize(was_on)
-
-    return run
+    return unoptimized(function, packed)
 
 
 def _name_of(step: Step) -> str:
@@ -86,7 +77,7 @@ class _Builder:
 
     def function(self) -> Any:
         self._graph.registerOutput(self._value(self._program.outputs, jit.ListType.ofTensors()))
-        return jit._create_function_from_graph("dense", self._graph)
+        return compile_graph("dense", self._graph)
 
     def _arithmetic(self, step: Step) -> Any:
         name = _PYTHON_NAMES[step.operator]

@@ -4,11 +4,12 @@ import contextlib
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils import _pytree
 
 log = logging.getLogger(__name__)
 
@@ -16,11 +17,34 @@ TESTED_VERSION = "2.13"
 # TorchScript's graph builder and interpreter. A dense part that they refuse runs operator by operator.
 jit: Any = torch._C
 inference_mode: Any = torch._C._InferenceMode  # It is `torch.inference_mode` without four calls of Python.
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # For a subclass that has only `__torch_dispatch__`.
+tree_leaves: Any = _pytree.tree_leaves
+tree_map_only: Any = _pytree.tree_map_only
+# The loggers through which torch.export warns and dumps graphs.
+TRACE_LOGGERS = ("torch._export.non_strict_utils", "torch.fx._symbolic_trace", "torch.fx.experimental.symbolic_shapes")
 
 
 def check_version(version: str = torch.__version__) -> None:
     if not version.startswith(f"{TESTED_VERSION}."):
         log.warning("this PyTorch has not been tested", extra={"found": version, "tested": TESTED_VERSION})
+
+
+def compile_graph(name: str, graph: Any) -> Any:
+    """Makes a function of a TorchScript graph."""
+    return jit._create_function_from_graph(name, graph)
+
+
+def unoptimized(function: Any, last_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Wraps a TorchScript function to run without the optimizer, which would recompile for each batch size."""
+
+    def run(*inputs: torch.Tensor) -> Any:
+        was_on = jit._get_graph_executor_optimize(False)
+        try:
+            return function(*inputs, *last_inputs)
+        finally:
+            jit._set_graph_executor_optimize(was_on)
+
+    return run
 
 
 def is_operator(target: object) -> bool:
@@ -45,6 +69,56 @@ def named_arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
 
 
+def registered_tensors(module: Any) -> dict[str, Any]:
+    """The module's parameters and buffers, without its children's, and with those that are tied or None."""
+    return dict([*module._parameters.items(), *module._buffers.items()])
+
+
+def children_of(module: Any) -> dict[str, Any]:
+    """Unlike `named_children`, it has a child under each of its names."""
+    return dict(module._modules.items())  # In TorchScript, `_modules` is not a dict.
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def packed_weights(module: torch.nn.Module) -> object:
+    """What a layer of torch.ao keeps its quantized weights in, or None."""
+    return getattr(module, "_packed_params", None)
+
+
+def convert_tensors(module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Module:
+    """Converts all of a model's tensors in place, as `Module.to` does."""
+    return module._apply(convert)
+
+
+def changes_in_place(tensor: torch.Tensor) -> int:
+    """Counts the operators that have written to the tensor or to a view of it."""
+    return tensor._version
+
+
+def offset_in_archive(tensor: torch.Tensor) -> int | None:
+    """Where a tensor that `torch.load` has put on the meta device has its storage in the file."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def without_storage(subclass: type, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass that seems to be on the CPU, and holds no values."""
+    return torch.Tensor._make_wrapper_subclass(subclass, shape, strides, dtype=dtype, device=torch.device("cpu"))
+
+
+def is_sharded_tensor(value: object) -> bool:
+    from torch.distributed._shard.sharded_tensor import ShardedTensor  # A server has no need of it.
+
+    return isinstance(value, ShardedTensor)
+
+
+def local_part(distributed_tensor: Any) -> Any:
+    """What this rank holds of a DTensor."""
+    return distributed_tensor._local_tensor
+
+
 def is_fake(value: object) -> bool:
     """Whether it is a tensor of a trace, which has sizes and no values."""
     return isinstance(value, torch._subclasses.FakeTensor)
@@ -64,6 +138,16 @@ def numpy_in_torch(name: str, args: Any, kwargs: Any) -> torch.Tensor:
 def assume(condition: Any) -> None:
     """Tells a trace that a condition on symbolic numbers holds."""
     torch._check(condition)
+
+
+def assert_tensor(condition: torch.Tensor, message: str) -> None:
+    """Raises a RuntimeError unless the tensor is true, or adds that check to the graph that is being traced."""
+    torch._assert_async(condition, message)
+
+
+def symbol_of(size: torch.SymInt) -> Any:
+    """The size's expression as it was made, before the trace replaced any symbol in it."""
+    return size.node._expr
 
 
 @contextlib.contextmanager
@@ -105,6 +189,19 @@ def masks_taken_as_given() -> Any:
     return mock.patch.object(
         torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, is_causal, size: is_causal is True
     )
+
+
+def has_packed_linear() -> bool:
+    """Whether oneDNN offers the two operators below."""
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def pack_linear_weight(weight: torch.Tensor, batch_size: int) -> torch.Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), batch_size)
+
+
+def packed_linear_operator() -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default
 
 
 def has_cuda_kernel(operator_name: str) -> bool:

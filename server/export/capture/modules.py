@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...errors import ExportError, listed
+from ...system.torch_internals import children_of, convert_tensors
 
 
 class ModelFailure(ExportError):
@@ -18,7 +19,7 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """Returns the module inside DistributedModelParallel, DistributedDataParallel, DataParallel and torch.compile."""
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return unwrapped(module.module)
-    children = dict(module._modules.items())  # In TorchScript, `_modules` is not a dict.
+    children = children_of(module)
     inner = children.get("_dmp_wrapped_module", children.get("_orig_mod"))
     return module if inner is None else unwrapped(inner)
 
@@ -34,7 +35,7 @@ def walk(
     if (inner := unwrapped(module)) is not module:
         yield from walk(inner, leaves, path)
     elif not isinstance(module, leaves):
-        for name, child in module._modules.items():
+        for name, child in children_of(module).items():
             if child is not None:
                 yield from walk(child, leaves, f"{path}.{name}" if path else name)
 
@@ -60,7 +61,7 @@ def dense_copy(model: torch.nn.Module, leaves: tuple[type, ...], stand_ins: dict
             "Remove the attribute that holds a lock, a file or a tensor of the last training step."
         ) from error
     copied.eval()
-    return copied._apply(lambda tensor: tensor if tensor.is_meta else tensor.cpu())
+    return convert_tensors(copied, lambda tensor: tensor if tensor.is_meta else tensor.cpu())
 
 
 def with_tensors(model: torch.nn.Module, replacements: dict[int, Any]) -> torch.nn.Module:

@@ -8,6 +8,7 @@ from torch.ao.nn.quantized import dynamic
 from torch.ao.quantization import FakeQuantize
 
 from ...errors import ExportError, quoted
+from ...system.torch_internals import has_forward_hooks, packed_weights
 
 
 def float_layers(modules: Iterable[tuple[str, torch.nn.Module]]) -> dict[int, torch.nn.Module]:
@@ -17,7 +18,7 @@ def float_layers(modules: Iterable[tuple[str, torch.nn.Module]]) -> dict[int, to
     for path, module in modules:
         if any(path.startswith(f"{own}.") for own in replaced):
             continue
-        if type(module) is dynamic.Linear and module.weight().is_floating_point() and not _has_hooks(module):
+        if type(module) is dynamic.Linear and module.weight().is_floating_point() and not has_forward_hooks(module):
             layers[id(module)] = _linear(module.weight(), module.bias())  # Its weights are rounded to float16.
             replaced.append(path)
         elif _is_packed(module):
@@ -47,12 +48,8 @@ def _refusal(path: str) -> ExportError:
     )
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
 def _is_packed(module: torch.nn.Module) -> bool:
-    held: list[Any] = [*vars(module).values(), getattr(module, "_packed_params", None)]
+    held: list[Any] = [*vars(module).values(), packed_weights(module)]
     return any(type(value) is torch.ScriptObject and "Params" in str(value) for value in held)
 
 

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...bundle.manifest import TENSOR_TYPES, EmbeddingSpec, TensorSpec
 from ...errors import ExportError, quoted
 from ...graph.stored import Graph, GraphInput, InputKind
-from ...system.torch_internals import line_of_guard, trace_placed_by
+from ...system.torch_internals import TRACE_LOGGERS, line_of_guard, symbol_of, trace_placed_by
 from .computed import ComputedLookups
 from .decompositions import decompositions
 from .lowering import lower
@@ -261,9 +261,9 @@ def _untraced_sizes(
     for (kind, source), fake in zip(inputs, fakes, strict=True):
         if fake.ndim and isinstance(size := fake.shape[0], torch.SymInt):
             if _is_by_sample((kind, source), example):
-                counted[size.node._expr] = None
+                counted[symbol_of(size)] = None
             elif feature := {"rows": feature_of, "dense": example.by_id}.get(kind, {source: source}).get(source):
-                counted[size.node._expr] = feature
+                counted[symbol_of(size)] = feature
 
     found: list[Sizes] = []
     for assumed in dict.fromkeys(guard.expr for guard in fakes[0].fake_mode.shape_env.guards) if counted else ():
@@ -300,8 +300,7 @@ def _spec(name: str, tensor: torch.Tensor, shape: list[int]) -> TensorSpec:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """torch.export's warnings and graph dumps are about the wrapper made here, and are nothing a user can act on."""
-    names = ("torch._export.non_strict_utils", "torch.fx._symbolic_trace", "torch.fx.experimental.symbolic_shapes")
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    levels = {logger: logger.level for logger in map(logging.getLogger, TRACE_LOGGERS)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:

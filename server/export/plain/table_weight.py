@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from ...system.torch_internals import no_torch_function, schema_of, tree_map_only, without_storage
 from .offsets import check_offsets
 
 aten = torch.ops.aten
@@ -16,7 +16,6 @@ Fetch = Callable[[torch.Tensor], torch.Tensor]
 NEW_TENSORS = (aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full)
 _ALIASES = (aten.detach.default, aten.alias.default)
 _BAG_OPERATORS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-_CPU = torch.device("cpu")
 _MOST_UNREAD_VALUES = 1 << 16
 
 
@@ -32,10 +31,10 @@ class TableWeight(torch.Tensor):
     whole: Callable[[], torch.Tensor | None]
     # `max_norm` changes rows in place before each lookup. Here the same thread's next lookup applies it to its rows.
     pending: threading.local
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, shape: Any, dtype: torch.dtype, fetch: Fetch, whole: Callable[[], torch.Tensor | None]) -> Self:
-        weight = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
+        weight = without_storage(cls, shape, None, dtype)
         weight.fetch, weight.whole, weight.pending = fetch, whole, threading.local()
         return weight
 
@@ -53,7 +52,7 @@ class TableWeight(torch.Tensor):
         # Inference mode hands over operators, such as embedding_bag, that are made of others.
         if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if operator._schema.is_mutable and isinstance(args[0], cls):
+        if schema_of(operator).is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"The model changes a table in place ({operator}), and a served model has no state.")
 
         def values(weight: TableWeight) -> torch.Tensor:
@@ -128,18 +127,18 @@ class _Unread(torch.Tensor):
     """A large tensor that was computed from a table which was not read. Only its shape is worked out."""
 
     meta: torch.Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, meta: torch.Tensor) -> Any:
         if meta.numel() <= _MOST_UNREAD_VALUES:
             return torch.full(meta.shape, math.nan if meta.is_floating_point() else 0, dtype=meta.dtype)
-        unread = torch.Tensor._make_wrapper_subclass(cls, meta.shape, meta.stride(), dtype=meta.dtype, device=_CPU)
+        unread = without_storage(cls, meta.shape, meta.stride(), meta.dtype)
         unread.meta = meta
         return unread
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operator._schema.is_mutable:
+        if schema_of(operator).is_mutable:
             target = args[0]
             return target if isinstance(target, cls) else target.fill_(math.nan if target.is_floating_point() else 0)
 

@@ -11,6 +11,7 @@ from ...bundle.encoding import decode
 from ...errors import ExportError, quoted
 from ...sizes import format_size
 from ...system.limits import host_memory, memory_limit
+from ...system.torch_internals import registered_tensors
 from ..options import TableOptions
 from ..sharding import SSD_TABLES_KEY, TablePlan
 from ..sources.checkpoint import Checkpoint, identity
@@ -72,7 +73,7 @@ def warn_of_large(in_dense_part: Iterable[PlainEmbedding]) -> None:
 
 
 def _stored_weight(module: Any) -> torch.Tensor | None:
-    return module._parameters.get("weight", module._buffers.get("weight"))
+    return registered_tensors(module).get("weight")
 
 
 class PlainTable:

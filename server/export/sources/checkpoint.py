@@ -13,6 +13,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...errors import ExportError, listed, quoted
+from ...system.torch_internals import registered_tensors
 from .checkpoint_files import open_checkpoint
 from .sharded_tensor import read_all
 from .stored_tensor import UnusableTensor
@@ -150,7 +151,7 @@ def _ties(model: torch.nn.Module) -> dict[Key, list[Key]]:
     """Maps each parameter and buffer to all the names of the same values, even for tables and on the meta device."""
     names: dict[object, list[Key]] = defaultdict(list)
     for path, module in torch.nn.Module.named_modules(model, remove_duplicate=False):
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
+        for name, tensor in registered_tensors(module).items():
             if tensor is not None:
                 names[identity(tensor)].append(_parts(f"{path}.{name}".lstrip(".")))
     return {name: tied for tied in names.values() for name in tied}

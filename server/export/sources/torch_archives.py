@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ...errors import ExportError, quoted
+from ...system.torch_internals import offset_in_archive
 from .stored_tensor import StoredTensor, UnusableTensor
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ def _fault(tensor: torch.Tensor, on_disk: bool) -> str | None:
 
 
 def _offset(tensor: torch.Tensor) -> int:
-    offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    offset = offset_in_archive(tensor)
     return -1 if offset is None else offset
 
 

@@ -21,6 +21,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedTensor
 
 from ...bundle.manifest import POOLINGS, Pooling
 from ...errors import ExportError, quoted
+from ...system.torch_internals import has_forward_hooks
 from ..capture import modules
 from ..sharding import choose
 from . import internals
@@ -176,7 +177,7 @@ class _RemappedIds:
 
 def runs_only_torchrec(module: Any) -> bool:
     """Tells whether calling the module runs TorchRec's code and no other."""
-    customized = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    customized = has_forward_hooks(module) or "forward" in vars(module)
     return not customized and type(module).forward.__module__.startswith("torchrec.")
 
 

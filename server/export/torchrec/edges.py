@@ -8,6 +8,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
+from ...system.torch_internals import changes_in_place
+
 _JOINS = {"cat", "concat", "concatenate", "hstack"}
 _CASTS = {"to", "type", "long", "int", "short", "float", "double", "half", "cpu", "contiguous", "clone", "detach"}
 # Each element of these functions' results depends only on the arguments' elements at the same place.
@@ -31,11 +33,11 @@ class Snapshot:
     """Tells whether some tensors have been written to since it was made."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self.tensors, self._versions = tensors, [tensor._version for tensor in tensors]
+        self.tensors, self._versions = tensors, [changes_in_place(tensor) for tensor in tensors]
 
     @property
     def holds(self) -> bool:
-        return self._versions == [tensor._version for tensor in self.tensors]
+        return self._versions == [changes_in_place(tensor) for tensor in self.tensors]
 
 
 @dataclass

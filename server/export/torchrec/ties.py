@@ -8,6 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...errors import quoted
+from ...system.torch_internals import registered_tensors
 from .collection import Collection, walk
 from .options import TableKey
 from .weights import weights_of
@@ -43,7 +44,7 @@ def warn_of_copy(table: str) -> None:
 
 
 def _tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    held = {**vars(module), **dict(module._parameters.items()), **dict(module._buffers.items())}
+    held = vars(module) | registered_tensors(module)
     return {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}
 
 

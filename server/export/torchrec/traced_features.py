@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_tr
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
 from ...errors import ExportError, listed, quoted
+from ...system.torch_internals import assert_tensor, assume
 from . import internals
 from .edges import Edges, Snapshot
 from .features import inverse_indices_like
@@ -68,8 +69,8 @@ class TracedFeatures:
         for key in like.keys():  # noqa: SIM118
             values, lengths = tensors("values", key), tensors("lengths", key)
             weights = None if like.weights_or_none() is None else tensors("weights", key)
-            torch._check(lengths.shape[0] == samples)
-            torch._check(weights is None or weights.shape[0] == values.shape[0])
+            assume(lengths.shape[0] == samples)
+            assume(weights is None or weights.shape[0] == values.shape[0])
             self._sent[key] = JaggedTensor(values.to(like.values().dtype), weights, lengths.to(like.lengths().dtype))
             self._sent_sizes[id(self._sent[key].lengths())] = values.shape[0]
         if inverse := inverse_indices_like(like, samples):
@@ -81,7 +82,7 @@ class TracedFeatures:
         """The model gets a request's `ids` in the example's type. This makes the graph refuse those that do not fit."""
         if (narrow := self._sent[feature].values()).dtype != ids.dtype:
             message = f"Feature {quoted(feature)} has an id that does not fit in {narrow.dtype}, as the example's did."
-            torch._assert_async((narrow == ids).all(), f"{message} Export with an example of int64 ids.")
+            assert_tensor((narrow == ids).all(), f"{message} Export with an example of int64 ids.")
 
     def is_as_sent(self, feature: str, bags: JaggedTensor, weighted: bool, takes_any_id: bool) -> bool:
         """Casts that lose nothing do not count. Only a table that `takes_any_id` has ids that int32 cannot hold."""
@@ -167,7 +168,7 @@ class TracedFeatures:
         if not torch.compiler.is_exporting():
             self._has_misfit |= bool(lengths.sum() != size)
         else:
-            torch._check(lengths.sum().item() == size)
+            assume(lengths.sum().item() == size)
         return True
 
     def _joined(self, keys: Sequence[str], bags: Sequence[JaggedTensor], **options: Any) -> KeyedJaggedTensor:

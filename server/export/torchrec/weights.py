@@ -4,11 +4,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.tensor import DTensor
 
 from ...bundle.encoding import ROW_TYPES, RowType, header_bytes, row_bytes
 from ...errors import ExportError, quoted
+from ...system.torch_internals import is_sharded_tensor, local_part
 from ..distributed.process_group import ProcessGroup
 from ..distributed.sharded_table import ShardedRows
 from ..sharding import choose
@@ -51,7 +51,7 @@ class Weights:
             raise ExportError(f"{quoted(key)} is on the meta device and has no values. Load it, or pass checkpoint=.")
         if collection.sharded and not collection.quantized:
             saved = self._state(collection.module).get(_joined(path, name))
-            if isinstance(saved, ShardedTensor):
+            if is_sharded_tensor(saved):
                 by_rank = self._group.gather(
                     [TensorShard(offsets, read_all(data)) for offsets, data in local_shards(saved)]
                 )
@@ -94,10 +94,10 @@ def _row_type(config: Any) -> RowType:
 
 
 def local_shards(value: Any) -> list[TensorShard]:
-    if isinstance(value, ShardedTensor):
+    if is_sharded_tensor(value):
         return [TensorShard(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
     if isinstance(value, DTensor):
-        local: Any = value._local_tensor
+        local = local_part(value)
         return list(map(TensorShard, map(tuple, local.local_offsets()), local.local_shards()))
     return [TensorShard((0, 0), value)]
 
