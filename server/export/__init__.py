@@ -1,1 +1,1 @@
-"""Export makes a bundle from a TorchRec model, a checkpoint or arrays."""
+"""Export makes a bundle from a PyTorch or TorchRec model, a checkpoint or arrays."""

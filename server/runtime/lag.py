@@ -1,4 +1,4 @@
-"""Which updates a catalog's stored vectors may still leave out, under `--catalog-lag`."""
+"""Which updates a catalog's stored vectors may still leave out, under `--catalog-lag-seconds`."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""Waits that last as long as the awaited work gets on, and no longer."""
+"""Waits that last as long as the awaited work makes progress, and no longer."""
 
 import contextlib
 import threading
