@@ -92,14 +92,14 @@ class RecordFormat:
             self.stored.append(Stored(spec.pooling, tables[spec.table], *bags, vectors))
         self._header_words = (len(self._types) + 2) // 2
 
-    def pack(self, items: Items, reaching: Mapping[str, Column] = {}) -> Sections:
+    def pack(self, items: Items, table_ids: Mapping[str, Column] = {}) -> Sections:
         """Takes conformed items, and by embedding the bags that reach its table, if they are not a feature's.
 
         The records have room for their vectors, unless that would make them too large, and are not pooled yet.
         """
         count = len(items.ids)
         words, parts = np.zeros((len(self._types), count), np.int64), [_NO_VALUES] * len(self._types)
-        for name, column in (*items.columns.items(), *(((name,), bags) for name, bags in reaching.items())):
+        for name, column in (*items.columns.items(), *(((name,), bags) for name, bags in table_ids.items())):
             for kind, values in (("values", column.values), ("weights", column.weights)):
                 if values is not None and (section := self.section.get((kind, name))) is not None:
                     parts[section] = np.ascontiguousarray(values, self._types[section]).view(np.uint32)

@@ -199,9 +199,11 @@ def _features(contents: BundleContents) -> list[FeatureSpec]:
 def _wiring(staging: Staging, contents: BundleContents) -> dict[str, Any]:
     """Writes the dense part, and returns the manifest's fields that connect it with the tables."""
     computed = contents.dense.computed if contents.dense else []
-    own = [FeatureSpec(name=e.feature, required=False, weighted=e.weighted, computed=True) for e in computed]
+    computed_features = [
+        FeatureSpec(name=e.feature, required=False, weighted=e.weighted, computed=True) for e in computed
+    ]
     return {
-        "features": _features(contents) + own,
+        "features": _features(contents) + computed_features,
         "embeddings": contents.embeddings + computed,
         "dense": _write_dense(staging, contents.dense, contents) if contents.dense else None,
     }

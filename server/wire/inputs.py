@@ -138,8 +138,8 @@ def _feature_groups(sparse: Any, shared: Collection[str]) -> list[FeatureGroup]:
                 None if weights is None else as_weights(weights, "The weights of the KeyedJaggedTensor"),
             )
         ]
-    if isinstance(sparse, list | tuple) and all(hasattr(own, "variable_stride_per_key") for own in sparse):
-        return [group for own in sparse for group in _feature_groups(own, shared)]
+    if isinstance(sparse, list | tuple) and all(hasattr(keyed, "variable_stride_per_key") for keyed in sparse):
+        return [group for keyed in sparse for group in _feature_groups(keyed, shared)]
     if not isinstance(sparse, Mapping):
         raise InvalidArgumentError(
             f"`sparse` must be a KeyedJaggedTensor, a list of them or {{feature: (values, lengths)}}, "

@@ -31,8 +31,8 @@ def read_request(document: dict[str, Any], body: bytes, raw_from: int) -> tuple[
     is_raw: dict[str | None, bool] = {None: parameter(parameters, "binary_data_output", bool, False)}
     for output in field(document, "outputs", list, ()):
         name = expect(expect(output, dict, "Each of `outputs`").get("name"), str, "An output's `name`")
-        check_parameters(own := field(output, "parameters", dict, _NONE), f"The output {quoted(name)}")
-        is_raw[name] = parameter(own, "binary_data", bool, is_raw[None])
+        check_parameters(of_output := field(output, "parameters", dict, _NONE), f"The output {quoted(name)}")
+        is_raw[name] = parameter(of_output, "binary_data", bool, is_raw[None])
     inputs = _inputs(expect(document.get("inputs"), list, "The field 'inputs'"), body, raw_from)
     names = [name for name in is_raw if name is not None]
     return InferRequest(field(document, "id", str, ""), parameters, inputs, names), is_raw

@@ -16,7 +16,7 @@ def float_layers(modules: Iterable[tuple[str, torch.nn.Module]]) -> dict[int, to
     layers: dict[int, torch.nn.Module] = {}
     replaced: list[str] = []
     for path, module in modules:
-        if any(path.startswith(f"{own}.") for own in replaced):
+        if any(path.startswith(f"{parent}.") for parent in replaced):
             continue
         if type(module) is dynamic.Linear and module.weight().is_floating_point() and not has_forward_hooks(module):
             layers[id(module)] = _linear(module.weight(), module.bias())  # Its weights are rounded to float16.

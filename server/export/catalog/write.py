@@ -27,7 +27,7 @@ from ..verify.check import read_from_disk
 from ..write.hash_order import SORTED_BYTES, HashOrder
 from ..write.staging import Staging
 from .describe import Description
-from .reaching import Reaching
+from .item_ids import ItemIdFinder
 
 _SAMPLED_BYTES = 32 << 20  # The first items settle the tables' widths.
 _FITTING_SHARE = 0.95  # Of those items, this many fit the narrowest table.
@@ -84,8 +84,8 @@ class _Writer:
         storages = {table.name: {shard.storage for shard in table.shards} for table in manifest.tables if table.rows}
         on_ssd = {name for name, used in storages.items() if "ssd" in used and "cuda" not in used}
         probed = conformed(first, spec) if first else Items(np.empty(0, np.int64), {})
-        self._reaching = Reaching(model, spec, on_ssd, example, probed)
-        self._spec = spec.model_copy(update={"stored": self._reaching.stored})
+        self._id_finder = ItemIdFinder(model, spec, on_ssd, example, probed)
+        self._spec = spec.model_copy(update={"stored": self._id_finder.stored})
         self._format = RecordFormat(manifest, self._spec)
         self._ids = 0
 
@@ -109,10 +109,10 @@ class _Writer:
         return _with_tables(self._draft.manifest, self._spec.model_copy(update=settled), tables)
 
     def _packed(self, items: Items) -> tuple[np.ndarray, Sections]:
-        reaching = self._reaching.of(items)
-        bags = [*(items.columns[feature.name] for feature in self._spec.features), *reaching.values()]
+        table_ids = self._id_finder.of(items)
+        bags = [*(items.columns[feature.name] for feature in self._spec.features), *table_ids.values()]
         self._ids += sum(len(column.values) for column in bags)
-        return items.ids, self._format.pack(items, reaching)
+        return items.ids, self._format.pack(items, table_ids)
 
     def _widths(self, sampled: list[Sections]) -> list[int]:
         sizes = np.concatenate([np.empty(0, np.int64), *(self._format.sizes(sections.words) for sections in sampled)])

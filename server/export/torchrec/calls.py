@@ -59,9 +59,9 @@ def bags_by_use(collection: Collection, features: KeyedJaggedTensor) -> dict[Fea
         )
     bags = {}
     for use in collection.uses:
-        bags[use] = own = given[use.feature]
-        if is_weighted(collection) and own.weights_or_none() is None:
+        bags[use] = sent = given[use.feature]
+        if is_weighted(collection) and sent.weights_or_none() is None:
             raise ExportError(f"{collection.title} is weighted, but {quoted(use.feature)} comes to it with no weights.")
         if collection.collisions is not None:
-            bags[use] = internals.hashed_input(internals.collision_module(collection.collisions, use.table), own)
+            bags[use] = internals.hashed_input(internals.collision_module(collection.collisions, use.table), sent)
     return bags

@@ -118,7 +118,7 @@ class Collection:
             if inverse_indices:
                 keys, indices = inverse_indices
                 chosen = [indices[keys.index(use.feature)] for use in self.uses]
-                parts = [part.index_select(0, own) for part, own in zip(parts, chosen, strict=True)]
+                parts = [part.index_select(0, places) for part, places in zip(parts, chosen, strict=True)]
             return self.pooled_output(torch.cat(parts, dim=1))
         with_ids = internals.needs_indices(self.inner) and self.collisions is None
         return self._returned(

@@ -29,7 +29,7 @@ _OFFSETS = "asynchronous_complete_cumsum"
 _RECORDED = {*_JOINS, *_ELEMENTWISE, *_RESHAPES, *_ONES, *_FILLS, "getitem", _OFFSETS}
 
 
-class Snapshot:
+class WriteWatch:
     """Tells whether some tensors have been written to since it was made."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
@@ -48,8 +48,8 @@ class _Step:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    inputs: Snapshot
-    result: Snapshot
+    inputs: WriteWatch
+    result: WriteWatch
     parts: dict[int, list[torch.Tensor] | None]  # The result's parts are kept by their count.
 
     @property
@@ -71,7 +71,7 @@ class Edges(TorchFunctionMode):
         super().__init__()
         self.finds_parts = finds_parts
         self._steps: dict[int, _Step] = {}
-        self._unshared: list[Snapshot] = []
+        self._unshared: list[WriteWatch] = []
         self._sets_data = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -85,12 +85,12 @@ class Edges(TorchFunctionMode):
         if name not in _RECORDED:
             return func(*args, **kwargs)
         given = [*args, *kwargs.values()]
-        inputs = Snapshot(
+        inputs = WriteWatch(
             [t for t in ((args or [kwargs["tensors"]])[0] if name in _JOINS else given) if isinstance(t, torch.Tensor)]
         )
         result = func(*args, **kwargs)
         if isinstance(result, torch.Tensor) and result.ndim == 1 and not any(result is t for t in inputs.tensors):
-            self._steps[id(result)] = _Step(name, func, args, kwargs, inputs, Snapshot([result]), {})
+            self._steps[id(result)] = _Step(name, func, args, kwargs, inputs, WriteWatch([result]), {})
         return result
 
     @property
@@ -100,7 +100,7 @@ class Edges(TorchFunctionMode):
 
     def stands_for_view(self, tensors: list[torch.Tensor | None]) -> None:
         """Makes `missed_a_write` cover these tensors."""
-        self._unshared.append(Snapshot([tensor for tensor in tensors if tensor is not None]))
+        self._unshared.append(WriteWatch([tensor for tensor in tensors if tensor is not None]))
 
     def parts(self, whole: torch.Tensor, count: int) -> list[torch.Tensor] | None:
         """Returns `count` tensors that make up `whole` when they are joined, or None if the record shows none."""

@@ -72,8 +72,8 @@ class Lookups:
         inverse = None if inverse and traced.gives_own_bags(inverse[1]) else inverse
         inputs = {
             use: self.sent[collection, use].name
-            for use, own in bags.items()
-            if (collection, use) in self.sent and is_as_sent(traced, collection, use, own)
+            for use, jagged in bags.items()
+            if (collection, use) in self.sent and is_as_sent(traced, collection, use, jagged)
         }
         if collection.pooled and len(inputs) == len(bags) and not inverse:
             return collection.pooled_output(values.pooled(inputs[collection.uses[0]], inputs[collection.uses[-1]]))
@@ -81,18 +81,18 @@ class Lookups:
         def rows(use: FeatureUse) -> torch.Tensor:
             if name := inputs.get(use):
                 return values.pooled(name, name) if collection.pooled else values.get("rows", name)
-            spec, own = self._specs[collection, use], bags[use]
-            spec, ids = spec.model_copy(update={"name": spec.table}), own.values().long()
+            spec, jagged = self._specs[collection, use], bags[use]
+            spec, ids = spec.model_copy(update={"name": spec.table}), jagged.values().long()
             if not collection.pooled:
                 return values.computed.rows(spec, ids, use.dim, allows_no_row=True)
-            weights = own.weights().float() if spec.weighted else None
-            return values.computed.bags(spec, ids, own.lengths(), weights, use.dim, allows_no_row=True)
+            weights = jagged.weights().float() if spec.weighted else None
+            return values.computed.bags(spec, ids, jagged.lengths(), weights, use.dim, allows_no_row=True)
 
         return collection.output(bags, rows, inverse)
 
     def from_sources(self, collection: Collection, features: Any) -> Any:
         bags = bags_by_use(collection, features)
-        arrays = {use: self._as_the_table_gets(collection, use, bags_of(own)) for use, own in bags.items()}
+        arrays = {use: self._as_the_table_gets(collection, use, bags_of(jagged)) for use, jagged in bags.items()}
         if collection in self._runnable and not features.variable_stride_per_key():
             return internals.without_feature_order_cache(collection.module)(features)
 

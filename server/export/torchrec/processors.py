@@ -43,7 +43,9 @@ def processed(processors: Any, features: KeyedJaggedTensor) -> KeyedJaggedTensor
     if not isinstance(processors, torch.nn.ModuleDict):
         return processors(features)
     bags = features.to_dict()
-    return KeyedJaggedTensor.from_jt_dict({key: own(bags[key]) for key, own in processors.items() if key in bags})
+    return KeyedJaggedTensor.from_jt_dict(
+        {key: processor(bags[key]) for key, processor in processors.items() if key in bags}
+    )
 
 
 def _unwrapped(processors: Any) -> Any:

@@ -19,7 +19,7 @@ from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 from ...errors import ExportError, listed, quoted
 from ...system.torch_internals import assert_tensor, assume
 from . import internals
-from .edges import Edges, Snapshot
+from .edges import Edges, WriteWatch
 from .features import inverse_indices_like
 
 _INTEGERS = (torch.int32, torch.int64)
@@ -37,7 +37,7 @@ class TracedFeatures:
         self._edges, self._free_sizes = Edges(finds_parts), free_sizes
         self._sent: dict[str, JaggedTensor] = {}
         self._sent_sizes: dict[int, Any] = {}  # By the `id` of a feature's lengths, this has its number of ids.
-        self._cuts: dict[Any, tuple[Snapshot, list[JaggedTensor]]] = {}
+        self._cuts: dict[Any, tuple[WriteWatch, list[JaggedTensor]]] = {}
         self._own_bags: list[torch.Tensor] = []  # These inverse indices give each sample its own bag.
         self._has_misfit = False
 
@@ -96,7 +96,7 @@ class TracedFeatures:
         )
 
     def gives_own_bags(self, inverse_indices: torch.Tensor) -> bool:
-        return any(self._is_cast(inverse_indices, own, _INTEGERS) for own in self._own_bags)
+        return any(self._is_cast(inverse_indices, known, _INTEGERS) for known in self._own_bags)
 
     def _is_cast(self, tensor: torch.Tensor | None, source: torch.Tensor | None, types: Sequence[Any]) -> bool:
         for cast in () if tensor is None else self._edges.casts(tensor):
@@ -115,7 +115,7 @@ class TracedFeatures:
         parts = batch.values(), batch.weights_or_none(), self._lengths(batch)
         key = (len(batch.keys()), *map(id, parts))
         if key not in self._cuts or not self._cuts[key][0].holds:
-            self._cuts[key] = Snapshot([part for part in parts if part is not None]), self._cut(batch, *parts)
+            self._cuts[key] = WriteWatch([part for part in parts if part is not None]), self._cut(batch, *parts)
         return self._cuts[key][1]
 
     def _cut(self, batch: Any, ids: torch.Tensor, weights: torch.Tensor | None, whole: torch.Tensor) -> list[Any]:
@@ -174,8 +174,11 @@ class TracedFeatures:
     def _joined(self, keys: Sequence[str], bags: Sequence[JaggedTensor], **options: Any) -> KeyedJaggedTensor:
         if not bags:
             return KeyedJaggedTensor.empty()
-        weights = [part for own in bags if (part := own.weights_or_none()) is not None]
-        values, lengths = torch.cat([own.values() for own in bags]), torch.cat([self._lengths(own) for own in bags])
+        weights = [part for jagged in bags if (part := jagged.weights_or_none()) is not None]
+        values, lengths = (
+            torch.cat([jagged.values() for jagged in bags]),
+            torch.cat([self._lengths(jagged) for jagged in bags]),
+        )
         return KeyedJaggedTensor(list(keys), values, torch.cat(weights) if weights else None, lengths, **options)
 
     def _from_jt_dict(self, jt_dict: Mapping[str, JaggedTensor]) -> KeyedJaggedTensor:
@@ -217,7 +220,7 @@ def _without_variable_batch(construct: Callable[..., None], batch: Any, *args: A
     if isinstance(strides, list) and strides:
         options["stride"] = sum(strides[0])
     construct(batch, *args, **options)
-    if isinstance(strides, torch.Tensor) or any(sum(own) != batch.stride() for own in strides or ()):
+    if isinstance(strides, torch.Tensor) or any(sum(of_key) != batch.stride() for of_key in strides or ()):
         raise ExportError(
             f"The model builds a variable-batch KeyedJaggedTensor of {listed(batch.keys())}, whose sizes cannot be "
             "traced. Give every feature a bag for each sample, or build one KeyedJaggedTensor for each batch size, "

@@ -135,14 +135,19 @@ class BundleCheck:
         Of the example it keeps one sample's lengths, as models take those for granted. Its ids name no row if they can.
         """
         lengths = {name: bags.lengths for name, bags in self._example.sparse.items() if name in unpooled}
-        fullest = max(range(self._example.size), key=lambda sample: sum(own[sample] > 0 for own in lengths.values()))
-        ids = sum(int(own[fullest]) for own in lengths.values())
+        fullest = max(
+            range(self._example.size), key=lambda sample: sum(of_feature[sample] > 0 for of_feature in lengths.values())
+        )
+        ids = sum(int(of_feature[fullest]) for of_feature in lengths.values())
         ids += int(max((f.example_length for f in manifest.features if f.computed), default=0))
         if ids > MOST_IDS:
             return None
         sizes = sorted({1, max(1, min(MOST_SAMPLES, _WARM_UP_IDS // max(1, ids)))})
         for value in (1, 0):
-            bags = {n: Bag(id=value if n in by_id else -1, length=int(own[fullest])) for n, own in lengths.items()}
+            bags = {
+                n: Bag(id=value if n in by_id else -1, length=int(of_feature[fullest]))
+                for n, of_feature in lengths.items()
+            }
             batch = WarmUpBatch(sizes=sizes, dense_value=value, bags=bags)
             if taken := [size for size in sizes if self._takes(manifest, batch, size)]:
                 return batch.model_copy(update={"sizes": taken})

@@ -1,4 +1,4 @@
-"""Which method answers each path of the HTTP port, and in which share."""
+"""Which method answers each path of the HTTP port, and which share of the admission limits it counts toward."""
 
 import re
 from collections.abc import Mapping

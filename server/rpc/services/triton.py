@@ -9,7 +9,7 @@ from prometheus_client.core import Metric
 from ...config.settings import Settings
 from ...errors import InvalidArgumentError, NotFoundError, listed, quoted
 from ...models.repository import Repository
-from ...protos import coldrow_v1_pb2 as own
+from ...protos import coldrow_v1_pb2 as coldrow_pb
 from ...protos import kserve_pb2 as pb
 from ..calls import Call, Method
 from .kserve import metadata_of, plain_parameters, version_of
@@ -73,7 +73,7 @@ class Triton:
 
     def _index(self, request: pb.RepositoryIndexRequest, call: Call) -> pb.RepositoryIndexResponse:
         _check_repository(request)
-        listing: Any = self._admin["ListModels"].handle(own.ListModelsRequest(), call)
+        listing: Any = self._admin["ListModels"].handle(coldrow_pb.ListModelsRequest(), call)
         response = pb.RepositoryIndexResponse()
         for model in listing.models:
             for version in sorted({*model.versions_on_disk, *model.loaded_versions}):
@@ -86,12 +86,12 @@ class Triton:
 
     def _load(self, request: pb.RepositoryModelLoadRequest, call: Call) -> pb.RepositoryModelLoadResponse:
         _check_change(request, harmless=())
-        self._admin["LoadModel"].handle(own.LoadModelRequest(model=request.model_name), call)
+        self._admin["LoadModel"].handle(coldrow_pb.LoadModelRequest(model=request.model_name), call)
         return pb.RepositoryModelLoadResponse()
 
     def _unload(self, request: pb.RepositoryModelUnloadRequest, call: Call) -> pb.RepositoryModelUnloadResponse:
         _check_change(request, harmless=("unload_dependents",))  # No model depends on another.
-        self._admin["UnloadModel"].handle(own.UnloadModelRequest(model=request.model_name), call)
+        self._admin["UnloadModel"].handle(coldrow_pb.UnloadModelRequest(model=request.model_name), call)
         return pb.RepositoryModelUnloadResponse()
 
 

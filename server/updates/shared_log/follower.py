@@ -38,7 +38,7 @@ class Follower:
         self._name, self._model, self._shared, self._is_served = name, model, shared, is_served
         self._assembler = Assembler(shared, name)
         self.origin: Bundle | None = None  # The version that the server is starting with.
-        self.fault: ColdrowError | None = None  # Why it does not get on.
+        self.fault: ColdrowError | None = None  # Why it makes no progress.
         self.duplicates: collections.deque[int] = collections.deque(maxlen=1024)  # Their sequences.
         self._applied = threading.Condition()
         self._other_names: set[str] = set()

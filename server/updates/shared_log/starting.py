@@ -19,7 +19,7 @@ _AWAY_SECONDS = 10
 _PAUSE_SECONDS = 0.2
 
 
-class Start:
+class StartUp:
     def __init__(
         self, name: str, model: LiveModel, shared: SharedLog, follower: Follower, servers: RemoteServers | None
     ) -> None:

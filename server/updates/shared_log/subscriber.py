@@ -19,7 +19,7 @@ from ..replication.lending import Lender
 from .broker import ASK_SECONDS
 from .follower import Follower
 from .messages import SharedLog
-from .starting import Start, ahead_of_the_log
+from .starting import StartUp, ahead_of_the_log
 
 _EVICTOR = "coldrow/eviction"
 _SHARDS_SECONDS, _HURRIED_SHARDS_SECONDS = 1, 0.1
@@ -37,7 +37,7 @@ class Subscriber(Lender):
         super().__init__(model)
         self._name, self._shared = name, shared
         self.follower = Follower(name, model, shared, is_served)
-        self._start, self._starter = Start(name, model, shared, self.follower, servers), ThreadPoolExecutor(1)
+        self._start, self._starter = StartUp(name, model, shared, self.follower, servers), ThreadPoolExecutor(1)
         self._starting, self._has_started = threading.Lock(), False
         self._attempt: Future[None] | None = None
         self._proposed = 0  # The sequence of this server's last proposal of an eviction.

@@ -42,16 +42,16 @@ def _locate(facts: Facts, index: Tensor, dim: Dim, may_spill: bool = False, writ
             raise Unproved(USES_POSITION)
         return False
     start = 0 if varies(dim.runs[0].size) else dim.runs[0].size
-    own, *after = dim.runs[start != 0 :]
-    if index.shift == 0 or own.repeats != 1 or any(varies(run.size) for run in after):
+    run_of_samples, *after = dim.runs[start != 0 :]
+    if index.shift == 0 or run_of_samples.repeats != 1 or any(varies(run.size) for run in after):
         raise Unproved(_STRAYS)
-    facts.equate(own.size, known.shift, _STRAYS)
+    facts.equate(run_of_samples.size, known.shift, _STRAYS)
     facts.require(known.alone - start, _STRAYS)
-    facts.require(start + share_of(own.size) - 1 - known.alone, _STRAYS)
+    facts.require(start + share_of(run_of_samples.size) - 1 - known.alone, _STRAYS)
     if known.or_else is None:
         return False
     is_before = not varies(known.or_else) and facts.holds(known.or_else) and facts.holds(start - 1 - known.or_else)
-    is_after = bool(after) and known.or_else in (start + own.size, -1) and facts.holds(after[0].size - 1)
+    is_after = bool(after) and known.or_else in (start + run_of_samples.size, -1) and facts.holds(after[0].size - 1)
     if not (is_before or is_after):
         raise Unproved(_STRAYS)
     if writes and not (may_spill and is_after and start == 0):

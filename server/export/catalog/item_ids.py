@@ -18,8 +18,8 @@ _MOST_USERS = 3
 Bags = tuple[np.ndarray, np.ndarray | None, np.ndarray | None]  # Ids, and for a pooled lookup lengths and weights.
 
 
-class Reaching:
-    """Where the model computes ids, it runs the model as far as its last lookups, with a user of the example.
+class ItemIdFinder:
+    """Where the model computes ids, this runs the model as far as its last lookups, with a user of the example.
 
     Which of those ids are the item's is a guess, and only speed depends on it: a lookup takes a stored vector only for
     the very ids that it was pooled from.
