@@ -129,7 +129,7 @@ class TracedFeatures:
         if count == 1:
             return [JaggedTensor(ids, weights, whole if whole.ndim == 1 else whole.reshape(-1))]
 
-        length = self._edges.fill_value(whole)
+        length: Any = self._edges.fill_value(whole)
         lengths = self._edges.parts(whole, count)
         if length is not None:
             lengths = [whole.new_full((stride,), length) for _ in range(count)]

@@ -77,7 +77,8 @@ class Dependence:
         return torch.full(_shape_of(self._values[argument.name]), is_users)
 
     def _add(self, step: Step, is_barred: bool) -> None:
-        name, kind, value, operands = step.name, name_of(step), self._values.get(step.name), list(step.operands())
+        name, kind, operands = step.name, name_of(step), list(step.operands())
+        value: Any = self._values.get(name)
         if name not in self._values or is_barred or (isinstance(value, Tensor) and value.may_lose_axis):
             return
         if _is_fixed(value):
