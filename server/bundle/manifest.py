@@ -357,6 +357,7 @@ class ItemInput(Record):
     dtype: TensorType
     shape: list[Count] | None  # Of one item's values. It is None for the values or weights of `FlatBags`.
     columns: list[Count] | None = None
+    width: Count = 0  # With `columns`, that of the whole input. The model itself may take others too.
 
 
 class FlatBags(Record):
@@ -491,6 +492,7 @@ class Manifest(Document, _Viewed):
             and sum(embedding.table in catalog.tables for embedding in self.embeddings) == len(records)
             and item_features <= {feature.name for feature in self.features}
             and {*(spec.name for spec in catalog.inputs), *flat} <= inputs
+            and all(spec.shape and max(spec.columns) < spec.width for spec in catalog.inputs if spec.columns)
             and all(spec.shape is not None or spec.name in flat for spec in catalog.inputs)
             and all(s.embedding in embeddings and s.feature in {None, *item_features} for s in catalog.stored)
             and all(s == StoredEmbedding.of(embeddings[s.embedding], s.feature) for s in catalog.stored)

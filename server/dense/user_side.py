@@ -84,7 +84,7 @@ class UserSides:
 
     def _marks(self, shared: Shared) -> dict[str, Any]:
         manifest, marks = self._manifest, dict[str, Any]()
-        by_column = {i.name: i.columns for i in manifest.catalog.inputs} if manifest.catalog and shared.columns else {}
+        by_column = {i.name: i for i in manifest.catalog.inputs} if manifest.catalog and shared.columns else {}
         for item in self._inputs:
             if item.kind == "pooled":
                 dims = {table.name: table.dim for table in manifest.tables}
@@ -98,7 +98,7 @@ class UserSides:
                     marks[item.name] = True
             elif item.source in shared.dense:
                 marks[item.name] = True
-            elif columns := by_column.get(item.source):
-                marks[item.name] = torch.ones(1, *self.proof.values[item.name].shape[1:], dtype=torch.bool)
-                marks[item.name][..., columns] = False
+            elif (spec := by_column.get(item.source)) and spec.shape and spec.columns:
+                marks[item.name] = torch.ones(1, *spec.shape[:-1], spec.width, dtype=torch.bool)
+                marks[item.name][..., spec.columns] = False
         return marks

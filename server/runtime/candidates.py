@@ -90,8 +90,8 @@ class Joiner:
 
     def _user_columns(self, spec: ItemInput, sent: np.ndarray | None) -> np.ndarray:
         """One sample of the whole input. The user may send only the other columns, or all."""
-        assert spec.columns is not None
-        shape, what = self._specs[spec.name].shape[1:], f"The dense input {quoted(spec.name)}"
+        assert spec.columns and spec.shape
+        shape, what = [*spec.shape[:-1], spec.width], f"The dense input {quoted(spec.name)}"
         others = [*shape[:-1], shape[-1] - len(spec.columns)]
         if sent is None:
             raise InvalidArgumentError(f"{what} needs the user's {others[-1]} column(s).")

@@ -162,3 +162,14 @@ def test_a_plain_model_ranks_from_one_read_a_candidate(tmp_path):
     fields[41, 1] = 1000
     with pytest.raises(coldrow.ExportError, match=r"cannot take item 41 of the catalog.*id 1200"):
         coldrow.export(model, tmp_path, example, storage={"*": "ssd"}, catalog=catalog)
+
+
+class Summing(nn.Module):
+    def forward(self, numbers):
+        return (numbers * numbers).sum(1)
+
+
+def test_items_give_columns_of_an_input_that_the_model_takes_in_any_width(tmp_path):
+    catalog = coldrow.Catalog([5, 6], dense=[[1.0], [2.0]], columns={"dense": [-1]})
+    with coldrow.load(coldrow.export(Summing(), tmp_path, (torch.ones(4, 3),), catalog=catalog)) as served:
+        assert served.rank([3.0, 4.0], None, [6, 5])["default"].tolist() == [29, 26]

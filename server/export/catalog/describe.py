@@ -26,6 +26,7 @@ class Description:
     def __init__(self, catalog: Catalog, manifest: Manifest, graph: Graph, streams: Streams, example: Samples) -> None:
         assert manifest.dense
         self._catalog, self._dense, self._streams = catalog, manifest.dense, streams
+        self._example = example
         if taken := [spec.name for spec in manifest.dense.outputs if spec.name in (CANDIDATES, UNKNOWN)]:
             raise ExportError(f"The result of rank has {listed(taken)} already. Give the model's output another name.")
         self._features = [f for f in manifest.features if f.required and self._column(f.name)]
@@ -87,7 +88,7 @@ class Description:
             )
 
     def _input(self, spec: TensorSpec, first: Column | None) -> ItemInput:
-        what, shape = f"the dense input {quoted(spec.name)}", spec.shape[1:]
+        what, shape, width = f"the dense input {quoted(spec.name)}", spec.shape[1:], 0
         if spec.shape[:1] != [-1]:
             raise ExportError(
                 f"The catalog gives {what}, which has no batch axis in this model and is not the ids of an "
@@ -95,11 +96,12 @@ class Description:
             )
         columns = self._catalog.columns.get(spec.name) or self._catalog.columns.get(self._inputs[spec.name])
         if columns is not None:
-            if not shape or min(shape) < 0 or not all(-shape[-1] <= column < shape[-1] for column in columns):
-                raise ExportError(f"The catalog's columns {columns} are not among those of {what}, {spec.shape}.")
-            columns = [column % shape[-1] for column in columns]
-            shape = [*shape[:-1], len(columns)]
-            columns = None if columns == list(range(spec.shape[-1])) else columns
+            shape = list(self._example.dense[spec.name].shape[1:])
+            if not shape or not all(-shape[-1] <= column < shape[-1] for column in columns):
+                raise ExportError(f"The catalog's columns {columns} are not among those of {what}, {shape}.")
+            width, shape = shape[-1], [*shape[:-1], len(columns)]
+            columns = [column % width for column in columns]
+            columns = None if columns == list(range(width)) else columns
         size, fixed = int(first.lengths[0]) if first else None, math.prod(n for n in shape if n >= 0)
         free = [axis for axis, n in enumerate(shape) if n < 0]
         if len(free) == 1 and fixed and size is not None and size % fixed == 0:
@@ -111,7 +113,7 @@ class Description:
                 f"An item has {size} value(s) of {what}, and needs {fixed}. "
                 f"If the items give only some of its columns, name those: columns={{{quoted(spec.name)}: [...]}}."
             )
-        return ItemInput(name=spec.name, dtype=spec.dtype, shape=shape, columns=columns)
+        return ItemInput(name=spec.name, dtype=spec.dtype, shape=shape, columns=columns, width=width if columns else 0)
 
 
 def _flat_bags(graph: Graph, dense: DenseSpec, example: Samples) -> list[FlatBags]:
