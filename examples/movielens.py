@@ -1,4 +1,4 @@
-"""Trains a TorchRec model on MovieLens-100K, exports it, and serves it from SSD over gRPC.
+"""Trains a TorchRec model on MovieLens-100K, serves it from SSD, and asks the server for a user's top ten films.
 
 The data is by GroupLens Research, University of Minnesota: https://grouplens.org/datasets/movielens/100k/
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from movielens_data import GENRES, DataError, Rating, read_movielens
+from movielens_data import GENRES, DataError, Rating, read_movielens, read_titles
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
 from torchrec.inference.modules import quantize_embeddings
 
@@ -27,6 +27,7 @@ DIM = 32
 HISTORY = 20
 LIKED = 4  # Stars.
 HELD_OUT = 0.2  # The latest share of each user's ratings.
+TOP = 10
 TOLERANCE = 1e-5
 
 
@@ -62,28 +63,27 @@ class Ranker(torch.nn.Module):
         return self.top(torch.cat([dense, user, item, genres, history, affinity], dim=1)).squeeze(1).sigmoid()
 
 
-def split(ratings: list[Rating], genres: dict[int, list[int]]) -> tuple[list[Sample], list[Sample]]:
-    """The samples to train on, and those held out. Each knows only of its user's earlier ratings."""
+def split(ratings: list[Rating], genres: dict[int, list[int]]) -> tuple[list[Sample], list[Sample], dict[int, Sample]]:
+    """The samples to train on, those held out, and each user as of now. A sample knows only of earlier ratings."""
     by_user = defaultdict(list)
     for rating in sorted(ratings, key=lambda rating: (rating.time, rating.item)):
         by_user[rating.user].append(rating)
     training: list[Sample] = []
     held_out: list[Sample] = []
-    for user_ratings in by_user.values():
-        liked: list[int] = []
-        stars = 0
+    users = {}
+    for user, user_ratings in by_user.items():
+        now, stars = Sample([user], [], [], [], [0, 0], False), 0
         for count, rating in enumerate(user_ratings):
-            dense = [np.log1p(count) / 5, (stars + 3.5) / (count + 1) - 3.5]
-            sample = Sample(
-                [rating.user], [rating.item], genres[rating.item], liked[-HISTORY:], dense, rating.stars >= LIKED
-            )
+            sample = now._replace(item=[rating.item], genres=genres[rating.item], liked=rating.stars >= LIKED)
             (training if count < len(user_ratings) * (1 - HELD_OUT) else held_out).append(sample)
             stars += rating.stars
-            if sample.liked:
-                liked.append(rating.item)
+            history = now.history + sample.item if sample.liked else now.history
+            dense = [np.log1p(count + 1) / 5, (stars + 3.5) / (count + 2) - 3.5]
+            now = now._replace(history=history[-HISTORY:], dense=dense)
+        users[user] = now
     if len({sample.liked for sample in held_out}) < 2:
         raise DataError(f"{len(ratings)} ratings are too few to hold out both liked and disliked movies.")
-    return training, held_out
+    return training, held_out, users
 
 
 def batches(samples: list[Sample], size: int) -> Iterator[tuple[torch.Tensor, KeyedJaggedTensor, torch.Tensor]]:
@@ -120,33 +120,63 @@ def auc(scores: np.ndarray, liked: np.ndarray) -> float:
     return float(below.mean() / (2 * len(disliked)))
 
 
-def serve(model: Ranker, samples: list[Sample], folder: Path) -> np.ndarray:
-    """Exports the model with every table on SSD, and asks a server for the samples' scores."""
-    example = next(batches(samples, 8))[:2]
-    coldrow.export(model, folder, example, dtype="int8", fused_params={"__register_ssd_table_list": FEATURES})
+def export(model: Ranker, samples: list[Sample], genres: dict[int, list[int]], folder: Path) -> None:
+    """Every table goes on SSD, and so does the catalog, which has each movie's features under the movie's id."""
+    features = {"item": coldrow.bags([[movie] for movie in genres]), "genres": coldrow.bags(list(genres.values()))}
+    coldrow.export(
+        model,
+        folder,
+        next(batches(samples, 8))[:2],
+        dtype="int8",
+        fused_params={"__register_ssd_table_list": FEATURES},
+        catalog=coldrow.Catalog(list(genres), sparse=features),
+    )
 
+
+def top_films(client: AdminClient, user: Sample, candidates: list[int]) -> dict[int, float]:
+    """The request has only the user's features and the candidates' ids."""
+    sparse = {"user": coldrow.bags([user.user]), "history": coldrow.bags([user.history])}
+    best = client.rank(np.array([user.dense], np.float32), sparse, candidates=candidates, top_k=TOP)
+    return dict(zip(best["candidates"].tolist(), best["default"].tolist(), strict=True))
+
+
+def serve(
+    model: Ranker, folder: Path, samples: list[Sample], user: Sample, candidates: list[int]
+) -> tuple[np.ndarray, dict[int, float]]:
+    """Asks a server for the samples' scores, and then for the user's best candidates."""
     table_bytes = sum(table.num_embeddings for table in model.tables.embedding_bag_configs()) * (DIM + 4)
     cache_bytes = table_bytes // 4
     with ServerProcess(folder, cache_size=cache_bytes) as server, AdminClient(server.target) as client:
         scores = [client.predict(dense, sparse)["default"] for dense, sparse, _ in batches(samples, 64)]
         metrics = client.metrics()
+        best = top_films(client, user, candidates)
     print(
         f"Served {format_size(table_bytes)} of tables with a cache of {format_size(cache_bytes)}: "
         f"hit rate {metrics.total('cache_hits_total') / metrics.total('lookups_total'):.1%}, "
         f"{metrics.total('ssd_reads_total'):,.0f} SSD reads"
     )
-    return np.concatenate(scores)
+    return np.concatenate(scores), best
+
+
+@torch.no_grad()
+def scores_of(model: torch.nn.Module, samples: list[Sample]) -> np.ndarray:
+    return np.concatenate([[], *(model(dense, sparse) for dense, sparse, _ in batches(samples, 512))])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="ml-100k.zip, the folder in it, or RecBole's ml-100k folder")
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--user", type=int, default=1, help="whose top ten to ask for")
     parser.add_argument("--out", type=Path, help="export the model here and keep it")
     options = parser.parse_args()
 
     ratings, genres = read_movielens(options.data)
-    training, held_out = split(ratings, genres)
+    training, held_out, users = split(ratings, genres)
+    if options.user not in users:
+        raise DataError(f"User {options.user} has no ratings. Give a --user from {min(users)} to {max(users)}.")
+    user, titles = users[options.user], read_titles(options.data)
+    unseen = sorted(genres.keys() - {rating.item for rating in ratings if rating.user == options.user})
     print(f"{len(training):,} ratings to train on, {len(held_out):,} held out")
     torch.manual_seed(0)
     torch.set_num_threads(1)  # The model is too small to gain from more.
@@ -154,12 +184,19 @@ def main() -> None:
     train(model, training, options.epochs)
 
     with tempfile.TemporaryDirectory() as scratch:
-        served = serve(model, held_out, options.out or Path(scratch, "movielens"))
-    quantized = quantize_embeddings(model, dtype=torch.qint8, inplace=False)
-    with torch.no_grad():
-        expected = np.concatenate([quantized(dense, sparse) for dense, sparse, _ in batches(held_out, 512)])
+        folder = options.out or Path(scratch, "movielens")
+        export(model, held_out, genres, folder)
+        served, best = serve(model, folder, held_out, user, unseen)
+    print(f"The top {len(best)} of the {len(unseen):,} films that user {options.user} has not rated:")
+    for place, (movie, score) in enumerate(best.items(), 1):
+        print(f"{place:4}. {score:.3f}  {titles[movie]}")
 
-    liked, difference = np.array([sample.liked for sample in held_out]), np.abs(served - expected).max()
+    quantized = quantize_embeddings(model, dtype=torch.qint8, inplace=False)
+    expected, liked = scores_of(quantized, held_out), np.array([sample.liked for sample in held_out])
+    of_unseen = scores_of(quantized, [user._replace(item=[movie], genres=genres[movie]) for movie in unseen])
+    top = np.array([*best.values()])  # These must be their own films' scores, and the highest of all.
+    errors = [served - expected, top - of_unseen[[*map(unseen.index, best)]], top - np.sort(of_unseen)[::-1][:TOP]]
+    difference = np.abs(np.concatenate(errors)).max()
     print(f"AUC of quantized TorchRec: {auc(expected, liked):.6f}")
     print(f"AUC of coldrow:            {auc(served, liked):.6f}")
     print(f"Largest difference:        {difference:.1e}")

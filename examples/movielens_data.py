@@ -1,6 +1,7 @@
 """Reads MovieLens-100K, as GroupLens publishes it or as RecBole lays it out, from a folder or a zip file."""
 
 import codecs
+import contextlib
 import csv
 import re
 import zipfile
@@ -36,22 +37,35 @@ class Rating(NamedTuple):
 
 def read_movielens(path: Path) -> tuple[list[Rating], dict[int, list[int]]]:
     """The ratings, and each movie's genre numbers."""
-    path = path.expanduser()
+    with _files(path.expanduser()) as (ratings, movies):
+        genres = _read_genres(movies)
+        return _read_ratings(ratings, genres), genres
+
+
+def read_titles(path: Path) -> dict[int, str]:
+    with _files(path.expanduser()) as (_, movies):
+        records = _records(movies, ["item_id", "movie_title"])
+        return {_number(fields[0], _MAX_ID, place): fields[1] for place, fields in records}
+
+
+@contextlib.contextmanager
+def _files(path: Path) -> Iterator[tuple[File, File]]:
+    """The file of ratings and the file of movies."""
     try:
-        if not zipfile.is_zipfile(path):
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                yield _pair(path, {Path(name).name: zipfile.Path(archive, name) for name in archive.namelist()})
+        else:
             files = sorted(path.glob("*")) + sorted(path.glob("*/*"))
-            return _read(path, {file.name: file for file in reversed(files)})
-        with zipfile.ZipFile(path) as archive:
-            return _read(path, {Path(name).name: zipfile.Path(archive, name) for name in archive.namelist()})
+            yield _pair(path, {file.name: file for file in reversed(files)})
     except (OSError, zipfile.BadZipFile, csv.Error) as error:
         raise DataError(f"{path} cannot be read: {error}. {_DOWNLOAD}") from None
 
 
-def _read(path: Path, files: dict[str, File]) -> tuple[list[Rating], dict[int, list[int]]]:
+def _pair(path: Path, files: dict[str, File]) -> tuple[File, File]:
     for ratings_name, movies_name in _FILE_NAMES:
         if ratings_name in files and movies_name in files:
-            genres = _read_genres(files[movies_name])
-            return _read_ratings(files[ratings_name], genres), genres
+            return files[ratings_name], files[movies_name]
     raise DataError(f"{path} is no folder or zip file with u.data and u.item, or RecBole's ml-100k.inter. {_DOWNLOAD}")
 
 
@@ -84,10 +98,7 @@ def _read_genres(file: File) -> dict[int, list[int]]:
 
 def _records(file: File, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Each line's place and fields. Under a header such as RecBole's `item_id:token`, only `columns`."""
-    data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Titles are in Latin-1 or UTF-8, but nothing here needs them.
-    lines = re.split(r"\r*\n|\r", data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    lines = re.split(r"\r*\n|\r", _decoded(file.read_bytes()))
     first = next((line for line in lines if line.strip()), "")
     delimiter = max("\t|;,", key=first.count)
     picked, width = None, 0
@@ -105,6 +116,13 @@ def _records(file: File, columns: list[str]) -> Iterator[tuple[str, list[str]]]:
             yield place, [fields[index] for index in picked]
         else:
             yield place, fields if fields[-1] else fields[:-1]  # A spreadsheet may end lines with a separator.
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")  # As GroupLens writes its titles.
 
 
 def _number(field: str, most: int, place: str) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from examples import movielens_data
-from examples.movielens_data import GENRES, DataError, read_movielens
+from examples.movielens_data import GENRES, DataError, read_movielens, read_titles
 
 GENRES_OF = {item: sorted({item % 19, 3 * item % 19}) for item in range(1, 41)}
 # Even movies are liked.
@@ -54,6 +54,7 @@ def test_both_formats_as_a_folder_or_a_zip(tmp_path, files_of, encoding, newline
     archive = Path(shutil.make_archive(tmp_path / "ml-100k", "zip", folder.parent))
     for path in (folder, folder.parent, archive):
         assert read_movielens(path) == (RATINGS, GENRES_OF)
+        assert read_titles(path)[7].startswith("Misérables, Les")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_a_wrong_path_says_what_to_download(tmp_path):
             read_movielens(path)
 
 
-def test_the_example_trains_serves_and_matches_torchrec(tmp_path):
+def test_the_example_trains_serves_ranks_and_matches_torchrec(tmp_path):
     script = Path(movielens_data.__file__).with_name("movielens.py")
     done = subprocess.run(
         [sys.executable, script, write(tmp_path, grouplens()), "--epochs", "15"], capture_output=True, text=True
@@ -96,3 +97,6 @@ def test_the_example_trains_serves_and_matches_torchrec(tmp_path):
     assert served_auc == pytest.approx(torchrec_auc, abs=1e-3) and served_auc > 0.9
     assert float(re.search(r"Largest difference: +(\S+)", done.stdout)[1]) <= 1e-5
     assert 0 < float(re.search(r"hit rate (\S+)%", done.stdout)[1]) < 100
+    top = [int(movie) for movie in re.findall(r"\d+\. 0?1?\.\d+  Misérables, Les; (\d+)", done.stdout)]
+    unseen = GENRES_OF.keys() - {movie for user, movie, *_ in RATINGS if user == 1}
+    assert len(set(top) & unseen) == 10 and top[0] % 2 == 0
