@@ -415,6 +415,11 @@ class Manifest(Document, _Viewed):
     def embedding_tables(self) -> list[TableSpec]:
         return [table for table in self.tables if not table.holds_records]
 
+    @property
+    def model_features(self) -> list[FeatureSpec]:
+        """The features, without those through which a catalog's records are read."""
+        return [feature for feature in self.features if not (self.catalog and feature.name in self.catalog.tables)]
+
     def digest(self) -> str:
         """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
         return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]

@@ -116,14 +116,17 @@ class LoadedModel:
         return self.pipeline.totals()
 
     def table_counters(self) -> dict[str, Counter[str]]:
-        """For each table that is virtual or may have rows on SSD."""
+        """For each table that is virtual or may have rows on SSD. A catalog counts as one table."""
         tables: dict[str, Counter[str]] = {}
+        records = self.manifest.catalog.tables if self.manifest.catalog else []
         for name, shards in self.engine.placement.counted.items():
             counts: Counter[str] = Counter()
             for shard in shards:
                 counts.update(shard.native.counters())
+            if name in records[:-1]:  # An id that this table lacks is asked of the next.
+                counts["lookups"] -= counts.pop("unknown", 0)
             if shards:
-                tables[name] = Counter(
+                of_table = Counter(
                     lookups=counts["lookups"],
                     cache_hits=max(0, counts["lookups"] - counts["misses"] - counts["unknown"]),
                     cache_misses=counts["misses"],
@@ -131,4 +134,5 @@ class LoadedModel:
                     ssd_reads=counts["reads"],
                     ssd_rows_read=counts["rows_read"],
                 )
+                tables.setdefault(records[0] if name in records else name, Counter()).update(of_table)
         return tables

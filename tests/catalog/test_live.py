@@ -6,6 +6,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ import coldrow
 from coldrow.clients.admin import AdminClient
 from coldrow.export.from_snapshot import publish
 from coldrow.process import ServerProcess
+from coldrow.protos import predictor_pb2, predictor_pb2_grpc
 from tests.catalog.shop import World, catalog_of, random_item
 from tests.support.hosts import SETTINGS, addresses, reserved_ports
 from tests.support.servers import eventually, metrics
@@ -31,6 +33,14 @@ def test_rank_stays_exact_through_updates_compactions_swaps_and_kills(tmp_path):
             return tuple(after[state] - before.get(state, 0) for state in ("stale", "stored"))
 
         assert client.metadata().catalog.items == 120 and len(client.metadata().tables) == 4
+        dense, sparse = world.batch(list(world.items)[:3])
+        bags = {"values": sparse.values().numpy().tobytes(), "lengths": sparse.lengths().int().numpy().tobytes()}
+        request = predictor_pb2.PredictionRequest(
+            batch_size=3, float_features={"num_features": 4, "values": dense.numpy().tobytes()}, id_list_features=bags
+        )
+        with grpc.insecure_channel(server.target) as channel:  # TorchRec's protocol knows features by their places.
+            scores = predictor_pb2_grpc.PredictorStub(channel).Predict(request).predictions["default"].data
+        np.testing.assert_allclose(scores, world.scores(list(world.items)[:3]), atol=2e-5)
         with AdminClient(server.target) as admin:
             for _ in range(3):
                 for _ in range(4):

@@ -38,7 +38,9 @@ def test_a_candidate_costs_one_read_whatever_its_bags_hold(world):
         for item in world.items:
             world.rank(served, [item])
         tables = served.stats()["tables"]
-    assert sum(counts["ssd_reads"] for name, counts in tables.items() if "@" in name) == len(world.items)
+    assert [name for name in tables if "@" in name] == ["@catalog"]
+    of_catalog = [tables["@catalog"][name] for name in ("lookups", "ssd_reads", "unknown_ids")]
+    assert of_catalog == [len(world.items), len(world.items), 0]
     assert tables["words"]["lookups"] == 0
     assert tables["tags"]["lookups"] == len(world.items) * len(world.user["history"])
 

@@ -46,11 +46,11 @@ def _groups(request: pb.PredictionRequest, manifest: Manifest) -> list[FeatureGr
     }
     sent = {field: message for field, message in fields.items() if message.lengths or message.values}
     if not sent:
-        raise InvalidArgumentError(f"The request lacks the features {listed(f.name for f in manifest.features)}.")
+        raise InvalidArgumentError(f"The request lacks the features {listed(f.name for f in manifest.model_features)}.")
     groups = []
     for field, message in sent.items():
         # One field alone carries all the features. With both, the second carries the weighted ones.
-        names = tuple(f.name for f in manifest.features if len(sent) == 1 or f.weighted == ("score" in field))
+        names = tuple(f.name for f in manifest.model_features if len(sent) == 1 or f.weighted == ("score" in field))
         if message.num_features not in (0, len(names)) or not names:
             raise InvalidArgumentError(
                 f"{field} has {message.num_features} features, and the model takes {len(names)}: {listed(names)}."
