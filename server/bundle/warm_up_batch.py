@@ -6,6 +6,7 @@ it. It holds no id and no dense value of the user's example.
 
 import json
 import math
+from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -58,7 +59,8 @@ class WarmUpBatch(Document):
     def metadata(self) -> dict[str, str]:
         return {_KEY: self.to_bytes().decode()}
 
-    def inputs(self, manifest: Manifest, samples: int) -> Inputs:
+    def inputs(self, manifest: Manifest, samples: int, without: Collection[str] = ()) -> Inputs:
+        """`without` names features to leave out."""
         sparse = {}
         for feature in (feature for feature in manifest.features if not feature.computed):
             bag = self.bags.get(feature.name, _EMPTY)
@@ -66,6 +68,7 @@ class WarmUpBatch(Document):
             weights = np.ones(len(ids), np.float32) if feature.weighted else None
             sparse[feature.name] = (ids, np.full(samples, bag.length), weights)
         id_counts = {name: len(ids) for name, (ids, *_) in sparse.items()}
+        sparse = {name: bags for name, bags in sparse.items() if name not in without}
         return gather_inputs(manifest.dense and self._dense(manifest.dense, samples, id_counts), sparse, None)
 
     def _dense(self, dense: DenseSpec, samples: int, id_counts: dict[str, int]) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import threading
 import time
 
 from ...errors import BundleError, DeadlineExceededError, InvalidArgumentError, NotLoadedError, UnavailableError
+from ...models.live_items import try_items
 from ...models.repository import Repository
 from ...models.rows_by_id import resolve_ids
 from ...protos import coldrow_v1_pb2 as pb
@@ -95,11 +96,12 @@ class Updates:
     def _update(self, request: pb.UpdateRequest, call: Call) -> pb.UpdateResponse:
         served = self._repository.find(request.model)
         model = call.model_name = served.folder.name
-        skipped = 0
-        if any(change.table_by_id for change in request.changes):
+        skipped, is_by_id = 0, any(change.table_by_id for change in request.changes)
+        if is_by_id or request.HasField("items"):
             serving = served.hold()
             try:
-                skipped = resolve_ids(request, serving)
+                skipped = resolve_ids(request, serving) if is_by_id else 0
+                try_items(request, serving)
             finally:
                 serving.release()
         if (orderer := self._orderer(model)) is None:
