@@ -14,6 +14,8 @@ from .export import build_model, by_table, dtype_of
 from .loadtest import (
     BagLength,
     Batch,
+    ItemColumn,
+    ItemZipf,
     TraceColumns,
     TraceFormat,
     TracePath,
@@ -22,6 +24,8 @@ from .loadtest import (
     check_writable,
     write_file,
 )
+
+ItemLog = Annotated[Path | None, typer.Option(help="With a catalog: a log of the candidates' ids, in order.")]
 
 
 def _server(description: str) -> Any:
@@ -55,6 +59,9 @@ def plan(
     trace: TracePath = None,
     trace_format: TraceFormat = "auto",
     trace_columns: TraceColumns = "",
+    items: ItemLog = None,
+    item_column: ItemColumn = "",
+    item_zipf: ItemZipf = None,
 ) -> None:
     """Choose what goes on SSD and the cache's size, and estimate memory, disk, hit rate and speed."""
     check_writable(out, html)
@@ -82,6 +89,9 @@ def plan(
         trace=trace,
         trace_format=trace_format,
         trace_columns=trace_columns,
+        items=items,
+        item_column=item_column,
+        item_zipf=item_zipf,
         **settings,
     )
     print(made.to_json() if as_json else made)
@@ -98,6 +108,8 @@ def layout(
     batch: Batch = 64,
     trace_format: TraceFormat = "auto",
     trace_columns: TraceColumns = "",
+    items: ItemLog = None,
+    item_column: ItemColumn = "",
 ) -> None:
     """Put rows that a trace reads together on the same pages, and seed the cache for a first start."""
     from ..planner.layout import lay_out
@@ -110,6 +122,8 @@ def layout(
         batch=batch,
         trace_format=trace_format,
         trace_columns=trace_columns,
+        items=items,
+        item_column=item_column,
         on_trace=print,
     )
     show("Reads a request, on the last fifth of the trace, which the layout has not seen:")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..bundle.manifest import Manifest
+from ..config.user_side import MOST_PREPARED
 from ..graph.hoisting.rewrite import ONCE, Hoisted, hoisted
 from ..graph.program import Program
 from ..graph.sample_axis.proof import Proof
@@ -17,7 +18,6 @@ from ..graph.stored import GraphInput
 
 log = logging.getLogger(__name__)
 
-MOST_PREPARED = 4
 _MOST_TRIED = 32  # Most sets save nothing, and only that is remembered of them.
 _IDLE_SECONDS = 60  # After this long without a request, a set gives way to a new one.
 

@@ -27,6 +27,7 @@ IoMode = Literal["auto", "pread"]
 # A read that gets no answer for this long fails its request.
 READ_PATIENCE_MS = 30_000
 READS_IN_FLIGHT = 256
+_LEAST_CACHED_SHARE = 0.02  # Of a catalog, where it competes with rows for the cache.
 
 
 def storage_error(error: _native.ReadError) -> StorageError:
@@ -41,9 +42,24 @@ def cached_row_bytes(table: TableSpec, shard: ShardSpec) -> int:
 
 
 def mean_row_bytes(manifests: Iterable[Manifest]) -> int:
-    """Returns the mean size of the SSD rows as they are cached, or zero if there are none."""
-    files = [(t, s) for m in manifests for t in m.tables for s in t.held_shards() if s.storage == "ssd"]
-    return sum(s.rows * cached_row_bytes(t, s) for t, s in files) // (sum(s.rows for _, s in files) or 1)
+    """Returns the mean size of the rows that a cache is likely to hold, or zero if none are on SSD.
+
+    A catalog's records are large and may be many, and an index that was sized for them would have no room for the
+    tables' small rows. So rows are taken to fill half of the cache, unless they are very few.
+    """
+    tables = [table for manifest in manifests for table in manifest.tables]
+    rows, row_bytes = ssd_totals(table for table in tables if not table.holds_records)
+    records, record_bytes = ssd_totals(table for table in tables if table.holds_records)
+    if not (rows and records):
+        return (row_bytes + record_bytes) // (rows + records or 1)
+    share = min(0.5, row_bytes / (_LEAST_CACHED_SHARE * record_bytes + row_bytes))
+    return int(1 / (share * rows / row_bytes + (1 - share) * records / record_bytes))
+
+
+def ssd_totals(tables: Iterable[TableSpec]) -> tuple[int, int]:
+    """The number of rows on SSD, and their bytes as they are cached."""
+    files = [(table, shard) for table in tables for shard in table.held_shards() if shard.storage == "ssd"]
+    return sum(s.rows for _, s in files), sum(s.rows * cached_row_bytes(t, s) for t, s in files)
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ _MEASURED_REQUESTS = 4
 
 def computing_recipe(manifest: Manifest) -> Recipe | None:
     """Returns the recipe of a model that computes ids. Without one, its lookups count as features of their own."""
-    return manifest.dense.recipe if manifest.dense and any(f.computed for f in manifest.features) else None
+    return manifest.dense.recipe if manifest.dense and any(f.computed for f in manifest.model_features) else None
 
 
 def with_computed_lengths(manifest: Manifest, bundle: Bundle, traffic: Traffic) -> Manifest:
@@ -32,7 +32,7 @@ def with_computed_lengths(manifest: Manifest, bundle: Bundle, traffic: Traffic) 
         blocks = list(itertools.islice(computed.blocks(with_drawn=True), _MEASURED_REQUESTS))
     features = [
         f.model_copy(update={"example_length": float(np.concatenate([b[f.name].lengths for b in blocks]).mean())})
-        if f.computed
+        if f.computed and f in manifest.model_features
         else f
         for f in manifest.features
     ]

@@ -49,6 +49,7 @@ class Estimate(BaseModel):
     disk: list[Item]
     hbm_bytes: int | None
     tables: dict[str, TableFigures]
+    catalog: TableFigures | None = None  # Its rows are items, and its `dim` the words of a usual record.
     batch: int
     expected: Point
     curve: list[Point]

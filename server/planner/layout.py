@@ -23,9 +23,11 @@ from ..kernels.store import cached_row_bytes
 from ..models.footprint import BOOKKEEPING_BYTES
 from ..models.hot_set import HotSet
 from ..sizes import parse_size
+from ..wire.catalog import CATALOG_TABLE
 from ..workload.traces.summary import TraceSummary
 from .partition import page_order
 from .plan import DEFAULT_BATCH, traffic_of
+from .ranked import popularity_of
 from .replay import Orders, Replay, ssd_shards, uses_in_shard
 from .sample import Sample, Uses, traced_sample
 
@@ -63,6 +65,8 @@ def lay_out(
     trace_format: str = "auto",
     trace_columns: str = "",
     on_trace: Callable[[TraceSummary], object] | None = None,
+    items: str | os.PathLike[str] | None = None,
+    item_column: str = "",
 ) -> Layout:
     """Adds a version to the model's folder `path`, with the rows of the newest. A `plan` may say what is on SSD.
 
@@ -88,14 +92,15 @@ def lay_out(
         )
     cache_bytes = int(_CACHE_SHARE * manifest.stored_bytes("ssd")) if cache_size is None else parse_size(cache_size)
     traffic = traffic_of(batch, None, 1.05, trace, trace_format, trace_columns)
-    sample = traced_sample(bundle.name, manifest, bundle, traffic, draws_others=False)
+    popularity = popularity_of(manifest, items, item_column)
+    sample = traced_sample(bundle.name, manifest, bundle, traffic, draws_others=False, items=popularity)
     assert sample.trace
     if on_trace:
         on_trace(sample.trace)
-    if sample.samples < max(_LEAST_SAMPLES, 5 * batch):
+    if sample.samples < (least := max(_LEAST_SAMPLES, 5 * sample.batch)):
         raise InvalidArgumentError(
             f"{trace} has {sample.samples} samples. Learning and judging a layout takes at least "
-            f"{max(_LEAST_SAMPLES, 5 * batch)}, and several for each row that matters."
+            f"{least}, and several for each row that matters."
         )
     orders, figures = _choose_orders({bundle.name: manifest}, sample, cache_bytes)
     hot = _hot_set_of(manifest, bundle.name, sample)
@@ -146,11 +151,11 @@ def _choose_orders(
                 break
             kept = {}
         orders = kept
-    figures = {}
-    for key, table in {key: table for key, table, _ in shards}.items():
-        files = [shard.file_id for table_key, _, shard in shards if table_key == key]
+    figures: dict[str, TableLayout] = {}
+    for key, table, _ in shards:
+        files = [shard.file_id for _, other, shard in shards if _label(other) == _label(table)]
         rows = sum(len(orders[file_id]) for file_id in files if file_id in orders)
-        figures[table.name] = TableLayout(
+        figures[_label(table)] = TableLayout(
             sum(before[file_id] for file_id in files),
             sum(after[file_id] for file_id in files),
             rows,
@@ -180,7 +185,13 @@ def _shard_order(uses: Uses, batch: int, rows_a_page: int, most_uses: int) -> np
     return page_order(uses.rows[missed], bags[missed], rows_a_page) if missed.any() else uses.rows[:0]
 
 
+def _label(table: TableSpec) -> str:
+    return CATALOG_TABLE if table.holds_records else table.name
+
+
 def _why_no_layout(table: TableSpec, uses: Uses) -> str:
+    if table.holds_records:
+        return "a candidate has one record"
     if table.virtual:
         return "it is virtual"
     if not len(uses.rows):

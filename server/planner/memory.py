@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from .. import _native
 from ..bundle.folder import geometry_of
-from ..bundle.manifest import Manifest
+from ..bundle.manifest import Manifest, TableSpec
 from ..config.settings import Settings
-from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes
+from ..config.user_side import MOST_PREPARED, MOST_SPLIT_BYTES
+from ..kernels.store import READS_IN_FLIGHT, cached_row_bytes, mean_row_bytes, ssd_totals
 from ..models.footprint import AMPLE_BOOKKEEPING_BYTES, BOOKKEEPING_BYTES, LISTING_BYTES, REMAP_COPIES, holdings
+from ..updates.compaction.catalog import POOLING_CACHE_BYTES
 from ..updates.log import BLOCK_CACHE_BYTES, MEMTABLE_BYTES
 from ..updates.overlay.feed import ROW_BYTES_AN_INDEX_BYTE
 from ..updates.safeguards import RESERVE_BYTES
 from ..workload.traffic import Traffic
 from .estimate import Item
 from .probe import Probe
-from .sample import rates_of
+from .sample import predict_rates
 
 _MIB = 1 << 20
 _CHANGE_BYTES = _native.ChangeIndex.bytes_for(2) - _native.ChangeIndex.bytes_for(1)
@@ -31,6 +33,7 @@ _MARGIN_SHARE = 0.03
 _REQUESTS_SHARE = 0.05  # Beyond full queues, for large requests, unread replies and connections.
 _LEAST_REQUEST_BYTES = 24 * _MIB
 _BATCH_SPARE_BYTES = 4 * _MIB
+_RECORD_COPIES = 4  # As read, taken apart, with wider ids, and the cache's misses.
 _QUEUED_COPIES = 3  # A queued request is held by gRPC, as a message and as arrays.
 
 
@@ -64,8 +67,12 @@ class Costs:
 
     def batch_bytes(self, manifests: Mapping[str, Manifest]) -> int:
         """What a running batch may take: a full one of the usual requests, and a little more."""
-        row_bytes = mean_row_bytes(manifests.values())
-        return self.probe.batch_bytes + self.ids_a_batch * (row_bytes + 64) * bool(row_bytes) + _BATCH_SPARE_BYTES
+        tables = [table for manifest in manifests.values() for table in _usual_tables(manifest)]
+        rows, size_bytes = ssd_totals(table for table in tables if not table.holds_records)
+        of_rows = self.ids_a_batch * (size_bytes // rows + 64) if rows else 0
+        record_bytes = max((table.row_bytes for table in tables if table.holds_records), default=0)
+        of_records = self.settings.max_batch * _RECORD_COPIES * record_bytes
+        return self.probe.batch_bytes + of_rows + of_records + _BATCH_SPARE_BYTES
 
     def peak(self, manifests: Mapping[str, Manifest], cache_bytes: int) -> int:
         """The bytes in use while serving, without the items that are only kept free."""
@@ -86,16 +93,23 @@ class Costs:
             manifest.dense for name, manifest in manifests.items() if manifest.dense and name not in probe.dense_bytes
         ]
         dense = sum(probe.dense_bytes.values()) + sum(2 * spec.weights.size_bytes for spec in unprobed)
+        of_catalogs = sum(_index_bytes(t) for m in manifests.values() for t in m.tables if t.holds_records)
+        split = [
+            (m, workers * min(MOST_SPLIT_BYTES, m.dense.weights.size_bytes)) for m in manifests.values() if m.dense
+        ]
+        split_for_rank = sum(size for manifest, size in split if manifest.catalog)
         helpers = self.updates + (workers > 1)
         serving = {
             "Tables in DRAM": held["rows"] + (0 if probe.has_gpu else held["cuda"]),
             "Row cache": filled - index_bytes,
             "Row cache's index": index_bytes,
-            "Virtual tables' indexes and filters": held["virtual"],
+            "Virtual tables' indexes and filters": held["virtual"] - of_catalogs,
+            "Catalog's index": of_catalogs,
             "Deltas' indexes": held["deltas"],
             "Layouts' indexes": held["layouts"],
             "Id remappings": held["remaps"] // REMAP_COPIES,
             "Dense part": workers * dense + (_DENSE_RUNTIME_BYTES if unprobed else 0),
+            "Split weights, for rank": split_for_rank,
             "Batches in flight": batch_threads * (self.batch_bytes(manifests) - _BATCH_SPARE_BYTES),
             "I/O buffers": workers * READS_IN_FLIGHT * _largest_block(manifests),
             "Updated rows' index": held["overlay"],
@@ -110,6 +124,7 @@ class Costs:
         reserved = {
             "A second version, during a swap": self.swap_bytes(manifests),
             "The list of cached rows, for a swap": listing,
+            "Split weights, for shared inputs": MOST_PREPARED * sum(size for _, size in split) - split_for_rank,
             "Growth of virtual tables": self.growth_bytes(manifests),
             "More row cache, for later tables": cache_bytes - filled,
             "Full queues, large requests and connections": workers * self.request_memory_bytes
@@ -163,7 +178,9 @@ class Costs:
         shards = [(t, s) for manifest in manifests.values() for t in manifest.tables for s in t.held_shards()]
         sizes = [cached_row_bytes(*pair) + AMPLE_BOOKKEEPING_BYTES for pair in shards]
         stored = sum(s.rows * size for (_, s), size in zip(shards, sizes, strict=True) if s.storage == "ssd")
-        return int(1.15 * stored) + len(manifests) * self.overlay_bytes // _CHANGE_BYTES * max(sizes, default=0)
+        usual = [cached_row_bytes(t, s) for m in manifests.values() for t in _usual_tables(m) for s in t.held_shards()]
+        changed = max(usual) + AMPLE_BOOKKEEPING_BYTES if usual else 0
+        return int(1.15 * stored) + len(manifests) * self.overlay_bytes // _CHANGE_BYTES * changed
 
     def disk_items(self, manifests: Mapping[str, Manifest]) -> list[Item]:
         rows = sum(_file_bytes(manifest) for manifest in manifests.values())
@@ -186,6 +203,8 @@ class Costs:
         renewed = sum(holding.size_bytes for holding in holdings(manifest) if holding.kind not in ("dense", "remaps"))
         copies = max((s.layout.rows for table in manifest.tables for s in table.held_shards() if s.layout), default=0)
         sorting = int(_SORTING_SHARE * self.overlay_bytes) + _REPACKING_BYTES * copies
+        if manifest.catalog and (pooled := {stored.table for stored in manifest.catalog.stored}):
+            sorting += POOLING_CACHE_BYTES + sum(_index_bytes(t) for t in manifest.tables if t.name in pooled)
         return _FOLDING_BYTES + max(sorting, renewed + listing + self.overlay_bytes // 3)
 
 
@@ -197,9 +216,9 @@ def costs_of(
     traffic: Traffic,
     budget_bytes: int,
 ) -> Costs:
-    rates = rates_of(manifests, traffic)
+    rates = predict_rates(manifests, traffic)  # A catalog does not lessen these, as its vectors may be stale.
     ids = max(sum(rate for (model, _), rate in rates.items() if model == name) for name in manifests)
-    bags = max(len(manifest.features) for manifest in manifests.values())
+    bags = max(len(manifest.model_features) for manifest in manifests.values())
     samples = max(traffic.batch, settings.max_batch)
     return Costs(settings, probe, updates, int(traffic.batch * 8 * (ids + bags)), int(samples * ids), budget_bytes)
 
@@ -212,6 +231,16 @@ def _file_bytes(manifest: Manifest) -> int:
     return sum(geometry_of(table, shard).file_bytes for table in manifest.tables for shard in table.row_files())
 
 
+def _index_bytes(table: TableSpec) -> int:
+    return sum(shard.index.data.size_bytes for shard in table.held_shards() if shard.index)
+
+
+def _usual_tables(manifest: Manifest) -> list[TableSpec]:
+    """Leaves out a catalog's wider tables, which hold few records or none."""
+    wider = manifest.catalog.tables[1:] if manifest.catalog else []
+    return [table for table in manifest.tables if table.name not in wider]
+
+
 def _largest_block(manifests: Mapping[str, Manifest]) -> int:
-    tables = [table for manifest in manifests.values() for table in manifest.tables]
+    tables = [table for manifest in manifests.values() for table in _usual_tables(manifest)]
     return max((geometry_of(table, table.shards[0]).block_bytes for table in tables), default=0)

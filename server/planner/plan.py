@@ -27,6 +27,7 @@ from .estimate import Estimate, Item, Point, Speed, TableFigures
 from .memory import Costs, costs_of
 from .placement import hbm_needed, place
 from .probe import Task, run_probe
+from .ranked import popularity_of
 from .replay import Orders, Replay
 from .result import Plan
 from .sample import drawn_sample, traced_sample
@@ -54,6 +55,9 @@ def plan(
     trace: str | os.PathLike[str] | None = None,
     trace_format: str = "auto",
     trace_columns: str = "",
+    items: str | os.PathLike[str] | None = None,
+    item_column: str = "",
+    item_zipf: float | None = None,
     **settings: Any,
 ) -> Plan:
     """Chooses each table's storage and shards and the cache's size, and says what to expect of them.
@@ -76,12 +80,13 @@ def plan(
     except ExportError as error:
         raise InvalidArgumentError(str(error)) from None
     name, updates = bundle.name if bundle else "", updates or server_settings.state_dir is not None
+    popularity = popularity_of(manifest, items, item_column, item_zipf)
     if bundle and (trace or traffic.bag_lengths):
         manifest = with_computed_lengths(manifest, bundle, traffic)
     sample = (
-        traced_sample(name, manifest, bundle, traffic, updates or bool(rows))
-        if trace
-        else drawn_sample({name: manifest}, traffic)
+        traced_sample(name, manifest, bundle, traffic, updates or bool(rows), items=popularity)
+        if trace or items
+        else drawn_sample({name: manifest}, traffic, popularity)
     )
     traffic = dataclasses.replace(traffic, bag_lengths={**traffic.bag_lengths, **sample.bag_lengths})
     probe = run_probe(Task([bundle] if bundle else [], server_settings, traffic, times=True))
@@ -97,14 +102,19 @@ def plan(
     replay = Replay(placed, sample, orders_of(bundle) if bundle and trace else {})
     point = functools.partial(_point, replay, placed, costs, cores)
     memory_items, expected = costs.items(placed, cache), point(cache)
-    tables = {table.name: table for table in placed[name].tables}
+    tables = {table.name: table for table in placed[name].embedding_tables}
+    figures = {
+        t.name: _figures(t, sample.batch * sample.ids_a_sample[name, t.name], t.name in fixed)
+        for t in placed[name].tables
+    }
     estimate = Estimate(
         peak_bytes=sum(item.bytes for item in memory_items if not item.reserved),
         memory=memory_items,
         disk_bytes=sum(item.bytes for item in disk),
         disk=disk,
         hbm_bytes=hbm_needed(placed, costs) if hbm_bytes else None,
-        tables={n: _figures(t, batch * sample.ids_a_sample[name, n], n in fixed) for n, t in tables.items()},
+        tables={table: figures[table] for table in tables},
+        catalog=_summed([figures[table] for table in manifest.catalog.tables]) if manifest.catalog else None,
         batch=batch,
         expected=expected,
         curve=[expected if size == cache else point(size) for size in _curve_sizes(placed, costs, cache)],
@@ -153,7 +163,7 @@ def _source(source: Any, dtype: Any, rows: Any, disks: int, named: list[str]) ->
 
 
 def _with_fixed_storage(manifest: Manifest, fused_params: Any, storage: Mapping[str, str]) -> tuple[Manifest, set[str]]:
-    names = [table.name for table in manifest.tables]
+    names = [table.name for table in manifest.embedding_tables]
     on_ssd = dict.fromkeys(ssd_table_names(fused_params), "ssd")
     given = by_name(SSD_TABLES_KEY, on_ssd, names) | by_name("storage", storage, names)
     chosen = {name: choose(choice, STORAGES, f"The storage of table {quoted(name)}") for name, choice in given.items()}
@@ -212,6 +222,11 @@ def _figures(table: TableSpec, ids: float, fixed: bool) -> TableFigures:
     return TableFigures(**shape, bytes=table.size_bytes, shards=len(table.shards), ids_a_request=ids, fixed=fixed)
 
 
+def _summed(tables: list[TableFigures]) -> TableFigures:
+    sums = {key: sum(getattr(table, key) for table in tables) for key in ("rows", "bytes", "ids_a_request")}
+    return tables[0].model_copy(update=sums | {"shards": sum(table.shards for table in tables if table.rows)})
+
+
 def _choice(table: TableSpec, is_exported: bool) -> TableChoice:
     if is_exported:
         return TableChoice(storage=table.storage)
@@ -220,6 +235,7 @@ def _choice(table: TableSpec, is_exported: bool) -> TableChoice:
 
 def _notes(bundle: Bundle | None, expected: Point, hbm_bytes: int, useful_bytes: int) -> list[str]:
     sizes = [table.shard_bytes(s) for table in bundle.manifest.tables for s in table.shards] if bundle else []
+    has_catalog = bool(bundle and bundle.manifest.catalog)
     notes = {
         "The trace is too short to tell the hit rate of this cache: it ends before the cache is warm. The true rate "
         "is likely to be higher. Give a longer one.": not expected.sure,
@@ -232,6 +248,8 @@ def _notes(bundle: Bundle | None, expected: Point, hbm_bytes: int, useful_bytes:
         "The files are small, so the disk may have answered from its own cache.": (
             bool(expected.reads_a_request and sizes) and max(sizes) < _SMALL_FILE_BYTES
         ),
+        "Requests are taken to rank from the catalog, with stored vectors that are up to date. A bag that an update "
+        "has made stale reads its rows, unless --catalog-lag-seconds lets it wait.": has_catalog,
         "Plan on the GPU host itself: CUDA's libraries take DRAM too, and the speed is that of this host's "
         "device.": bool(hbm_bytes),
     }

@@ -52,7 +52,8 @@ class Replay:
         shards = list(ssd_shards(manifests))
         self._file_ids = [shard.file_id for *_, shard in shards]
         tables = {key: table for key, table, _ in shards}
-        self._tables = [(table.rows, sample.ids_a_sample[key]) for key, table in tables.items()]
+        exponents = sample.zipf or {}
+        self._tables = [(table.rows, sample.ids_a_sample[key], exponents.get(key, 0)) for key, table in tables.items()]
         self._whole_bytes = sum(s.rows * (cached_row_bytes(t, s) + AMPLE_BOOKKEEPING_BYTES) for _, t, s in shards)
         parts, self._lookups = [(np.empty(0, np.int64),) * 4], 0.0
         for number, (key, table, shard) in enumerate(shards):
@@ -80,7 +81,7 @@ class Replay:
             return Outcome(1, 0, True)
         rows = cache_bytes / (self._row_bytes + BOOKKEEPING_BYTES)
         if self._sample.zipf is not None and self._share < 1 and rows * self._share < _LEAST_MINIATURE_ROWS:
-            share = share_of_hottest(self._tables, self._sample.zipf, _HOTTEST_ROWS_SHARE * rows)
+            share = share_of_hottest(self._tables, _HOTTEST_ROWS_SHARE * rows)
             return Outcome(share, (1 - share) * self._lookups / self._requests, True)
         (_, pages, sizes, requests, is_new), misses, share = self._misses(cache_bytes)
         counted = requests >= self._first

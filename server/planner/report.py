@@ -63,7 +63,7 @@ def as_html(plan: Choices, estimate: Estimate) -> str:
     ]
     return page.document(
         title=f"Plan: {plan.model or 'a model'} in {format_size(plan.memory or 0)}",
-        facts=f"Requests of {estimate.batch} sample(s). Every figure is an estimate.",
+        facts=f"Requests of {_request(estimate)}. Every figure is an estimate.",
         verdict=" ".join([_settings(plan, estimate), *_verdict(estimate)]),
         tiles=tiles,
         notes=estimate.notes,
@@ -73,7 +73,7 @@ def as_html(plan: Choices, estimate: Estimate) -> str:
 
 
 def _tables(plan: Choices, estimate: Estimate) -> list[_Table]:
-    tables = []
+    tables: list[Sequence[object]] = []
     for name, table in estimate.tables.items():
         storage = plan.storages[name]
         where = (storage if isinstance(storage, str) else ", ".join(storage)) + (" (fixed)" if table.fixed else "")
@@ -89,6 +89,9 @@ def _tables(plan: Choices, estimate: Estimate) -> list[_Table]:
                 table.shards,
             )
         )
+    if items := estimate.catalog:
+        size, ids = format_size(items.bytes), round(items.ids_a_request)
+        tables.append(("(the catalog)", items.rows, "-", "records", size, ids, "ssd (fixed)", items.shards))
     curve = [(*_cells(point), "this plan" if point == estimate.expected else "") for point in estimate.curve]
     left = (plan.memory or 0) - sum(item.bytes for item in estimate.memory)
     spare = Item(name="What this plan does not need", bytes=max(0, left), reserved=True)
@@ -151,13 +154,17 @@ def _settings(plan: Choices, estimate: Estimate) -> str:
     )
 
 
+def _request(estimate: Estimate) -> str:
+    return f"one user and {estimate.batch} candidate(s)" if estimate.catalog else f"{estimate.batch} sample(s)"
+
+
 def _verdict(estimate: Estimate) -> list[str]:
     _, _, hits, reads, rate, limit = _cells(estimate.expected)
     lines = [f"It fits, and should use up to {format_size(estimate.peak_bytes)} between swaps."]
     if estimate.hbm_bytes:
         lines.append(f"It takes {format_size(estimate.hbm_bytes)} of GPU memory, with room for a swap.")
     if estimate.expected.hit_rate is not None:
-        lines.append(f"The cache hits {hits}, leaving {reads} reads for {estimate.batch} sample(s).")
+        lines.append(f"The cache hits {hits}, leaving {reads} reads for {_request(estimate)}.")
     if speed := estimate.speed:
         lines.append(
             f"Expect {rate} requests a second on {speed.cores} core(s). The limit is the {limit}: a request takes "

@@ -18,6 +18,7 @@ from ..workload.ids import Bags, Block, IdSampler, fold_ids
 from ..workload.traces.summary import TraceSummary
 from ..workload.traffic import Traffic, bag_length, trace_notes
 from .computed import ComputedTraffic, computing_recipe
+from .ranked import USUAL_POPULARITY, Popularity, ids_a_request, items_share
 
 if TYPE_CHECKING:
     from ..workload.traces.reader import Trace
@@ -45,7 +46,7 @@ class Sample:
     batch: int
     # A drawn sample has only this share of each table's rows, so it goes with that share of a cache.
     share: float = 1.0
-    zipf: float | None = None  # The exponent that a drawn sample was drawn with, or None for a trace.
+    zipf: Mapping[TableKey, float] | None = None  # The exponents that a sample was drawn with, or None for a trace.
     notes: list[str] = field(default_factory=list)
     bag_lengths: Mapping[str, float] = field(default_factory=dict)  # The mean bag length of each feature in a trace.
     # The ids of virtual tables, whose rows are not their ids.
@@ -65,33 +66,54 @@ class Sample:
 
 
 def rates_of(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableKey, float]:
-    """The mean number of ids that one sample has for each table."""
+    """The mean number of lookups that one sample makes in each table. With a catalog, a sample is a candidate."""
+    rates = predict_rates(manifests, traffic)
+    for name, manifest in manifests.items():
+        if manifest.catalog:
+            rates |= {(name, table.name): 0 for table in manifest.tables}
+            lengths = _lengths(manifest, traffic)
+            for embedding in manifest.embeddings:
+                counts = ids_a_request(manifest, embedding, lengths.get(embedding.feature, 0), traffic.batch)
+                rates[name, embedding.table] += sum(counts) / traffic.batch
+    return rates
+
+
+def predict_rates(manifests: Mapping[str, Manifest], traffic: Traffic) -> dict[TableKey, float]:
+    """The mean number of ids that one sample of a prediction has for each table."""
     rates = {(name, table.name): 0.0 for name, manifest in manifests.items() for table in manifest.tables}
     for name, manifest in manifests.items():
-        lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in manifest.features}
-        names = list(lengths)
-        if recipe := computing_recipe(manifest):  # `with_computed_lengths` has applied the traffic to these features.
-            lengths |= {f.name: f.example_length for f in manifest.features if f.computed}
-            names = [f.name for f in manifest.features if not f.computed] + [field.name for field in recipe.fields]
-        check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
+        lengths = _lengths(manifest, traffic)
         for embedding in manifest.embeddings:
             rates[name, embedding.table] += lengths.get(embedding.feature, 0)
     return rates
 
 
-def drawn_sample(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
+def _lengths(manifest: Manifest, traffic: Traffic) -> dict[str, float]:
+    features = manifest.model_features
+    lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in features}
+    names = list(lengths)
+    if recipe := computing_recipe(manifest):  # `with_computed_lengths` has applied the traffic to these features.
+        lengths |= {f.name: f.example_length for f in features if f.computed}
+        names = [f.name for f in features if not f.computed] + [field.name for field in recipe.fields]
+    check_names("--bag-length", traffic.bag_lengths.keys() - {""}, names)
+    return lengths
+
+
+def drawn_sample(manifests: Mapping[str, Manifest], traffic: Traffic, items: Popularity = USUAL_POPULARITY) -> Sample:
     """Draws Zipf traffic for a miniature of the tables, which keeps evenly spaced popularity ranks.
 
     As the draws are independent, the miniature misses a scaled-down cache as often as the whole would miss a full one.
     """
     IdSampler([1], traffic.zipf)  # Checks the exponent.
     rates = rates_of(manifests, traffic)
-    rows = {(name, table.name): table.rows for name, manifest in manifests.items() for table in manifest.tables}
+    tables = {(name, table.name): table for name, manifest in manifests.items() for table in manifest.tables}
+    rows = {key: table.rows if rates[key] else 0 for key, table in tables.items()}
+    zipf = {key: items.zipf if table.holds_records else traffic.zipf for key, table in tables.items()}
     share, random = min(1, _MINIATURE_ROWS / max(1, sum(rows.values()))), np.random.default_rng(0)
     chances = {}
     for key, count in rows.items():
         ranks = (np.arange(round(count * share)) + 0.5) / share + 0.5
-        chances[key] = rates[key] * ranks**-traffic.zipf / _zipf_total(count, traffic.zipf)
+        chances[key] = rates[key] * ranks ** -zipf[key] / _zipf_total(count, zipf[key])
     samples = int(min(2**62, _MINIATURE_IDS / (sum(row_chances.sum() for row_chances in chances.values()) or 1)))
     uses = {}
     for key, row_chances in chances.items():
@@ -100,22 +122,29 @@ def drawn_sample(manifests: Mapping[str, Manifest], traffic: Traffic) -> Sample:
         )
         picked_rows = ((picks + 0.5) / max(1, len(row_chances)) * rows[key]).astype(np.int64)
         uses[key] = Uses(picked_rows, np.sort(random.integers(max(1, samples), size=len(picks))))
-    law = f"Zipf {traffic.zipf:g}" if traffic.zipf else "uniform"
-    return Sample(
-        uses, rates, samples, traffic.batch, share, traffic.zipf, [f"There is no trace, so ids are taken as {law}."]
-    )
+    notes = [f"There is no trace, so ids are taken as {_law(traffic.zipf)}."]
+    notes += [_drawn_items_note(items)] * any(manifest.catalog for manifest in manifests.values())
+    return Sample(uses, rates, samples, traffic.batch, share, zipf, notes)
 
 
-def share_of_hottest(tables: list[tuple[int, float]], exponent: float, count: float) -> float:
-    """The share of all lookups that goes to the hottest `count` rows. `tables` holds (rows, rate) pairs."""
-    rows, rates = np.array([table for table in tables if table[0] and table[1]], float).reshape(-1, 2).T
-    totals = np.array([_zipf_total(int(row_count), exponent) for row_count in rows])
+def _law(exponent: float) -> str:
+    return f"Zipf {exponent:g}" if exponent else "uniform"
+
+
+def _drawn_items_note(items: Popularity) -> str:
+    return f"There is no log of --items, so candidates are taken as {_law(items.zipf)}."
+
+
+def share_of_hottest(tables: list[tuple[int, float, float]], count: float) -> float:
+    """The share of all lookups that goes to the hottest `count` rows. `tables` holds (rows, rate, exponent)."""
+    rows, rates, exponents = np.array([table for table in tables if table[0] and table[1]], float).reshape(-1, 3).T
+    totals = np.array([_zipf_total(int(n), exponent) for n, exponent in zip(rows, exponents, strict=True)])
     low, high, kept = -1e3, 1e3, 0 * rows
     for _ in range(60):  # This bisects for the logarithm of the probability of the last row that is kept.
         middle = (low + high) / 2
-        kept = np.minimum(rows, np.exp(np.minimum(50, (np.log(rates / totals) - middle) / max(exponent, 1e-3))))
+        kept = np.minimum(rows, np.exp(np.minimum(50, (np.log(rates / totals) - middle) / exponents.clip(1e-3))))
         low, high = (middle, high) if kept.sum() > count else (low, middle)
-    masses = np.array([_zipf_total(int(row_count), exponent) if row_count >= 1 else 0 for row_count in kept])
+    masses = [_zipf_total(int(n), exponent) if n >= 1 else 0 for n, exponent in zip(kept, exponents, strict=True)]
     return float((rates * masses / totals).sum() / (rates.sum() or 1))
 
 
@@ -133,26 +162,31 @@ def traced_sample(
     traffic: Traffic,
     learns: bool = False,
     draws_others: bool = True,
+    items: Popularity = USUAL_POPULARITY,
 ) -> Sample:
     """Reads a sample from the trace, and draws ids for the features that the trace lacks.
 
-    If the model `learns` from updates, its virtual tables are taken to store every id.
+    If the model `learns` from updates, its virtual tables are taken to store every id. With a catalog, a row of the
+    trace is the user of one request, and the sample counts whole requests. A log of `items` can stand in for a trace.
     """
-    lengths: dict[str, float] = {}
-    if bundle and computing_recipe(manifest):
-        with ComputedTraffic(bundle, traffic) as computed:
-            assert computed.requests.trace
-            trace = computed.requests.trace
-            columns, samples, notes = _read(trace, computed.blocks(draws_others), 0)
-            notes += computed.requests.notes(names_drawn=draws_others)
-        means = {f.name: len(columns[f.name].values) / samples for f in manifest.features if f.name in trace.features}
-    else:
-        trace = traffic.open_trace([feature.name for feature in manifest.features])
-        others = [feature for feature in manifest.features if draws_others and feature.name not in trace.features]
-        lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in others}
-        columns, samples, notes = _read(trace, trace.blocks(), sum(lengths.values()))
-        notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] * bool(others)
-        means = {feature: len(bags.values) / samples for feature, bags in columns.items()}
+    columns, samples, notes, trace = _traced_columns(manifest, bundle, traffic, draws_others)
+    means = {f: len(bags.values) / samples for f, bags in columns.items() if trace and f in trace.features}
+    usual = _lengths(manifest, traffic)
+    drawn = {e.name: 0 if e.feature in columns else usual.get(e.feature, 0) for e in manifest.embeddings}
+    if manifest.catalog:
+        columns = {feature: bags for feature, bags in columns.items() if items_share(manifest, feature) < 1}
+        for e in manifest.embeddings:
+            of_user, of_items = ids_a_request(manifest, e, means.get(e.feature, usual.get(e.feature, 0)), traffic.batch)
+            drawn[e.name] = of_items + (0 if e.feature in columns else of_user)
+        samples = min(samples, max(1, int(MOST_TRACE_IDS / max(1, sum(drawn.values())))))
+        if items.log is None:
+            notes += [_drawn_items_note(items)] * draws_others
+        elif not (samples := min(samples, len(items.log) // traffic.batch)):
+            raise InvalidArgumentError(f"--items has {len(items.log)} ids, and one request takes {traffic.batch}.")
+        else:
+            columns |= dict.fromkeys(manifest.catalog.tables, Bags(items.log, np.full(samples, traffic.batch)))
+            drawn |= dict.fromkeys(manifest.catalog.tables, 0)
+        columns = {f: Bags(ids[: counts[:samples].sum()], counts[:samples]) for f, (ids, counts) in columns.items()}
     tensors, random = bundle.read_tensors() if bundle else {}, np.random.default_rng(0)
     uses, virtual_ids, trace_ids, folded = {}, {}, 0, 0
     for table in manifest.tables:
@@ -161,16 +195,22 @@ def traced_sample(
             if embedding.feature in columns:
                 ids, counts = columns[embedding.feature]
                 rows, beyond = _rows_of(ids, embedding, table, tensors)
-                trace_ids, folded = trace_ids + len(ids), folded + beyond
-            else:
-                counts = (lengths.get(embedding.feature, 0) + random.random(samples)).astype(np.int64)
-                sampler = IdSampler([max(1, table.rows)], traffic.zipf, [zlib.crc32(table.name.encode())])
+                trace_ids, folded = trace_ids + len(ids) * (not table.holds_records), folded + beyond
+                parts.append(Uses(rows, np.repeat(np.arange(samples), counts)))
+            if draws_others and drawn[embedding.name]:
+                counts = (drawn[embedding.name] + random.random(samples)).astype(np.int64)
+                zipf = items.zipf if table.holds_records else traffic.zipf
+                sampler = IdSampler([max(1, table.rows)], zipf, [zlib.crc32(table.name.encode())])
                 rows = sampler.draw(np.zeros(counts.sum(), np.int64), random)
-            parts.append(Uses(rows, np.repeat(np.arange(samples), counts)))
+                parts.append(Uses(rows, np.repeat(np.arange(samples), counts)))
         rows, sample_numbers = map(np.concatenate, zip(*parts, strict=True))
-        if table.virtual:
+        if table.holds_records:
+            if bundle and items.log is not None:  # Each record is in one of the tables.
+                ids, rows = rows, _stored_rows(bundle, table, rows) if table.rows else np.full(len(rows), -1)
+                virtual_ids[name, table.name] = ids[rows >= 0]
+        elif table.virtual:
             virtual_ids[name, table.name] = rows
-            are_ids = all(spec.feature in columns for spec in manifest.embeddings if spec.table == table.name)
+            are_ids = not any(draws_others and drawn[e.name] for e in manifest.embeddings if e.table == table.name)
             stored = bundle and table.rows and are_ids and not (learns or table.deltas)
             rows = _stored_rows(bundle, table, rows) if bundle and stored else _numbered(rows, random)
         order = np.argsort(sample_numbers, kind="stable")
@@ -178,9 +218,29 @@ def traced_sample(
         uses[name, table.name] = Uses(rows[order], sample_numbers[order])
     rates = {key: len(table_uses.rows) / samples for key, table_uses in uses.items()}
     notes += trace_notes(trace_ids, folded, 0)
-    return Sample(
-        uses, rates, samples, traffic.batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=trace.summarize()
-    )
+    batch, summary = 1 if manifest.catalog else traffic.batch, trace.summarize() if trace else None
+    return Sample(uses, rates, samples, batch, notes=notes, bag_lengths=means, ids=virtual_ids, trace=summary)
+
+
+def _traced_columns(
+    manifest: Manifest, bundle: Bundle | None, traffic: Traffic, draws_others: bool
+) -> tuple[dict[str, Bags], int, list[str], "Trace | None"]:
+    """The bags by feature, the number of samples, and notes."""
+    if not traffic.trace:
+        return {}, MOST_TRACE_IDS, [f"There is no trace, so the users' ids are taken as {_law(traffic.zipf)}."], None
+    if bundle and computing_recipe(manifest):
+        with ComputedTraffic(bundle, traffic) as computed:
+            assert computed.requests.trace
+            columns, samples, notes = _read(computed.requests.trace, computed.blocks(draws_others), 0)
+            notes += computed.requests.notes(names_drawn=draws_others and not manifest.catalog)
+            return columns, samples, notes, computed.requests.trace
+    features = [feature for feature in manifest.model_features if items_share(manifest, feature.name) < 1]
+    trace = traffic.open_trace([feature.name for feature in features])
+    others = [feature for feature in features if draws_others and feature.name not in trace.features]
+    lengths = {f.name: bag_length(f.name, f.example_length, 0, traffic.bag_lengths) for f in others}
+    columns, samples, notes = _read(trace, trace.blocks(), sum(lengths.values()))
+    notes += [f"The trace has no column for {listed(lengths, 5)}, whose ids were drawn at random."] * bool(others)
+    return columns, samples, notes, trace
 
 
 def _read(trace: "Trace", source: Iterable[Block], drawn_a_sample: float) -> tuple[dict[str, Bags], int, list[str]]:

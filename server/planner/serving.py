@@ -75,7 +75,9 @@ def provide(settings: Settings) -> tuple[Settings, Provision]:
     allowance = (
         sum(map(costs.held_bytes, placed.values())) + costs.swap_bytes(placed) + costs.growth_bytes(placed) + spare
     )
-    on_ssd = {name: [table for table, storage in tables.items() if storage == "ssd"] for name, tables in chosen.items()}
+    on_ssd = {
+        name: [t.name for t in manifest.embedding_tables if t.storage == "ssd"] for name, manifest in placed.items()
+    }
     sizes = {"cache_size": cache_bytes, "request_memory": request_memory}
     peak = costs.peak(placed, cache_bytes)
     log.info("planned", extra={"memory": budget, "expected_peak": peak, **sizes, "on_ssd": on_ssd})

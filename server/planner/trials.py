@@ -6,7 +6,7 @@ import itertools
 import mmap
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,30 +18,38 @@ from .. import _native
 from ..bundle.encoding import row_bytes
 from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
+from ..bundle.recipe import Recipe
+from ..bundle.virtual import tails_of
 from ..errors import InvalidArgumentError, quoted
 from ..kernels.store import OpenShard, RowStore
 from ..models.loaded_model import Host, LoadedModel
+from ..protos import coldrow_v1_pb2 as pb
 from ..rpc.services.inference import metadata_of
 from ..runtime.batcher import MAX_BATCH_IDS
 from ..runtime.request import Kind, Request
 from ..serve.server import make_host
 from ..system.allocator import keep_freed_memory
 from ..system.limits import usable_cores
-from ..wire.messages import read_inputs
-from ..workload.traffic import Requests, Traffic
+from ..wire.messages import read_inputs, read_ranking, write_ranking
+from ..wire.ranking import Ranking
+from ..workload.rankings import user_side
+from ..workload.traffic import Requests, Traffic, recipe_of
 from .probe import Probe, Task, Times, resident
 
 _TRIAL_SECONDS = 1
 _DISK_SECONDS = 1.5
 _READS_AT_ONCE = 2048
 _CACHE_BYTES = 8 << 20
+_RECORDS_CACHE_BYTES = 32 << 20
 _TIMED_BATCHES = 8
 
 
 class _ZeroRows(RowStore):
-    """Tables of zeros, which read no file and take no memory."""
+    """Tables of zeros, which read no file and take no memory. A catalog is read if it has been left on SSD."""
 
     def open_shard(self, bundle: Bundle, table: TableSpec, shard: ShardSpec, owner: ExitStack) -> OpenShard:
+        if shard.storage == "ssd":
+            return super().open_shard(bundle, table, shard, owner)
         width = row_bytes(table.dtype, shard.columns)
         zeros = mmap.mmap(-1, max(1, shard.rows) * width, mmap.MAP_PRIVATE, mmap.PROT_READ)
         rows = np.frombuffer(zeros, np.uint8).reshape(-1, width)
@@ -66,17 +74,24 @@ def measure(task: Task, probe: Probe) -> None:
     for model in models:
         try:
             probe.batch_bytes = max(probe.batch_bytes, _batch_bytes(model, task))
-            if task.times:
+            if task.times and not model.manifest.catalog:
                 probe.times = _times(model, task)
         except InvalidArgumentError as error:
             probe.notes.append(
                 f"Model {quoted(model.name)} does not take made-up requests, so they are left out: {error}"
             )
     probe.program_bytes = resident("RssFile")
+    for bundle in (bundle for bundle in task.bundles if task.times and bundle.manifest.catalog):
+        store = _ZeroRows(_RECORDS_CACHE_BYTES, task.settings.io)
+        try:
+            probe.times = _times(_without_rows(bundle, dataclasses.replace(host, store=store), has_records=True), task)
+        except InvalidArgumentError as error:
+            probe.notes.append(f"Made-up requests to rank fail, so there is no speed: {error}")
 
 
-def _without_rows(bundle: Bundle, host: Host) -> LoadedModel:
-    manifest = bundle.manifest.with_storage(dict.fromkeys((table.name for table in bundle.manifest.tables), "cpu"))
+def _without_rows(bundle: Bundle, host: Host, has_records: bool = False) -> LoadedModel:
+    zeroed = bundle.manifest.embedding_tables if has_records else bundle.manifest.tables
+    manifest = bundle.manifest.with_storage({table.name: "cpu" for table in zeroed})
     tables = [table.model_copy(update={"deltas": []}) for table in manifest.tables]
     return LoadedModel(dataclasses.replace(bundle, manifest=manifest.model_copy(update={"tables": tables})), host)
 
@@ -86,11 +101,33 @@ def _messages(model: LoadedModel, traffic: Traffic) -> tuple[Kind, Any]:
     return "predict" if requests.method == "Predict" else "lookup", requests.messages()
 
 
+def _rank_messages(model: LoadedModel, traffic: Traffic) -> Iterator[pb.RankRequest]:
+    """The candidates are the first items of the catalog, which stay in the cache."""
+    held = [(t, s) for t in model.manifest.tables if t.holds_records for s in t.held_shards() if s.rows]
+    if not held:
+        raise InvalidArgumentError("The catalog has no items yet.")
+    with model.bundle.open_shard(*held[0]) as file:
+        count = min(held[0][1].rows, _RECORDS_CACHE_BYTES // 4 // file.geometry.row_bytes)
+        ids = tails_of(np.ascontiguousarray(file.read_rows(0, count)))["id"].copy()
+    random, one_user = np.random.default_rng(0), dataclasses.replace(traffic.without_trace(seed=0), batch=1)
+    described = user_side(metadata_of(model))
+    names = {"", *(f.name for f in described.features), *(f.name for f in (recipe_of(described) or Recipe()).fields)}
+    lengths = {name: length for name, length in traffic.bag_lengths.items() if name in names}
+    for user in Requests(described, dataclasses.replace(one_user, bag_lengths=lengths)).inputs():
+        message = pb.RankRequest(model=model.name)
+        write_ranking(message, Ranking(user, random.choice(ids, traffic.batch), None, None, False))
+        yield message
+
+
+def _checked(model: LoadedModel, call: Kind, message: Any) -> Request:
+    return model.check(call, read_ranking(message) if call == "rank" else read_inputs(message))
+
+
 def _full_batch(model: LoadedModel, task: Task, call: Kind, messages: Any) -> list[Request]:
-    requests = [model.check(call, read_inputs(next(messages)))]
+    requests = [_checked(model, call, next(messages))]
     count = min(task.settings.max_batch // task.traffic.batch, MAX_BATCH_IDS // max(1, requests[0].ids))
     more = max(0, count - 1) if requests[0].can_merge else 0
-    return requests + [model.check(call, read_inputs(message)) for message in itertools.islice(messages, more)]
+    return requests + [_checked(model, call, message) for message in itertools.islice(messages, more)]
 
 
 def _batch_bytes(model: LoadedModel, task: Task) -> int:
@@ -107,6 +144,8 @@ def _batch_bytes(model: LoadedModel, task: Task) -> int:
 
 def _times(model: LoadedModel, task: Task) -> Times:
     call, messages = _messages(model, task.traffic)
+    if model.manifest.catalog:
+        call, messages = "rank", _rank_messages(model, task.traffic)
     message = next(messages)
     data = message.SerializeToString()
     batches = [_full_batch(model, task, call, messages) for _ in range(_TIMED_BATCHES)]
@@ -119,7 +158,7 @@ def _times(model: LoadedModel, task: Task) -> Times:
     with ThreadPoolExecutor(count) as batch_threads:
         list(batch_threads.map(_seconds, count * [lambda: costs.append(_stage_seconds(model, next(batch_cycle)))]))
     sparse, dense = (statistics.median(seconds) / len(batches[0]) for seconds in zip(*costs, strict=True))
-    decode = _seconds(lambda: model.check(call, read_inputs(type(message).FromString(data))), 0.1)
+    decode = _seconds(lambda: _checked(model, call, type(message).FromString(data)), 0.1)
     return Times(decode, len(data), sparse, dense, *_disk(task.bundles[0], RowStore(_CACHE_BYTES, task.settings.io)))
 
 

@@ -38,7 +38,7 @@ class Rankings(Requests):
         if not 1 <= traffic.batch <= MOST_CANDIDATES:
             raise InvalidArgumentError(f"Give 1 to {MOST_CANDIDATES:,} --candidates, not {traffic.batch:,}.")
         one_user = dataclasses.replace(traffic, batch=1)
-        super().__init__(_user_side(model), one_user, version=version, part=part, parts=parts)
+        super().__init__(user_side(model), one_user, version=version, part=part, parts=parts)
         self.method, self._count, self._candidates = "Rank", traffic.batch, traffic.candidates
         self.dense_names = [tensor.name for tensor in model.dense_inputs]
         ids = item_ids(self._candidates.items, self._candidates.column)
@@ -106,7 +106,7 @@ def _distinct(ids: np.ndarray) -> np.ndarray:
     return ids[np.concatenate([[True], ids[1:] != ids[:-1]])]
 
 
-def _user_side(model: pb.ModelMetadata) -> pb.ModelMetadata:
+def user_side(model: pb.ModelMetadata) -> pb.ModelMetadata:
     """The model without what its items give. An input of which they give some columns stays, and is sent whole."""
     user, recipe = copy.deepcopy(model), recipe_of(model)
     of_items = {tensor.name for tensor in model.catalog.dense_inputs if not tensor.columns}

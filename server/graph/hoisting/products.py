@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...config.user_side import MOST_SPLIT_BYTES
 from ...system.torch_internals import named_arguments
 from ..program import Ref, Step
 from ..sample_axis.values import BATCH_AXIS, Tensor
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 _LEAST_SAVED_PRODUCTS = 2048  # For each sample. Below this, or this share of a layer, splitting it costs more.
 _LEAST_SAVED_SHARE = 1 / 8
-MOST_SPLIT_BYTES = 8 << 20
 
 
 class SplitWeights:
