@@ -18,6 +18,7 @@ Copies = dict[tuple[int, WeightFormat], tuple[torch.Tensor, torch.Tensor]]  # By
 BATCH_SIZES = (1, 4, 16, 64)  # Each stands for those from it to the next.
 
 aten = torch.ops.aten
+_IN_PLACE = {getattr(aten, name).default: getattr(aten, f"{name}_").default for name in ("relu", "silu", "sigmoid")}
 _TIMED_FROM_WEIGHTS = 4096
 _MOST_TIMED_OUTPUTS = 1024
 _MOST_TIMED_INPUTS = 4096
@@ -89,14 +90,14 @@ def _layer(name: str, rows: Any, weight: torch.Tensor, bias: Any) -> Step:
 
 
 def _with_weights(program: Program, weights: dict[str, torch.Tensor]) -> Program:
-    """A ReLU that alone reads a layer's result works in place."""
+    """An activation that alone reads a layer's result works in place."""
     readers, steps = program.readers(), {step.name: step for step in program.steps}
     for name, weight in weights.items():
         rows, _, bias, *_ = (*steps[name].args, None)
         steps[name] = _layer(name, rows, weight, bias)
         first, *others = readers.get(name, [None])
-        if first and not others and first.operator is aten.relu.default:
-            steps[first.name] = first._replace(operator=aten.relu_.default)
+        if first and not others and first.operator in _IN_PLACE:
+            steps[first.name] = first._replace(operator=_IN_PLACE[first.operator])
     return Program(program.inputs, list(steps.values()), program.outputs)
 
 

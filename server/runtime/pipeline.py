@@ -63,21 +63,22 @@ class Pipeline:
         A server's `enqueue` hands the request to the batcher, one of whose threads later calls `run` on it and the
         requests that it was merged with. In the caller's process, `enqueue` is `run_alone`.
         """
-
-        def run(requests: list[Request], dense_gate: Gate) -> tuple[list[Result], Batch]:
-            if kind == "rank":  # It reads the candidates' records, and then looks up and scores as a prediction.
-                answers, batch = self._ranker().run(requests, functools.partial(self._predict, dense_gate))
-            elif kind == "predict":
-                answers, batch = self._predict(dense_gate, requests)
-            else:
-                batch = self._look_up(requests)
-                answers = self._split_embeddings(requests, batch)
-            return self._reply(requests, answers, batch), batch
-
         if isinstance(inputs, Ranking):
             request = self._ranker().check(inputs, sequence)
         else:
             request = self._checker.check(kind, inputs, sequence)
+        scorer = self.scorer if kind == "predict" else None
+
+        def run(requests: list[Request], dense_gate: Gate) -> tuple[list[Result], Batch]:
+            if kind == "rank":  # It reads the candidates' records, and then takes the steps below.
+                answers, batch = self._ranker().run(requests, functools.partial(self._predict_for_users, dense_gate))
+            elif requests[0].user_side:  # It takes the steps below with a graph that computes the user's side once.
+                answers, batch = self._predict_for_users(dense_gate, requests)
+            else:
+                batch = self._look_up(requests, scorer)
+                answers = scorer.score(requests, batch, dense_gate) if scorer else self._split(requests, batch)
+            return self._reply(requests, answers, batch), batch
+
         request.model, request.version, request.run, request.reply = self._name, self._version, run, reply
         return enqueue(request)
 
@@ -97,12 +98,11 @@ class Pipeline:
         with self._totals_lock:
             return self._totals.copy()
 
-    def _predict(
+    def _predict_for_users(
         self, dense_gate: Gate, requests: list[Request], stored: _native.StoredVectors | None = None
     ) -> tuple[list[Answer], Batch]:
         if (scorer := self.scorer) is None:
             raise self._unloaded()
-        slow_path = requests[0].slow_path
         if side := requests[0].user_side:
             try:
                 once = scorer.computing_once(side, len(requests) == 1)
@@ -111,14 +111,12 @@ class Pipeline:
             except (DenseInputError, InternalError):  # The graph as it was traced has the last word, if it fits.
                 if not scorer.has_room(sum(request.repeated_bytes for request in requests)):
                     raise
-            slow_path = "user_side_repeated"
+            requests[0].slow_path = "user_side_repeated"
         batch = self._look_up(requests, scorer, stored)
         answers = scorer.score(requests, batch, dense_gate)
-        if slow_path:
-            batch.slow_path = slow_path
-            if side and not self._has_repeated:
-                self._has_repeated = True
-                log.warning("a request could not have its user's side computed once", extra={"model": self._name})
+        if side and not self._has_repeated:
+            self._has_repeated = True
+            log.warning("a request could not have its user's side computed once", extra={"model": self._name})
         return answers, batch
 
     def _ranker(self) -> Ranker:
@@ -150,7 +148,7 @@ class Pipeline:
         batch.sparse_seconds = time.perf_counter() - started
         return batch
 
-    def _split_embeddings(self, requests: list[Request], batch: Batch) -> list[Answer]:
+    def _split(self, requests: list[Request], batch: Batch) -> list[Answer]:
         places = self._engine.places
         if not requests[0].samples:
             spans = {name: places[name].columns for name in requests[0].embeddings}

@@ -86,7 +86,7 @@ class Scorer:
         if not samples:
             return [empty_answer(outputs)]
         with dense_gate:
-            started, batch.slow_path = time.perf_counter(), self.part.slow_path
+            started, batch.slow_path = time.perf_counter(), requests[0].slow_path or self.part.slow_path
             try:
                 inputs = batch.staged or self._inputs.gather(self.part.inputs, requests, batch)
                 scores = self._run(inputs, samples, batch, may_borrow=samples == 1 or requests[0].batch_key is None)

@@ -24,7 +24,7 @@ _MOST_MASKED = 1 << 16  # Elements of one sample.
 _SURPRISES = (IndexError, KeyError, RuntimeError, TypeError, ValueError)
 
 
-class Split(NamedTuple):
+class Shares(NamedTuple):
     """A sample axis as `[outer, samples, inner]`. One of the two is -1 if it is not known until a request comes."""
 
     axis: int
@@ -36,7 +36,7 @@ def name_of(step: Step) -> str:
     return "getitem" if step.operator is operator.getitem else str(step.operator).partition(".")[2].partition(".")[0]
 
 
-def split_of(value: Any) -> Split | None:
+def shares_of(value: Any) -> Shares | None:
     """None unless every sample has a share of the same size, which can be copied to another sample as it is."""
     if not isinstance(value, Tensor) or value.axis is None or value.shift != 0 or value.may_lose_axis:
         return None
@@ -46,7 +46,7 @@ def split_of(value: Any) -> Split | None:
     if len(axis.runs) != 1 or inner is None or varies(inner):
         return None
     sizes = [size if isinstance(size, int) else -1 for size in (axis.runs[0].repeats, inner)]
-    return None if sizes == [-1, -1] else Split(value.axis, *sizes)
+    return None if sizes == [-1, -1] else Shares(value.axis, *sizes)
 
 
 class Dependence:
@@ -104,7 +104,7 @@ class Dependence:
             self.masks[name] = list(mask)
         elif list(mask.shape) == _shape_of(value) and mask.any():
             self.masks[name] = mask
-            if mask.all() and split_of(value):
+            if mask.all() and shares_of(value):
                 for found in (self.of_user, self.picked, self.reads_shared):
                     found.add(name)
 

@@ -9,7 +9,7 @@ from ...config.user_side import MOST_SPLIT_BYTES
 from ...system.torch_internals import named_arguments
 from ..program import Ref, Step
 from ..sample_axis.values import BATCH_AXIS, Tensor
-from .dependence import name_of, split_of
+from .dependence import name_of, shares_of
 
 if TYPE_CHECKING:
     from .rewrite import Rewrite
@@ -33,7 +33,7 @@ class SplitWeights:
         return self._by_layer.get(layer)
 
 
-def cheaper(rewrite: "Rewrite", step: Step) -> Ref | None:
+def without_copies(rewrite: "Rewrite", step: Step) -> Ref | None:
     """Writes the step in a form that does not repeat the user's factor for each sample, if it has one."""
     write = _FORMS.get(name_of(step))
     return write(rewrite, step, named_arguments(step.operator, step.args, step.kwargs)) if write else None
@@ -43,11 +43,11 @@ def _linear(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
     rows, weight, bias, call = given["input"], given["weight"], given["bias"], rewrite.sides.call
     if not (type(rows) is Ref and isinstance(weight, torch.Tensor) and weight.ndim == 2 and type(bias) is not Ref):
         return None
-    split, result = split_of(rewrite.values[rows.name]), split_of(rewrite.values[step.name])
+    shares, result = shares_of(rewrite.values[rows.name]), shares_of(rewrite.values[step.name])
     pieces, by_piece = _pieces(rewrite, rows)
     mask = rewrite.dependence.masks.get(rows.name)
     is_users = by_piece if mask is None else mask.reshape(-1, weight.shape[1]).all(0)
-    if not (split and result) or is_users is None or is_users.all():
+    if not (shares and result) or is_users is None or is_users.all():
         return None
     saved = int(is_users.sum())
     if saved * len(weight) < _LEAST_SAVED_PRODUCTS or saved < _LEAST_SAVED_SHARE * len(is_users):
@@ -59,7 +59,7 @@ def _linear(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
         users = call(aten.cat.default, [rewrite.once(piece) for piece in pieces if rewrite.is_users(piece)], -1)
         others = call(aten.cat.default, [rewrite.all(piece) for piece in pieces if not rewrite.is_users(piece)], -1)
     else:
-        users = _columns(rewrite, rewrite.sides.first_of_each(rewrite.all(rows), split), is_users, weight.device)
+        users = _columns(rewrite, rewrite.sides.first_of_each(rewrite.all(rows), shares), is_users, weight.device)
         others = _columns(rewrite, rewrite.all(rows), ~is_users, weight.device)
     once = call(aten.linear.default, users, weights[0], bias)
     if not (rewrite.sides.is_alone and result[1:] == (1, 1)):
@@ -127,7 +127,7 @@ def _einsum(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
     tensors, sides = given["tensors"], rewrite.sides
     terms, arrow, result = given["equation"].replace(" ", "").partition("->")
     values = [rewrite.values[ref.name] for ref in (*tensors, step) if isinstance(ref, Ref | Step)]
-    if not (arrow and len(values) == 3 and all(v.shape[:1] == (BATCH_AXIS,) and split_of(v) for v in values)):
+    if not (arrow and len(values) == 3 and all(v.shape[:1] == (BATCH_AXIS,) and shares_of(v) for v in values)):
         return None
     are_users = [rewrite.is_users(tensor) for tensor in tensors]
     if len(set(are_users)) < 2 or not result[:1].isalpha() or {term[:1] for term in terms.split(",")} != {result[0]}:
@@ -142,8 +142,8 @@ def _einsum(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
 def _line_up(rewrite: "Rewrite", *factors: Any) -> bool:
     """Whether they are stacks of matrices, whose first axis goes through the samples in order."""
     values = [rewrite.values[factor.name] if type(factor) is Ref else None for factor in factors]
-    splits = [split_of(value) for value in values]
-    if not all(split and split[:2] == (0, 1) for split in splits):
+    all_shares = [shares_of(value) for value in values]
+    if not all(shares and shares[:2] == (0, 1) for shares in all_shares):
         return False
     tensors = [value for value in values if isinstance(value, Tensor)]
     return all(value.rank == tensors[0].rank >= 3 and value.shape[0] == tensors[0].shape[0] for value in tensors)

@@ -10,7 +10,7 @@ from ..lookups import LOOKUPS
 from ..program import Program, Ref, Step, substitute
 from ..sample_axis.values import BATCH_AXIS, Tensor
 from . import products
-from .dependence import Dependence, name_of, split_of
+from .dependence import Dependence, name_of, shares_of
 from .sides import COUNTS, OWNERS, Sides
 
 aten = torch.ops.aten
@@ -95,19 +95,19 @@ class Rewrite:
             self._all[name] = sides.times(sides.samples, found.batch_sizes[name])
         elif name in found.of_user and name not in found.picked:
             self._once[name] = self._copy(step, self.once)
-            if name in found.has_work and (split := split_of(self.values[name])):
-                self._all[name] = sides.repeated(self._once[name], split)
+            if name in found.has_work and (shares := shares_of(self.values[name])):
+                self._all[name] = sides.repeated(self._once[name], shares)
             else:
                 self._all[name] = self._copy(step, self.all)
             if name in found.has_work and isinstance(self.values[name], Tensor):
                 self._savings.add(self._once[name].name)
-        elif name in self.values and (cheaper := products.cheaper(self, step)):
-            self._all[name] = cheaper
-            self._savings.add(cheaper.name)
+        elif name in self.values and (product := products.without_copies(self, step)):
+            self._all[name] = product
+            self._savings.add(product.name)
         else:
             self._all[name] = self._copy(step, self._broadcasting(step))
-        if name in found.picked and (split := split_of(self.values[name])):
-            self._once[name] = sides.first_of_each(self._all[name], split)
+        if name in found.picked and (shares := shares_of(self.values[name])):
+            self._once[name] = sides.first_of_each(self._all[name], shares)
 
     def _broadcasting(self, step: Step) -> Callable[[Ref], Any]:
         """In a batch of one request, an elementwise operator repeats the user's values by itself."""
@@ -118,7 +118,7 @@ class Rewrite:
         has_samples = {
             name
             for name in step.operands()
-            if BATCH_AXIS in getattr(self.values[name], "shape", ()) and split_of(self.values[name])
+            if BATCH_AXIS in getattr(self.values[name], "shape", ()) and shares_of(self.values[name])
         }
         of_user = {name for name in has_samples if name in self.dependence.reads_shared - self.dependence.picked}
         return (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..program import Ref, Step
-from .dependence import Split
+from .dependence import Shares
 
 aten = torch.ops.aten
 # Two more inputs: each request's number of samples, and each sample's request.
@@ -40,15 +40,15 @@ class Sides:
             return size if type(size) is Ref else size * multiple
         return self.call(operator.mul, size, multiple)
 
-    def repeated(self, value: Ref, split: Split) -> Ref:
+    def repeated(self, value: Ref, shares: Shares) -> Ref:
         """Gives each sample its request's share."""
-        return self._selected(value, split, self.requests, Ref(OWNERS))
+        return self._selected(value, shares, self.requests, Ref(OWNERS))
 
-    def first_of_each(self, value: Ref, split: Split) -> Ref:
+    def first_of_each(self, value: Ref, shares: Shares) -> Ref:
         """Keeps the share of each request's first sample."""
-        if self.is_alone and split[1:] == (1, 1):
-            return self.call(aten.slice.Tensor, value, split.axis, 0, 1)
-        return self._selected(value, split, self.samples, self._firsts)
+        if self.is_alone and shares[1:] == (1, 1):
+            return self.call(aten.slice.Tensor, value, shares.axis, 0, 1)
+        return self._selected(value, shares, self.samples, self._firsts)
 
     def grouped(self, value: Ref) -> Ref:
         """`[samples, ...]` becomes `[requests, most samples, ...]`. A shorter request repeats its last sample."""
@@ -81,8 +81,8 @@ class Sides:
         places = call(aten.sub.Tensor, numbers, call(aten.index_select.default, self._firsts, 0, owners))
         return call(aten.flatten.using_ints, slots, 0, 1), call(aten.add.Tensor, places, owners, alpha=self.most)
 
-    def _selected(self, value: Ref, split: Split, count: Any, chosen: Ref) -> Ref:
-        axis, outer, inner = split
+    def _selected(self, value: Ref, shares: Shares, count: Any, chosen: Ref) -> Ref:
+        axis, outer, inner = shares
         if (outer, inner) == (1, 1):
             return self.call(aten.index_select.default, value, axis, chosen)
         apart = self.call(aten.unflatten.int, value, axis, [outer, count, inner])
