@@ -8,6 +8,12 @@ import numpy as np
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/answers.json"))
+PLAIN_RELEASES = sorted(path.parent for path in HERE.glob("*/calls.json"))
+
+
+def calls(release):
+    """Returns the `arguments` and the right `answer` of each call of the release's plain model."""
+    return json.loads((release / "calls.json").read_text())
 
 
 @functools.cache

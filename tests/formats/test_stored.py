@@ -16,11 +16,15 @@ from coldrow.bundle.documents import crc32c
 from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.parts import part_of
 from coldrow.bundle.plan_file import choices_of
+from coldrow.bundle.warm_up_batch import WarmUpBatch
 from coldrow.clients.admin import AdminClient
 from coldrow.models.hot_set import HotSet
 from coldrow.process import ServerProcess
+from coldrow.rpc.services.inference import metadata_of
 from coldrow.updates.log import UpdateLog
-from tests.formats.stored import HERE, RELEASES, answers, assert_answers
+from coldrow.workload.traffic import Requests, Traffic
+from tests.export.models import opened_as_a_server
+from tests.formats.stored import HERE, PLAIN_RELEASES, RELEASES, answers, assert_answers, calls
 from tests.fuzz.bundles import Copy
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -45,6 +49,26 @@ def test_a_bundle(release, name):
     assert not ModelFolder.at(path).open(case["version"]).verify()
     with coldrow.load(path, "1MiB", version=case["version"]) as model:
         assert_answers(model, case)
+
+
+@pytest.mark.parametrize("release", PLAIN_RELEASES, ids=lambda path: path.name)
+def test_a_plain_bundle(release):
+    bundle = ModelFolder.at(release / "models/plain").open()
+    assert not bundle.verify()
+    # A state folder knows a version by this digest, so a new field must not change it.
+    assert bundle.manifest.digest() == (release / "digest.txt").read_text().strip()
+    with coldrow.load(bundle.path, "1MiB") as model:
+        for call in calls(release):
+            got = model(*call["arguments"])
+            assert list(got) == list(call["answer"])
+            for name, expected in call["answer"].items():
+                np.testing.assert_allclose(got[name], expected, rtol=1e-4, atol=1e-4)
+    served = opened_as_a_server(bundle)
+    assert len(served.pipeline.scorer.part.id_stages) == 2
+    made_up = next(Requests(metadata_of(served), Traffic(batch=3)).inputs())
+    for inputs in (made_up, WarmUpBatch.of(bundle).inputs(bundle.manifest, 3)):
+        (answer,), _ = served.run([served.check("predict", inputs)])
+        assert answer["score"].shape == (3,)
 
 
 @each_release

@@ -62,18 +62,18 @@ def build():
 
 
 @torch.no_grad()
-def scores(model, arguments, dtype="fp32"):
-    """Returns the model's own answer, with its tables rounded to a row type, or to one for each table."""
+def rounded(model, dtype):
+    """Returns a copy of the model with its tables rounded to a row type, or to one for each table."""
     model = copy.deepcopy(model)
     for name in TABLES:
         weight, row_type = getattr(model, name).weight, dtype if isinstance(dtype, str) else dtype[name]
         weight.copy_(torch.tensor(decode(encode(weight.numpy(), row_type), row_type)))
-    return model(*arguments).numpy()
+    return model.requires_grad_(False)
 
 
 def assert_serves(served, model, dtype="fp32", seed=1):
     for arguments in (batch(9, 7, seed), batch(1, 2, seed), batch(300, 3, seed)):
-        np.testing.assert_allclose(served(*arguments)["default"], scores(model, arguments, dtype), atol=1e-5)
+        np.testing.assert_allclose(served(*arguments)["default"], rounded(model, dtype)(*arguments), atol=1e-5)
 
 
 def export(model, path, **options):
