@@ -40,7 +40,8 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
     for feature in catalog.features:
         source = sources[feature.name]
         weights = _weights_of(source, given, items.is_table) if feature.weighted else None
-        columns[feature.name] = _feature(items.ids, given[source]._replace(weights=weights), feature)
+        ids = _whole_numbers(given[source].values) if items.is_table else given[source].values
+        columns[feature.name] = _feature(items.ids, Column(ids, given[source].lengths, weights), feature)
     for spec in catalog.inputs:
         _check_columns(spec, items.meant_for.get(spec.name, items.meant_for.get(alias)))
         columns[spec.name] = _input(items.ids, given[sources[spec.name]], spec)
@@ -51,7 +52,8 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
 
 
 def _check_columns(spec: ItemInput, meant: list[int] | None) -> None:
-    whole = [[], list(range(spec.shape[-1])) if spec.shape else []]
+    width = spec.width or (spec.shape[-1] if spec.shape else 0)
+    whole, meant = [[], list(range(width))], meant and [column + width * (column < 0) for column in meant]
     if meant is not None and meant not in ([spec.columns] if spec.columns else whole):
         raise InvalidArgumentError(
             f"The items give the columns {quoted(meant or 'all')} of {quoted(spec.name)}, and the catalog's items "
@@ -65,6 +67,13 @@ def _weights_of(name: str, given: dict[str, Column], is_table: bool) -> np.ndarr
     if (given[source].lengths != given[name].lengths).any():
         raise InvalidArgumentError(f"{quoted(source)} needs a weight for each id of {quoted(name)}.")
     return given[source].values
+
+
+def _whole_numbers(values: np.ndarray) -> np.ndarray:
+    """pandas writes integers as floats if one is missing. They are taken back if they cannot have lost a bit."""
+    if values.dtype.kind != "f" or not (np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)).all():
+        return values
+    return values.astype(np.int64) if (values == values.round()).all() else values
 
 
 def _feature(items: np.ndarray, column: Column, feature: ItemFeature) -> Column:

@@ -58,7 +58,7 @@ class Ranker:
         self.shared = Shared(frozenset(features), of_user, self._shares_columns)  # What every request shares.
         self._first_sequence = manifest.update_sequence
         self._no_bags = _native.Bags(engine.streams.count, 0)
-        self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and math.prod(s.shape[1:]) == 1}
+        self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and set(s.shape[1:]) <= {1}}
         self._score_bytes = sum(8 * abs(math.prod(spec.shape[1:])) for spec in dense.outputs)
         self._candidate_bytes = (
             _RECORD_COPIES * self._reader.usual_bytes
@@ -178,14 +178,22 @@ class Ranker:
                 )
             # A stable sort keeps ties in the order given, and puts NaN last.
             order = np.argsort(-scores if scores.dtype.kind == "f" else ~scores, kind="stable")[: ranking.top_k]
-            by_candidate = {spec.name for spec in self._dense.outputs if spec.shape[:1] == [-1]}
-            answer = {
-                name: array[order] if name in by_candidate and array.shape[:1] == scores.shape else array
-                for name, array in answer.items()
-            }
+            answer = dict(self._in_order(answer, order, len(candidates)))
             candidates = candidates[order]
         unknown = {UNKNOWN: ranking.candidates[~is_known]} if ranking.skips_unknown else {}
         return {CANDIDATES: candidates, **answer, **unknown}
+
+    def _in_order(self, answer: Answer, order: np.ndarray, count: int) -> Iterator[tuple[str, np.ndarray]]:
+        """An output's first axis that varies is the candidates'. One that cannot be cut along it is left out."""
+        for spec in (spec for spec in self._dense.outputs if spec.name in answer):
+            array = answer[spec.name]
+            if -1 not in spec.shape:
+                yield spec.name, array
+                continue
+            if spec.shape.count(-1) == 1 and array.ndim < len(spec.shape):  # squeeze() has dropped a lone candidate's.
+                array = array.reshape(spec.shape)
+            if array.shape[(axis := spec.shape.index(-1)) :][:1] == (count,):
+                yield spec.name, array.take(order, axis)
 
     def _output_to_rank_by(self, ranking: Ranking) -> str | None:
         by, scores = ranking.by, self._scores

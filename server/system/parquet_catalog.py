@@ -1,5 +1,6 @@
 """Reads a catalog's items from Parquet files, a batch at a time."""
 
+import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,23 @@ from ..errors import ExportError, listed, quoted
 from .parquet_files import Paths, column_named, files_in, opened, roots_of
 
 Ragged = tuple[np.ndarray, np.ndarray]  # All the items' values, and how many each item has.
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class ParquetItems:
     def __init__(self, path: Paths, id_column: str) -> None:
         roots = roots_of(path)
         self._paths, self._id_column = [file for root in roots for file in files_in(root)], id_column
+        self._roots = roots
         if not self._paths:
             raise ExportError(f"{listed(map(str, roots), 3)} holds no Parquet file.")
         self.rows, names = 0, dict[str, None]()
         for file_path in self._paths:
             with opened(file_path) as file:
-                column_named(id_column, file.schema_arrow.names, file_path)
+                present = [*file.schema_arrow.names, *self._partition_of(file, file_path)]
+                column_named(id_column, present, file_path)
                 self.rows += file.metadata.num_rows
-                for name in file.schema_arrow.names:
+                for name in present:
                     if name.lower() not in map(str.lower, names) or file_path == self._paths[0]:
                         names[name] = None
         self.names = list(names)
@@ -43,14 +47,18 @@ class ParquetItems:
     def _batches_of(
         self, file: Any, path: Path, names: Collection[str] | None, most_items: int, usual_values: int
     ) -> Iterator[tuple[np.ndarray, dict[str, Ragged]]]:
-        present, metadata = file.schema_arrow.names, file.metadata
+        partition, metadata = self._partition_of(file, path), file.metadata
+        present = [*file.schema_arrow.names, *partition]
         ids = column_named(self._id_column, present, path)
         columns = {name: column_named(name, present, path) for name in (present if names is None else names)}
+        stored = list({ids, *columns.values()} - partition.keys())
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             values = sum(group.column(index).num_values for index in range(group.num_columns))
             size = min(most_items, 1 + usual_values * group.num_rows // (1 + values))
-            for batch in file.iter_batches(size, [number], list({ids, *columns.values()}), use_threads=False):
+            for rows in file.iter_batches(size, [number], stored, use_threads=False):
+                batch = {name: rows[name] for name in stored}
+                batch |= {name: pa.repeat(value, len(rows)) for name, value in partition.items()}
                 if batch[ids].null_count or pa.types.is_nested(batch[ids].type):
                     raise ExportError(f"The column {quoted(ids)} of {path} has nulls or lists. Each item needs one id.")
                 read = {}
@@ -61,6 +69,19 @@ class ParquetItems:
                         if names is not None:
                             raise
                 yield _ragged(batch[ids], f"The column {quoted(ids)} of {path}")[0], read
+
+    def _partition_of(self, file: Any, path: Path) -> dict[str, Any]:
+        """A partitioned dataset has some of a file's columns only in the names of its folders, such as `brand=7`."""
+        root = next(root for root in self._roots if path.is_relative_to(root))
+        named = [folder.partition("=") for folder in path.relative_to(root).parts[:-1] if "=" in folder]
+        return {name: _partition_value(text) for name, _, text in named if name not in file.schema_arrow.names}
+
+
+def _partition_value(text: str) -> Any:
+    for dtype in (pa.int64(), pa.uint64(), pa.float64(), pa.bool_()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pa.scalar(None if text == _NULL_PARTITION else text, pa.string()).cast(dtype)
+    return pa.scalar(text)
 
 
 def _ragged(array: Any, what: str) -> Ragged:
@@ -79,7 +100,10 @@ def _ragged(array: Any, what: str) -> Ragged:
         return np.empty(0, np.int64), lengths
     if array.null_count:
         raise ExportError(f"{what} has nulls inside its lists. Drop or fill them.")
+    if pa.types.is_decimal(array.type):  # Databases write ids as decimals without a fraction.
+        array = array.cast(pa.float64() if array.type.scale else pa.int64())
     if not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or pa.types.is_boolean(array.type)):
-        raise ExportError(f"{what} holds {array.type}. It needs numbers, or lists of them.")
+        advice = " Spark's vector_to_array makes lists of ML vectors." if pa.types.is_struct(array.type) else ""
+        raise ExportError(f"{what} holds {array.type}. It needs numbers, or lists of them.{advice}")
     values = array.to_numpy(zero_copy_only=False)
     return values.view(np.int64) if values.dtype == np.uint64 else values, lengths

@@ -77,6 +77,7 @@ class Catalog:
                     "Give one for each id."
                 )
         self.names = [*self._bags, *self._dense]
+        self._item_shapes = {name: array.shape[1:] for name, array in self._dense.items()}
 
     @staticmethod
     def from_parquet(
@@ -119,6 +120,7 @@ class _ParquetCatalog(Catalog):
 
     def __init__(self, files: Any, columns: dict[str, list[int]]) -> None:
         self._files, self.columns, self.names = files, columns, files.names
+        self._item_shapes = {}
 
     def __len__(self) -> int:
         return self._files.rows
@@ -127,6 +129,11 @@ class _ParquetCatalog(Catalog):
         for ids, columns in self._files.batches(names, MOST_ITEMS_AT_ONCE, _VALUES_AT_ONCE):
             ids = as_integers(ids, "The catalog's ids").astype(np.int64)
             yield Items(ids, {name: Column(*column) for name, column in columns.items()}, is_table=True)
+
+
+def item_shape(catalog: Catalog, name: str) -> tuple[int, ...]:
+    """The shape of one item's values as they were given. It is empty for bags, and for the columns of a file."""
+    return catalog._item_shapes.get(name, ())
 
 
 def checked_columns(columns: Any) -> dict[str, list[int]]:

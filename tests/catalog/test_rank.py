@@ -175,3 +175,23 @@ def test_items_give_columns_of_an_input_that_the_model_takes_in_any_width(tmp_pa
     catalog = coldrow.Catalog([5, 6], dense=[[1.0], [2.0]], columns={"dense": [-1]})
     with coldrow.load(coldrow.export(Summing(), tmp_path, (torch.ones(4, 3),), catalog=catalog)) as served:
         assert served.rank([3.0, 4.0], None, [6, 5])["default"].tolist() == [29, 26]
+
+
+class Tasks(nn.Module):
+    def forward(self, price):
+        tasks = torch.stack([price, -price])
+        return {"price": price, "tasks": tasks, "flat": tasks.flatten(), "total": price.sum()}
+
+
+def test_top_k_cuts_each_output_along_its_own_axis_of_candidates(tmp_path):
+    catalog = coldrow.Catalog(range(4), dense=[1.0, 4.0, 2.0, 3.0])
+    with coldrow.load(coldrow.export(Tasks(), tmp_path, (torch.ones(3),), catalog=catalog)) as served:
+        result = served.rank(None, None, range(4), top_k=2, by="price")
+    expected = {"candidates": [1, 3], "price": [4, 3], "tasks": [[4, 3], [-4, -3]], "total": 10}
+    assert {name: array.tolist() for name, array in result.items()} == expected
+
+
+def test_items_whose_axes_are_in_another_order_are_refused(tmp_path):
+    with pytest.raises(coldrow.ExportError, match=r"shape \[3, 2\] in the dense input 'input', and needs \[2, 3\]"):
+        catalog = coldrow.Catalog([5], dense=np.ones((1, 3, 2)))
+        coldrow.export(nn.Sequential(nn.Flatten(), nn.Linear(6, 1)), tmp_path, (torch.ones(4, 2, 3),), catalog=catalog)

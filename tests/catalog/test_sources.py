@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import coldrow
+from coldrow.bundle.items import conformed
+from coldrow.bundle.manifest import CatalogSpec, ItemFeature, ItemInput
 from coldrow.cli import main
 from coldrow.export.catalog import write
 from coldrow.export.write import hash_order
@@ -35,6 +37,25 @@ def test_parquet_files_in_any_letter_case_give_the_same_answers_through_many_pil
     assert len(list(version.glob("catalog.0.*.records"))) > 1 and not list(version.glob(".*"))
     with coldrow.load(version, "1MiB") as served:
         world.check(served)
+
+
+def test_partitions_decimals_and_ids_that_pandas_made_floats_are_read(tmp_path):
+    features = [ItemFeature(name=name, id_limit=None, max_length=None, weighted=False) for name in ("brand", "shop")]
+    price = ItemInput(name="price", dtype="float32", shape=[1], columns=[2], width=3)
+    spec = CatalogSpec(tables=["-"], features=features, inputs=[price])
+
+    def read(folder, shops):
+        prices = pa.array([1.5, 2.0, 3.0]).cast(pa.decimal128(9, 2))
+        table = pa.table({"item_id": [7, 8, 9], "brand": [3, 2**60 + 1, None], "shop": shops, "price": prices})
+        pq.write_to_dataset(table.append_column("day", [["mon"] * 3]), folder, partition_cols=["day", "brand"])
+        chunks = coldrow.Catalog.from_parquet(folder).chunks()
+        found = [conformed(items._replace(meant_for={"price": [-1]}), spec) for items in chunks]
+        return {items.ids.item(): [column.values.tolist() for column in items.columns.values()] for items in found}
+
+    expected = {7: [[3], [5], [1.5]], 8: [[2**60 + 1], [], [2]], 9: [[], [6], [3]]}
+    assert read(tmp_path / "exact", [5.0, None, 6.0]) == expected
+    with pytest.raises(coldrow.InvalidArgumentError, match="Floats lose the low bits"):
+        read(tmp_path / "rounded", [5.0, None, 2.0**53])
 
 
 def twice(items):

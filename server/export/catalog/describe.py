@@ -14,7 +14,7 @@ from ...graph.lookups import EMBEDDING_BAG
 from ...graph.operators import find_operator
 from ...graph.stored import Graph
 from ...system.torch_internals import named_arguments
-from ...wire.catalog import Catalog, Column, column_for
+from ...wire.catalog import Catalog, Column, column_for, item_shape
 from ...wire.inputs import LONE_DENSE_NAME
 from ...wire.ranking import CANDIDATES, UNKNOWN
 from ..capture.samples import Samples
@@ -113,6 +113,9 @@ class Description:
                 f"An item has {size} value(s) of {what}, and needs {fixed}. "
                 f"If the items give only some of its columns, name those: columns={{{quoted(spec.name)}: [...]}}."
             )
+        given = item_shape(self._catalog, self._inputs[spec.name])
+        if len(axes := [n for n in given if n != 1]) > 1 and axes != [n for n in shape if n != 1]:
+            raise ExportError(f"An item has the shape {list(given)} in {what}, and needs {shape}.")
         return ItemInput(name=spec.name, dtype=spec.dtype, shape=shape, columns=columns, width=width if columns else 0)
 
 
