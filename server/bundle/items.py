@@ -48,6 +48,9 @@ def conformed(items: Items, catalog: CatalogSpec) -> Items:
     for bags in catalog.flat_bags:
         if bags.weights in columns and (columns[bags.weights].lengths != columns[bags.values].lengths).any():
             raise InvalidArgumentError(f"{quoted(bags.weights)} needs a weight for each id of {quoted(bags.values)}.")
+        first = next(other.values for other in catalog.flat_bags if other.boundaries == bags.boundaries)
+        if {first, bags.values} <= columns.keys() and (columns[first].lengths != columns[bags.values].lengths).any():
+            raise InvalidArgumentError(f"{listed([first, bags.values])} have the same offsets, so need equal lengths.")
     return Items(items.ids, columns, meant_for={spec.name: spec.columns or [] for spec in catalog.inputs})
 
 

@@ -16,6 +16,7 @@ from ..bundle.documents import RESTORE
 from ..bundle.folder import Bundle
 from ..bundle.manifest import DenseSpec, TensorSpec
 from ..errors import BundleError, quoted
+from ..graph.flat_bags import BagInputs, bag_inputs
 from ..graph.hoisting.rewrite import ONCE
 from ..graph.merging import merging_of
 from ..graph.program import Program, decode
@@ -74,6 +75,7 @@ class DensePart:
 
     spec: DenseSpec  # What the runtime goes by. `load` sets it.
     user_sides: UserSides | None = None
+    flat_bags: Sequence[BagInputs] = ()  # Those whose ids come from inputs without a batch axis.
 
     def __init__(self, graph: Graph, weights: dict[str, torch.Tensor], device: torch.device) -> None:
         self.inputs = graph.inputs
@@ -89,6 +91,8 @@ class DensePart:
         with stored_dense_part(bundle) as (graph, weights):
             part = cls(graph, weights, device)
             part.spec, obstacle, proof = merging_of(graph, weights, bundle.manifest)
+            if flat := {spec.name for spec in part.spec.inputs if spec.shape[:1] < [-1] and spec.shape}:
+                part.flat_bags = [bags._replace(ids=bags.ids & flat) for bags in bag_inputs(graph) if bags.ids & flat]
         if proof:
             program = functools.partial(simplified, part._program)
             part.user_sides = UserSides(program, graph.inputs, proof, bundle.manifest)

@@ -57,6 +57,7 @@ class RequestChecker:
         # The dense part reads the ids or the weights of these features.
         self._by_id = {item.source for item in part.inputs if item.kind in ("values", "weights")} if part else set()
         self._user_sides = part.user_sides if part else None
+        self._flat_bags = part.flat_bags if part else ()
         self._conditions = None  # For merging.
         if (spec := self._dense) and spec.batchable:
             self._conditions = Proof(
@@ -103,6 +104,8 @@ class RequestChecker:
         if (shared or shares_columns) and kind == "predict":
             for name in shared & self._by_id:  # Each sample gets a copy.
                 reply_bytes += 8 * samples * bags.id_count(streams.index[name])
+            if self._flat_bags and samples > 1:
+                self._refuse_shared_offsets(shape, shared)
             sides = self._user_sides
             if sides and samples > 1 and self._meets(sides.proof, samples, free_sizes, bags):
                 side, is_turned_away = sides.find(shape.shared._replace(columns=shares_columns))
@@ -147,6 +150,16 @@ class RequestChecker:
                 f"The request comes to {count} {what}, and the limit is {getattr(self._limits, name)}. "
                 f"Split it, or raise the server's --{name.replace('_', '-')}."
             )
+
+    def _refuse_shared_offsets(self, shape: _Shape, shared: frozenset[str]) -> None:
+        """Offsets that were repeated for each sample would give the whole bag to the last one."""
+        once = {spec.name for spec, name in shape.dense.inputs if name in shared}
+        for bags in self._flat_bags:
+            if (cuts := bags.cuts & shape.shared.dense) and bags.ids & once:
+                raise InvalidArgumentError(
+                    f"{listed(sorted(cuts))} cuts the flat ids {listed(sorted(bags.ids))} into one bag for each "
+                    "sample, so they cannot be shared. Send a bag for each sample, or pad the ids to [batch, length]."
+                )
 
     def _repeated_bytes(
         self, side: UserSide, shape: _Shape, arrays: list[np.ndarray], bags: _native.Bags, samples: int

@@ -25,7 +25,7 @@ class ParquetItems:
         self.rows, names = 0, dict[str, None]()
         for file_path in self._paths:
             with opened(file_path) as file:
-                present = [*file.schema_arrow.names, *self._partition_of(file, file_path)]
+                present = [*file.schema_arrow.names, *self._partition_of(file, file_path), *_ranges_of(file)]
                 column_named(id_column, present, file_path)
                 self.rows += file.metadata.num_rows
                 for name in present:
@@ -48,10 +48,11 @@ class ParquetItems:
         self, file: Any, path: Path, names: Collection[str] | None, most_items: int, usual_values: int
     ) -> Iterator[tuple[np.ndarray, dict[str, Ragged]]]:
         partition, metadata = self._partition_of(file, path), file.metadata
-        present = [*file.schema_arrow.names, *partition]
+        ranges = _ranges_of(file)
+        present = [*file.schema_arrow.names, *partition, *ranges]
         ids = column_named(self._id_column, present, path)
         columns = {name: column_named(name, present, path) for name in (present if names is None else names)}
-        stored = list({ids, *columns.values()} - partition.keys())
+        stored = list({ids, *columns.values()} - {*partition, *ranges})
         for number in range(metadata.num_row_groups):
             group = metadata.row_group(number)
             values = sum(group.column(index).num_values for index in range(group.num_columns))
@@ -59,6 +60,8 @@ class ParquetItems:
             for rows in file.iter_batches(size, [number], stored, use_threads=False):
                 batch = {name: rows[name] for name in stored}
                 batch |= {name: pa.repeat(value, len(rows)) for name, value in partition.items()}
+                for name, left in ranges.items():
+                    batch[name], ranges[name] = pa.array(left[: len(rows)], pa.int64()), left[len(rows) :]
                 if batch[ids].null_count or pa.types.is_nested(batch[ids].type):
                     raise ExportError(f"The column {quoted(ids)} of {path} has nulls or lists. Each item needs one id.")
                 read = {}
@@ -75,6 +78,14 @@ class ParquetItems:
         root = next(root for root in self._roots if path.is_relative_to(root))
         named = [folder.partition("=") for folder in path.relative_to(root).parts[:-1] if "=" in folder]
         return {name: _partition_value(text) for name, _, text in named if name not in file.schema_arrow.names}
+
+
+def _ranges_of(file: Any) -> dict[str, range]:
+    """pandas writes an index of evenly spaced integers as its first, last and step, and not as a column."""
+    indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict) and i["name"]}
+    is_whole = {name: len(numbers) == file.metadata.num_rows for name, numbers in ranges.items()}
+    return {name: ranges[name] for name in ranges if is_whole[name] and name not in file.schema_arrow.names}
 
 
 def _partition_value(text: str) -> Any:

@@ -159,6 +159,10 @@ def test_a_plain_model_ranks_from_one_read_a_candidate(tmp_path):
         result = served.rank({"x": [9, 77], "seen": [8, 1]}, None, candidates=items)
         np.testing.assert_allclose(result["default"], model(*call(items, (9, 77), [8, 1])).detach(), atol=1e-6)
         tables = served.stats()["tables"]
+        names = ("x", "tags", "words", "word_offsets", "weights", "seen", "seen_offsets")
+        inputs = dict(zip(names, call([1, 2], (9, 77), [8, 1]), strict=True))
+        with pytest.raises(coldrow.InvalidArgumentError, match=r"'seen_offsets' cuts .* cannot be shared"):
+            served.predict(inputs | {"seen": [8, 1], "seen_offsets": [0]}, None, shared=["seen", "seen_offsets"])
     assert (tables["tags"]["lookups"], tables["words"]["lookups"], tables["table"]["ssd_rows_read"]) == (0, 0, 2)
 
     fields[41, 1] = 1000
@@ -194,4 +198,4 @@ def test_top_k_cuts_each_output_along_its_own_axis_of_candidates(tmp_path):
 def test_items_whose_axes_are_in_another_order_are_refused(tmp_path):
     with pytest.raises(coldrow.ExportError, match=r"shape \[3, 2\] in the dense input 'input', and needs \[2, 3\]"):
         catalog = coldrow.Catalog([5], dense=np.ones((1, 3, 2)))
-        coldrow.export(nn.Sequential(nn.Flatten(), nn.Linear(6, 1)), tmp_path, (torch.ones(4, 2, 3),), catalog=catalog)
+        coldrow.export(nn.LayerNorm([2, 3]), tmp_path, (torch.ones(4, 2, 3),), catalog=catalog)

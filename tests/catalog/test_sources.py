@@ -58,6 +58,13 @@ def test_partitions_decimals_and_ids_that_pandas_made_floats_are_read(tmp_path):
         read(tmp_path / "rounded", [5.0, None, 2.0**53])
 
 
+def test_ids_that_pandas_wrote_as_a_range_are_read(tmp_path):
+    index = '{"index_columns": [{"kind": "range", "name": "item_id", "start": 7, "stop": 13, "step": 2}]}'
+    table = pa.table({"price": [1.0, 2.0, 3.0]}, metadata={"pandas": index})
+    pq.write_table(table, tmp_path / "items", row_group_size=2)
+    assert [items.ids.tolist() for items in coldrow.Catalog.from_parquet(tmp_path).chunks()] == [[7, 9], [11]]
+
+
 def twice(items):
     """The two have bags of such different sizes that they go to different tables."""
     sparse = {name: coldrow.bags([[1]] * 40 + [[1] * 300]) for name in OF_ITEMS}

@@ -10,10 +10,8 @@ from ...bundle.items import WEIGHTS_SUFFIX
 from ...bundle.manifest import CatalogSpec, DenseSpec, FlatBags, ItemFeature, ItemInput, Manifest, TensorSpec
 from ...devices.streams import Streams
 from ...errors import ExportError, listed, quoted, suggestion
-from ...graph.lookups import EMBEDDING_BAG
-from ...graph.operators import find_operator
+from ...graph.flat_bags import bag_inputs
 from ...graph.stored import Graph
-from ...system.torch_internals import named_arguments
 from ...wire.catalog import Catalog, Column, column_for, item_shape
 from ...wire.inputs import LONE_DENSE_NAME
 from ...wire.ranking import CANDIDATES, UNKNOWN
@@ -102,6 +100,8 @@ class Description:
             width, shape = shape[-1], [*shape[:-1], len(columns)]
             columns = [column % width for column in columns]
             columns = None if columns == list(range(width)) else columns
+        if len(given := item_shape(self._catalog, self._inputs[spec.name])) == len(shape):
+            shape = [size if size >= 0 else of_items for size, of_items in zip(shape, given, strict=True)]
         size, fixed = int(first.lengths[0]) if first else None, math.prod(n for n in shape if n >= 0)
         free = [axis for axis, n in enumerate(shape) if n < 0]
         if len(free) == 1 and fixed and size is not None and size % fixed == 0:
@@ -113,7 +113,6 @@ class Description:
                 f"An item has {size} value(s) of {what}, and needs {fixed}. "
                 f"If the items give only some of its columns, name those: columns={{{quoted(spec.name)}: [...]}}."
             )
-        given = item_shape(self._catalog, self._inputs[spec.name])
         if len(axes := [n for n in given if n != 1]) > 1 and axes != [n for n in shape if n != 1]:
             raise ExportError(f"An item has the shape {list(given)} in {what}, and needs {shape}.")
         return ItemInput(name=spec.name, dtype=spec.dtype, shape=shape, columns=columns, width=width if columns else 0)
@@ -121,27 +120,8 @@ class Description:
 
 def _flat_bags(graph: Graph, dense: DenseSpec, example: Samples) -> list[FlatBags]:
     """The graph's edges say which inputs make an nn.EmbeddingBag's bags, and the example how they are cut."""
-    sources = {item.name: {item.source} if item.kind == "dense" else {""} for item in graph.inputs}
     specs, found = {spec.name: spec for spec in dense.inputs}, dict[str, FlatBags]()
-
-    def inputs_of(argument: object) -> set[str]:
-        if isinstance(argument, list):
-            return set().union(*map(inputs_of, argument))
-        return sources.get(argument.get("value", ""), set()) if isinstance(argument, dict) else set()
-
-    for node in graph.nodes:
-        is_size = node.op.startswith("aten.sym_")
-        sources[node.name] = set() if is_size else inputs_of([node.args, list(node.kwargs.values())])
-        operator = find_operator(node.op)
-        if operator is EMBEDDING_BAG:
-            given = named_arguments(operator, node.args, node.kwargs)
-            ids, cuts, weights = (inputs_of(given[name]) for name in ("ids", "lengths", "weights"))
-        elif "embedding_bag" in node.op:  # Its table has stayed in the dense part.
-            given = named_arguments(operator, node.args, node.kwargs)
-            ids, cuts, weights = (inputs_of(given.get(name)) for name in ("indices", "offsets", "per_sample_weights"))
-        else:
-            continue
-        cuts, weights = cuts - ids, weights - ids - cuts
+    for ids, cuts, weights in bag_inputs(graph):
         if len(ids) == len(cuts) == 1 and len(weights) <= 1 and _are_flat(ids | cuts | weights, specs):
             (values,), (boundaries,) = ids, cuts
             if kind := _kind_of(example.dense[boundaries], len(example.dense[values]), example.size):
