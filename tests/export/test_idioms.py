@@ -58,3 +58,26 @@ def test_ranges_and_numpy_arrays_that_are_built_from_sizes_take_any_size(tmp_pat
         return steps[range(len(seen)), seen.argmax(1)], sum(rows[..., column] for column in range(rows.shape[2]))
 
     check(Histories(head), tmp_path)
+
+
+class Flattened(nn.Module):
+    """Takes each sample's history and its candidate in one flat array."""
+
+    def __init__(self):
+        super().__init__()
+        self.item = nn.Embedding(ROWS, DIM)
+
+    def forward(self, items, mask):
+        rows = self.item(items).view(mask.shape[0], -1, DIM)
+        history = rows[:, :-1].reshape(-1, DIM).view(*mask.shape, DIM)
+        return ((history * mask[..., None]).sum(1) * rows[:, -1]).sum(1)
+
+
+@torch.no_grad()
+def test_a_model_with_flattened_histories_takes_a_single_sample(tmp_path):
+    model = Flattened()
+    coldrow.export(model, tmp_path, (torch.arange(24), torch.ones(4, 5)), dtype="fp32", storage={"item": "ssd"})
+    with coldrow.load(tmp_path) as served:
+        for samples, length in ((1, 5), (1, 8), (7, 3)):
+            batch = torch.randint(ROWS, (samples * (length + 1),)), torch.rand(samples, length)
+            torch.testing.assert_close(torch.tensor(served(*batch)["default"]), model(*batch))

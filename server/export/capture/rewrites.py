@@ -22,7 +22,7 @@ def traceable_calls() -> Iterator[None]:
     """Wraps the call of a model that is being traced."""
     from_numpy = torch.from_numpy
 
-    def from_array(array: Any) -> torch.Tensor:  # The trace has a tensor for each array of the example.
+    def from_array(array: Any) -> torch.Tensor:  # The trace has a tensor for each array of the example, or of sizes.
         return array if isinstance(array, torch.Tensor) else from_numpy(array)
 
     with _TraceableCalls(), masks_taken_as_given(), mock.patch.object(torch, "from_numpy", from_array):

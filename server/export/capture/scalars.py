@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ...system.torch_internals import assume, is_assertion, is_fake
 from .bytecode import Check, calls_replaced, check_at, traced_by
 from .places import is_model_code, line_at, model_frame
-from .size_arrays import SizedNumpy, sized_range, tensor_of
+from .size_arrays import SizedNumpy, sized_range
 
 aten = torch.ops.aten
 _MATH = ("sqrt", "exp", "log", "log1p", "log2", "log10")
@@ -57,7 +57,6 @@ def symbolic_scalars(size_branches: list[str]) -> Iterator[None]:
     with (
         mock.patch.object(torch.SymBool, "__bool__", truth),
         mock.patch.object(torch.SymInt, "__bool__", truth),
-        mock.patch.object(torch, "from_numpy", tensor_of),
         _TensorChecks(),
         calls_replaced(stand_ins, is_model_code),
     ):

@@ -52,11 +52,6 @@ class SizedNumpy:
         return functools.partial(_call, name) if name in _SIZED | _SHAPING else getattr(np, name)
 
 
-def tensor_of(array: Any, from_numpy: Any = torch.from_numpy) -> Any:
-    """Stands in for torch.from_numpy."""
-    return array if isinstance(array, torch.Tensor) else from_numpy(array)
-
-
 def _call(name: str, *args: Any, **kwargs: Any) -> Any:
     def is_sized(value: Any) -> bool:
         if isinstance(value, torch.Tensor):

@@ -139,6 +139,7 @@ class InputSizes:
         """
         conditions = [condition for condition in self._assumed if not _has_few_exceptions(condition)]
         for symbol, axis in self._watched.items():
+            conditions = [sympy.Or(c, sympy.Eq(symbol, 1)) if _rules_out_one(c, symbol) else c for c in conditions]
             lifted = [c for c in self._assumed if c.free_symbols == {symbol} and _has_few_exceptions(c)]
             top = max([2, *map(_bound_of_exceptions, lifted)])
             doubted = [n for n in range(top) if n < 2 or not all(condition.subs(symbol, n) for condition in lifted)]
@@ -184,10 +185,30 @@ class InputSizes:
 
     def _resized(self, example: Samples, symbol: Any, size: int) -> Iterator[Samples]:
         """Yields batches in which the symbol has that size. The later ones have safer values, such as lengths of 1."""
-        values = {other: self._size_in(example, axis) for other, axis in self._sources.items()} | {symbol: size}
+        values = {other: self._size_in(example, axis) for other, axis in self._sources.items()}
+        yield from self._with_sizes(example, values, {symbol: size}, size)
+        if example.boundaries and example.size > 1:  # The model may refuse bags that grew too long, or empty.
+            yield from self._resized(example.select([0]), symbol, size)
+        # Other inputs may have the same number of entries for each sample, as a flattened history does.
+        firsts, own = (
+            {s: values[s] for s, (key, axis) in self._sources.items() if key[0] == "dense" and not axis},
+            values[symbol],
+        )
+        if size and own and symbol in firsts:
+            scaled = {other: count // own * size for other, count in firsts.items() if count % own == 0}
+            yield from self._with_sizes(example, values, scaled, size)
+
+    def _with_sizes(
+        self, example: Samples, before: dict[Any, int], changed: dict[Any, int], size: int
+    ) -> Iterator[Samples]:
+        values = before | changed
         shapes = {name: list(array.shape) for name, array in example.dense.items()}
         for ((kind, name), axis), expression in self._sizes.items():
-            if kind == "dense" and symbol in expression.free_symbols and expression.free_symbols <= values.keys():
+            if (
+                kind == "dense"
+                and expression.free_symbols & changed.keys()
+                and expression.free_symbols <= values.keys()
+            ):
                 shapes[name][axis] = int(expression.subs(values))
         # PyTorch's embedding_bag crashes on ids without any bag.
         has_bags = all(shapes[name][0] > (bounds.kind == "edges") for name, bounds in example.boundaries.items())
@@ -195,8 +216,6 @@ class InputSizes:
             resized = example.reshaped(shapes)
             yield from (resized, resized.with_integers_up_to(size - 1), resized.with_integers_up_to(1))
             yield resized.with_integers_up_to(0)
-        if example.boundaries and example.size > 1:  # The model may refuse bags that grew too long, or empty.
-            yield from self._resized(example.select([0]), symbol, size)
 
     def _size_in(self, samples: Samples, axis: Axis) -> int:
         (kind, name), number = axis
@@ -254,6 +273,14 @@ def _same_sizes(sizes: dict[Axis, Any], assumed: list[Any], example: Samples) ->
 
 def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _rules_out_one(condition: Any, symbol: Any) -> bool:
+    """Tells whether the condition repeats that a size is not 1, as one about strides does. That size is tried apart."""
+    try:
+        return isinstance(condition, sympy.Ne) and sympy.expand((condition.lhs - condition.rhs).subs(symbol, 1)) == 0
+    except ZeroDivisionError:
+        return False
 
 
 def _bound_of_exceptions(condition: Any) -> int:
