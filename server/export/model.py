@@ -156,11 +156,12 @@ class _CopiedModel:
             dims = {planned.name: planned.source.dim for planned in plans}
             may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not example.sparse)
             lookups = PlainLookups(self._tables) if self._tables else None
+            # The last copy may have cached what it made of unread tables, and a trace leaves its tensors in the model.
+            self._runnable = self._new_runnable()
             dense = trace_dense(self._traced, self._trace, example, embeddings, dims, may_vary, lookups)
             example = dense.sizes.example
             tied = torchrec.tied_tables(dense.sources, self._traced) if torchrec else []
             plans = [dataclasses.replace(p, has_dense_copy=True, is_tied=True) if p.name in tied else p for p in plans]
-            self._runnable = self._new_runnable()  # The last one may have cached what it made of unread tables.
         looked_up = {spec.table for spec in dense.computed} if dense else set()
         used = [
             (t.name, t.dense_copy is not None) for t in self._tables if t.name in looked_up or t.dense_copy is not None

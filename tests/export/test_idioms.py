@@ -36,6 +36,7 @@ def test_recurrent_layers_take_any_length_and_merge(tmp_path):
     def head(model, seen):
         gru, lstm, rnn = model.layers
         steps, last = gru(model.item(seen))
+        model.last_steps = steps  # Models keep such tensors for plots, and the trace's cannot be copied.
         steps, states = lstm(steps.transpose(0, 1))
         return rnn(steps)[0].sum(0), [state[-1] for state in (last, *states)]
 

@@ -67,7 +67,7 @@ def _served(entry, server, models):
     with stored_dense_part(bundle) as (graph, weights):
         obstacle = merging_of(graph, weights, bundle.manifest)[1]
     assert obstacle, "The graph allows merging, and the server merged nothing."
-    return "exact", "no", f"{obstacle[0].upper()}{obstacle[1:]}."
+    return "exact", "no", f"{obstacle}."
 
 
 def _offloaded(entry, folder, refusal):
