@@ -400,12 +400,12 @@ class LiveModel:
         name = secrets.token_hex(8)
         with self._writing():
             build.folders = {base.path.name, name}
-        through, start = self.settled, base.manifest.update_sequence
+        through, start, now = self.settled, base.manifest.update_sequence, 0
         # An eviction in the log is folded in alone, so that every replica judges the same rows.
         if (eviction := self.log.next_eviction(start)) and eviction.sequence <= through:
-            is_next = eviction.sequence == start + 1
+            is_next, now = eviction.sequence == start + 1, eviction.time
             through, evict = (eviction.sequence, eviction.tables) if is_next else (eviction.sequence - 1, ())
-        folded, evicted = self._bases.make(base, name, through, evict, build.check)
+        folded, evicted = self._bases.make(base, name, through, evict, build.check, now)
         with self._writing():
             build.check()
             loaded = {feed.digest for feed in self.feeds} | {other.digest for other in list(self._builds)}

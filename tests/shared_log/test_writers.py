@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 import zlib
 
 import numpy as np
@@ -217,3 +218,15 @@ def test_replicas_evict_the_same_rows_however_late_they_come(tmp_path, kafka):
             eventually(lambda: all(r.open().writer.stats().sequence >= last for r in replicas))
             (rows, evicted), *others = map(settled, replicas)
             assert evicted["item"] > 10 and len(rows) > 10 and others == [(rows, evicted)] * 2
+
+
+def test_a_time_to_live_counts_from_the_evictions_own_time(tmp_path, kafka):
+    rows, url, then = np.ones((2, DIM), np.float32), kafka.create("updates"), int(time.time()) - 86400
+    policy = {"kind": "timestamp", "eviction_ttl_mins": 10}
+    table = {"ids": [1, 2], "timestamps": [then - 900, then - 300], "dtype": "fp32", "eviction": policy}
+    origin = ModelFolder.at(export_items(tmp_path, rows, table=table)).open()
+    with contextlib.closing(SharedLog(url, kafka.config)) as log:
+        log.publish("items", Batch(0, then, [], evict=["item"]))
+    with Replica(tmp_path, origin, url, kafka.config) as late:
+        late.open().writer.client.compact(origin, evict=False)
+        assert list(late.table(1)) == [2]

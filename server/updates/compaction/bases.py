@@ -46,7 +46,7 @@ class Bases:
         return starts[-1] if starts else origin.manifest.update_sequence
 
     def make(
-        self, base: Bundle, name: str, through: int, evict: Collection[str], check: Callable[[], None]
+        self, base: Bundle, name: str, through: int, evict: Collection[str], check: Callable[[], None], now: int = 0
     ) -> tuple[Bundle, dict[str, int]]:
         """Folds the log's batches in, as many as memory allows. Returns the rows evicted too. `check` may raise."""
         path, through = self.folder / name, max(through, base.manifest.update_sequence)
@@ -73,7 +73,7 @@ class Bases:
         path.mkdir()
         try:
             changes = net_changes(base, batches(), path)
-            manifest, evicted = Folding(path, pace, bases=self.folder).run(base, changes, through, evict)
+            manifest, evicted = Folding(path, pace, bases=self.folder).run(base, changes, through, evict, now)
         except BaseException:
             shutil.rmtree(path, ignore_errors=True)  # At once, as the disk may be full.
             raise

@@ -40,12 +40,15 @@ class Folding:
     def __init__(self, target: Path, pace: Callable[[int], object], bases: Path | None = None) -> None:
         self._target, self._pace, self._bases = target, pace, bases
 
-    def run(self, base: Bundle, changes: Mapping[str, NetChange], sequence: int, evict: Collection[str] = ()) -> Folded:
+    def run(
+        self, base: Bundle, changes: Mapping[str, NetChange], sequence: int, evict: Collection[str] = (), now: int = 0
+    ) -> Folded:
+        """`now` is the time against which eviction measures the rows' age, if that is not the present."""
         tables = []
         evicted: dict[str, int] = {}
         for table in base.manifest.embedding_tables:
             merged = MergedTable(base, table, changes.get(table.name))
-            eviction = EvictionPass(table, time.time()) if table.name in evict and table.eviction else None
+            eviction = EvictionPass(table, now or time.time()) if table.name in evict and table.eviction else None
             tables.append(self._table(merged, eviction))
             evicted |= {table.name: eviction.evicted} if eviction else {}
         manifest = base.manifest.model_copy(update={"tables": tables, "update_sequence": sequence})
