@@ -5,7 +5,7 @@ import json
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import rocksdict
 
@@ -44,6 +44,8 @@ class Gap(Record):
 
 class LogState(Document):
     """Its format version stands for the whole state folder of a model."""
+
+    FORMAT_VERSION: ClassVar[int] = 2
 
     sequence: int = 0  # The last one given out. None is given twice.
     entry_checksum: int = 0  # Of the last entry.

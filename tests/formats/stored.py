@@ -8,6 +8,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/answers.json"))
+CATALOG_RELEASES = sorted(path.parent for path in HERE.glob("*/ranks.json"))
 PLAIN_RELEASES = sorted(path.parent for path in HERE.glob("*/calls.json"))
 
 

@@ -24,7 +24,7 @@ from coldrow.rpc.services.inference import metadata_of
 from coldrow.updates.log import UpdateLog
 from coldrow.workload.traffic import Requests, Traffic
 from tests.export.models import opened_as_a_server
-from tests.formats.stored import HERE, PLAIN_RELEASES, RELEASES, answers, assert_answers, calls
+from tests.formats.stored import CATALOG_RELEASES, HERE, PLAIN_RELEASES, RELEASES, answers, assert_answers, calls
 from tests.fuzz.bundles import Copy
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -69,6 +69,26 @@ def test_a_plain_bundle(release):
     for inputs in (made_up, WarmUpBatch.of(bundle).inputs(bundle.manifest, 3)):
         (answer,), _ = served.run([served.check("predict", inputs)])
         assert answer["score"].shape == (3,)
+
+
+@pytest.mark.parametrize("release", CATALOG_RELEASES, ids=lambda path: path.name)
+def test_a_catalog_and_its_updated_items(release, tmp_path):
+    cases, state = json.loads((release / "ranks.json").read_text()), tmp_path / "state"
+    user = {feature: coldrow.bags([bag]) for feature, bag in cases["user"].items()}
+
+    def assert_ranks(served, case):
+        result = served.rank(cases["dense"], user, case["candidates"])
+        np.testing.assert_allclose(result["default"], case["scores"], atol=1e-4)
+
+    with coldrow.load(release / "models/catalog", "1MiB") as model:
+        assert_ranks(model, cases["exported"])
+        assert model.stats()["stored_vectors"] > 0
+    shutil.copytree(release / "catalog-state", state)
+    server = ServerProcess(shutil.copytree(release / "models/catalog", tmp_path / "catalog"), state_dir=state)
+    with server, AdminClient(server.target) as client:
+        assert_ranks(client, cases["updated"])
+        client.compact("catalog")
+        assert_ranks(client, cases["updated"])
 
 
 @each_release
