@@ -56,6 +56,14 @@ def pair(tmp_path_factory):
     return table, coldrow.offload(table, tmp_path_factory.mktemp("offloaded"), ["*"], "fp32")
 
 
+def test_a_max_norm_in_inference_mode(pair):
+    table, offloaded = pair
+    given = torch.tensor([1, 3])
+    expected = nn.functional.embedding(given, table.weight.clone(), max_norm=0.5)
+    with torch.inference_mode():
+        assert torch.equal(nn.functional.embedding(given, offloaded.weight, max_norm=0.5), expected)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_a_packed_gru_answers_as_the_model_does(tmp_path, mode):
     model = Sessions()

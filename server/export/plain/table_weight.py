@@ -65,7 +65,8 @@ class TableWeight(torch.Tensor):
     def _looked_up(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Returns None if the operator is no lookup."""
         if operator in _ALIASES or (operator is aten.slice.Tensor and self._is_whole_slice(*args)):
-            alias = TableWeight(self.shape, self.dtype, self.fetch, self.whole)
+            with torch.inference_mode(self.is_inference()):  # PyTorch takes only a view of the same kind as its base.
+                alias = TableWeight(self.shape, self.dtype, self.fetch, self.whole)
             alias.pending = self.pending
             return alias
         if operator.overloadpacket in NEW_TENSORS:
