@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..bundle.manifest import EmbeddingSpec
 from ..bundle.plan_file import choices_of
 from ..errors import ExportError, quoted
 from ..wire.catalog import Catalog
@@ -21,7 +22,7 @@ from .capture.quantized import float_layers
 from .capture.samples import Samples
 from .capture.signature import Signature
 from .capture.sizes import axes_that_may_vary
-from .capture.trace import GraphValues, trace_dense
+from .capture.trace import GraphValues, TracedDense, trace_dense
 from .distributed.process_group import ProcessGroup, export_group
 from .options import TableOptions
 from .plain.lookups import PlainLookups
@@ -154,11 +155,14 @@ class _CopiedModel:
         dense = None
         if group.is_leader:
             dims = {planned.name: planned.source.dim for planned in plans}
-            may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not example.sparse)
-            lookups = PlainLookups(self._tables) if self._tables else None
             # The last copy may have cached what it made of unread tables, and a trace leaves its tensors in the model.
             self._runnable = self._new_runnable()
-            dense = trace_dense(self._traced, self._trace, example, embeddings, dims, may_vary, lookups)
+            dense = self._dense_part(example, embeddings, dims)
+            # Until the trace asked for its copy, a table that is used whole gave NaN, which hid what padding does.
+            was_hidden = not (self._zeroes_padding or torchrec) and any(t.dense_copy is not None for t in self._tables)
+            if was_hidden and padding_shows(self._runnable, self._run, example):
+                self._zeroes_padding = True
+                dense = self._dense_part(example, embeddings, dims)
             example = dense.sizes.example
             tied = torchrec.tied_tables(dense.sources, self._traced) if torchrec else []
             plans = [dataclasses.replace(p, has_dense_copy=True, is_tied=True) if p.name in tied else p for p in plans]
@@ -172,6 +176,11 @@ class _CopiedModel:
         ]
         tensors = torchrec.lookups.tensors if torchrec else {}
         return BundleContents(plans, embeddings, example, self._run, dense, tensors, self._signature.arguments())
+
+    def _dense_part(self, example: Samples, embeddings: list[EmbeddingSpec], dims: dict[str, int]) -> TracedDense:
+        may_vary = axes_that_may_vary(example, every_input=bool(self._tables) or not example.sparse)
+        lookups = PlainLookups(self._tables) if self._tables else None
+        return trace_dense(self._traced, self._trace, example, embeddings, dims, may_vary, lookups)
 
     def _new_runnable(self) -> torch.nn.Module:
         replaced = {id(table.placeholder): table.stand_in for table in self._tables}

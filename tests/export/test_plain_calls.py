@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import coldrow
-from tests.export.plain_models import DIM, Model, assert_answers, assert_exports, export, ids, padded, table
+from tests.export.plain_models import DIM, ROWS, Model, assert_answers, assert_exports, export, ids, padded, table
 
 
 @pytest.fixture(autouse=True)
@@ -95,6 +95,30 @@ def test_an_encoder_with_a_causal_mask_and_with_padding_that_shows(tmp_path):
     assert_exports(model, tmp_path, padded)
     with coldrow.load(tmp_path) as served:  # With padding in front, PyTorch computes the padded places.
         assert_answers(served, model, torch.tensor([[0, 5, 6], [7, 8, 0]]), torch.tensor([2, 2]))
+
+
+def test_padding_that_shows_through_a_tied_output_layer(tmp_path):
+    def head(model, history, _):
+        return model.encoder(model.item(history), src_key_padding_mask=history == 0)[:, -1] @ model.item.weight.T
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(DIM, 2, 8, batch_first=True), 1)
+    assert_exports(Model(head, item=table(), encoder=encoder), tmp_path, padded)
+
+
+def test_branches_on_a_size_that_agree_only_on_the_example(tmp_path):
+    def masks_unless_short(axis, size):
+        def head(model, given):
+            rows = model.item(given)
+            return (rows * (given > 0).unsqueeze(2) if given.shape[axis] > size else rows).sum(1)
+
+        return Model(head, item=table())
+
+    unpadded = ids(4, 5, below=ROWS - 1) + 1
+    with pytest.raises(coldrow.ExportError, match=r"single sample with other values.*branches on a size"):
+        export(masks_unless_short(0, 1), tmp_path, unpadded)
+    export(masks_unless_short(1, 3), tmp_path, unpadded)
+    with coldrow.load(tmp_path) as served, pytest.raises(coldrow.InvalidArgumentError, match=r"shape\[1\] >= 4"):
+        served(torch.tensor([[5, 0, 0]]))
 
 
 def test_the_check_tries_other_ids_than_the_examples(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -50,18 +51,22 @@ class BundleCheck:
         }
         self._unusual = _unusual_batches(bundle.manifest, example, self._random)
         self._batches |= self._unusual
+        untraced = {"a single sample": example.select([0])}
         for sizes in untraced_sizes:
             counts = "".join(f", {count} ids of {quoted(name)}" for name, count in sizes.ids.items())
-            self._batches[f"a batch of {sizes.samples} samples{counts}"] = example.resized(sizes)
+            untraced[f"a batch of {sizes.samples} samples{counts}"] = example.resized(sizes)
+        self._batches |= untraced
+        self._revalued = {title: self._with_other_values(batch) for title, batch in untraced.items() if self._unusual}
 
     def rehearse(self, reference: Reference) -> None:
         """Makes `reference` ask for the rows that `compare` will need."""
-        for samples in self._batches.values():
+        for samples in itertools.chain(self._batches.values(), *self._revalued.values()):
             with torch.no_grad(), contextlib.suppress(Exception):
                 reference(samples)
 
     def compare(self, reference: Reference, half_precision: bool, is_delta: bool, likely_fault: str) -> None:
         example, cause = self._example, _ROWS_LEFT_OUT if is_delta else likely_fault
+        tolerance = _HALF_TOLERANCE if half_precision else _TOLERANCE
         try:
             self._model.check(self._call, example.inputs())
         except InvalidArgumentError as error:
@@ -83,12 +88,13 @@ class BundleCheck:
                     continue
                 raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
             for name, tensor in expected.items():
-                if not _close(
-                    answer[name], tensor.numpy(force=True), _HALF_TOLERANCE if half_precision else _TOLERANCE
-                ):
+                if not _close(answer[name], tensor.numpy(force=True), tolerance):
                     raise ExportError(
                         f"On {title}, the bundle's output {quoted(name)} differs from the model's. {cause}"
                     )
+        for title, batches in self._revalued.items():
+            if self._differs(reference, batches, tolerance):
+                raise ExportError(f"On {title} with other values, the bundle's answer is not the model's. {cause}")
 
     def is_exact(self, reference: Reference, batches: Iterable[Samples], half_precision: bool) -> bool:
         """Tells whether the bundle answers as the model does, on the first of the batches that the model takes."""
@@ -103,7 +109,8 @@ class BundleCheck:
             except InvalidArgumentError:
                 return False
             tolerance = _HALF_TOLERANCE if half_precision else _TOLERANCE
-            return all(_close(answer[name], t.numpy(force=True), tolerance) for name, t in expected.items())
+            is_close = all(_close(answer[name], t.numpy(force=True), tolerance) for name, t in expected.items())
+            return is_close and not self._differs(reference, self._with_other_values(samples), tolerance)
         return False
 
     def confirms_merging(self, dense: DenseSpec, half_precision: bool) -> bool:
@@ -176,6 +183,24 @@ class BundleCheck:
             _close(np.concatenate([first[name].ravel(), rest[name].ravel()]), array.ravel(), tolerance)
             for name, array in merged.items()
         )
+
+    def _with_other_values(self, samples: Samples) -> list[Samples]:
+        """Two branches on a size may agree on the example's values alone, as when it has no padding."""
+        return [samples.with_smaller_integers(self._random), samples.with_padding()]
+
+    def _differs(self, reference: Reference, batches: list[Samples], tolerance: float) -> bool:
+        """A batch shows nothing if the model or the bundle refuses it, or if the model gives NaN."""
+        for samples in batches:
+            try:
+                with torch.no_grad():
+                    expected = named_outputs(reference(samples))
+                answer = self._answer(samples)
+            except Exception:
+                continue
+            is_close = all(_close(answer[name], t.numpy(force=True), tolerance) for name, t in expected.items())
+            if not is_close and not any(tensor.isnan().any() for tensor in expected.values()):
+                return True
+        return False
 
     def _varied(self, samples: Samples) -> Samples:
         return samples.with_random_ids(self._id_limits, self._random).with_noise(self._random)
