@@ -69,6 +69,15 @@ def test_an_example_of_one_bag(tmp_path):
         assert_answers(served, model, ids(4, below=9), torch.tensor([0, 0, 3]), torch.rand(4))
 
 
+def test_falling_offsets_of_a_max_bag_are_refused(tmp_path):
+    model = Model(lambda model, given, offsets: model.bag(given, offsets), bag=nn.EmbeddingBag(ROWS, DIM, mode="max"))
+    export(model, tmp_path, (ids(7), torch.tensor([0, 2, 3])))
+    with coldrow.load(tmp_path) as served:
+        assert_answers(served, model, ids(4), torch.tensor([0, 0, 3]))
+        with pytest.raises(coldrow.InvalidArgumentError, match="offsets of bags must rise"):
+            served(ids(4), torch.tensor([0, 1_000_000, 3]))
+
+
 def test_inputs_that_only_gather_relates_share_the_batch_axis(tmp_path):
     def head(model, history, lengths):
         return model.item(history).gather(1, (lengths - 1).view(-1, 1, 1).expand(-1, 1, DIM))

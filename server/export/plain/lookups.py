@@ -133,6 +133,8 @@ def _pool_padded(rows: torch.Tensor, counted: torch.Tensor, mode: str) -> torch.
 
 def _pool_flat(rows: torch.Tensor, counted: torch.Tensor, lengths: torch.Tensor, mode: str) -> torch.Tensor:
     bags = lengths.shape[0]
+    # Given an output_size, repeat_interleave checks only the sum of its counts, and writes out of bounds.
+    aten._assert_async.msg((lengths >= 0).all(), "The offsets of bags must rise within their ids.")
     # The ids that are not counted go to one more bag, which is dropped.
     bag_of = torch.where(counted, torch.repeat_interleave(lengths, output_size=rows.shape[0]), bags)
     pooled = rows.new_zeros(bags + 1, rows.shape[1]).scatter_reduce(
