@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import InvalidArgumentError, listed, quoted
 from ..protos import coldrow_v1_pb2 as pb
-from ..wire.catalog import CATALOG_TABLE, Catalog, Column
+from ..wire.catalog import CATALOG_TABLE, Catalog, Column, item_shape
 from ..wire.inputs import as_array, as_integers, as_weights
 from ..wire.messages import write_tensor
 
@@ -70,6 +70,8 @@ def add_items(request: pb.UpdateRequest, items: Catalog | None, deleted_items: A
             for tensor, array in zip((sent.values, sent.lengths, sent.weights), column, strict=True):
                 if array is not None:
                     write_tensor(tensor, array, flat=True)
+            if items and (shape := item_shape(items, name)):
+                sent.values.shape.extend([len(items), *shape])
     return request
 
 

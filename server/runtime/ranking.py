@@ -15,7 +15,7 @@ from ..dense.user_side import Shared
 from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
 from ..devices.records import RecordReader
-from ..errors import InvalidArgumentError, listed, quoted, suggestion
+from ..errors import InvalidArgumentError, ResourceExhaustedError, listed, quoted, suggestion
 from ..wire.ranking import CANDIDATES, UNKNOWN, Ranking
 from .candidates import Joiner
 from .check import RequestChecker
@@ -26,6 +26,8 @@ from .scoring import Answer, empty_answer
 
 # Looks up and scores predictions as one batch.
 Predict = Callable[[list[Request], _native.StoredVectors], tuple[list[Answer], Batch]]
+# For each slice of a request: which of its candidates are known, and their scores.
+Parts = dict[Request, list[tuple[np.ndarray, Answer | None]]]
 _MOST_AT_ONCE = 512  # Candidates. The dense part is no faster on more.
 _RECORD_COPIES = 4  # As read, taken apart, with wider ids, and the cache's misses.
 _REPLY_COPIES = 6  # The slices' scores, joined, in order, and the message's.
@@ -56,6 +58,7 @@ class Ranker:
         features = {f.name for f in manifest.features if f.required} - {f.name for f in manifest.catalog.features}
         of_user = frozenset(spec.name for spec in dense.inputs if spec.name not in of_items and spec.shape[:1] == [-1])
         self.shared = Shared(frozenset(features), of_user, self._shares_columns)  # What every request shares.
+        self._fewest_samples = dense.fewest_merged_samples if dense.batchable else 1
         self._first_sequence = manifest.update_sequence
         self._no_bags = _native.Bags(engine.streams.count, 0)
         self._scores = {s.name: s for s in dense.outputs if s.shape[:1] == [-1] and set(s.shape[1:]) <= {1}}
@@ -89,27 +92,39 @@ class Ranker:
         )
         total.deadlines, total.slow_path = [request.deadline for request in requests], self._engine.slow_path
         whole = [_Slice(r, r.ranking, r.ranking.candidates) for r in requests if r.ranking]
-        parts: dict[Request, list[tuple[np.ndarray, Answer | None]]] = {request: [] for request in requests}
-        stale_sequence = None
-        for slices in [whole] if len(whole) > 1 else self._slices(whole[0]):
-            stale_sequence = self._score(slices, total, predict, parts, stale_sequence)
+        parts: Parts = {request: [] for request in requests}
+        if len(whole) > 1:
+            stale_sequence = self._score(whole, total, predict, parts, None)
+        else:
+            stale_sequence = self._score_in_slices(whole[0], total, predict, parts)
         answers = [self._ranked(ranking, parts[request]) for request, ranking, _ in whole]
-        total.sequence = max(self._first_sequence, min(total.sequence, stale_sequence or 0))
+        total.sequence = max(self._first_sequence, min(total.sequence, stale_sequence))
         return answers, total
 
-    def _slices(self, whole: _Slice) -> Iterator[list[_Slice]]:
-        for first in range(0, max(1, len(whole.candidates)), self._at_once):
-            yield [whole._replace(candidates=whole.candidates[first : first + self._at_once])]
+    def _score_in_slices(self, whole: _Slice, total: Batch, predict: Predict, parts: Parts) -> int:
+        """Slices start at the size that suits usual items, and are halved while their items take too much memory."""
+        first, size, stale_sequence = 0, self._at_once, None
+        while stale_sequence is None or first < len(whole.candidates):
+            part = whole._replace(candidates=whole.candidates[first : first + size])
+            try:
+                stale_sequence = self._score([part], total, predict, parts, stale_sequence)
+            except ResourceExhaustedError:
+                if len(part.candidates) < 2 or not self._dense.batchable:
+                    raise
+                size = len(part.candidates) // 2
+            else:
+                first += size
+        return stale_sequence
 
     def _score(
         self,
         slices: list[_Slice],
         total: Batch,
         predict: Predict,
-        parts: dict[Request, list[tuple[np.ndarray, Answer | None]]],
+        parts: Parts,
         stale_sequence: int | None,
     ) -> int:
-        """Adds to `parts`, for each slice, which of its candidates are known and their scores."""
+        """Adds each slice to `parts`. Returns the last update that the stored vectors had to contain."""
         with self._borrowing(sum([part.request.running_bytes for part in slices])) as need:
             started = time.perf_counter()
             matrices, rows = self._reader.read(np.concatenate([part.candidates for part in slices]), total, need)
@@ -126,7 +141,10 @@ class Ranker:
                 if not is_known.any():
                     parts[request].append((is_known, None))
                     continue
-                items = self._format.unpack(matrices, of_slice[is_known])
+                known = of_slice[is_known]
+                # A model may treat a lone sample differently, and a slice must not make a candidate one.
+                is_doubled = len(known) < min(self._fewest_samples, request.samples)
+                items = self._format.unpack(matrices, known.repeat(2) if is_doubled else known)
                 self._joiner.add_vectors(vectors, items)
                 inputs = self._joiner.inputs(ranking.user, items)
                 prediction = self._checker.check("predict", inputs, total.sequence, self._shares_columns)
@@ -142,6 +160,8 @@ class Ranker:
                 for (request, is_known, prediction), answer in zip(members, answers, strict=True):
                     total.ids += prediction.ids
                     total.ids_out_of_range += prediction.ids_out_of_range
+                    if prediction.samples == 2 and is_known.sum() == 1:
+                        answer = {name: array[:1] for name, array in answer.items()}
                     parts[request].append((is_known, answer))
         total.stored_vectors += vectors.used
         total.stale_vectors += vectors.stale

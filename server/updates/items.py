@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ..bundle.items import conformed
-from ..bundle.manifest import Manifest, TableSpec
+from ..bundle.manifest import CatalogSpec, Manifest, TableSpec
 from ..bundle.records import RecordFormat
-from ..errors import InvalidArgumentError
+from ..errors import InvalidArgumentError, quoted
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.catalog import Column, Items, check_lengths
-from ..wire.inputs import as_integers
+from ..wire.inputs import LONE_DENSE_NAME, as_integers
 from ..wire.messages import read_flat
 from ..wire.ranking import NO_CATALOG
 
@@ -104,10 +104,20 @@ def checked_items(request: pb.UpdateRequest, manifest: Manifest) -> ItemChange |
         change.require_distinct_ids()
         if manifest.catalog and len(change.items.ids):
             change = change._replace(items=conformed(change.items, manifest.catalog))
+            _check_shapes(request.items, manifest.catalog)
         change.record_changes(manifest)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{error} Nothing was changed.") from None
     return change if change.size else None
+
+
+def _check_shapes(message: pb.UpdateRequest.ItemChange, catalog: CatalogSpec) -> None:
+    """A transposed array has the right number of values."""
+    for spec in catalog.inputs:
+        name = spec.name if spec.name in message.columns else LONE_DENSE_NAME
+        given = message.columns[name].values.shape[1:] if name in message.columns else []
+        if len(axes := [n for n in given if n != 1]) > 1 and axes != [n for n in spec.shape or [] if n != 1]:
+            raise InvalidArgumentError(f"An item has the shape {given} in {quoted(spec.name)}, and needs {spec.shape}.")
 
 
 def _read(message: pb.UpdateRequest.ItemChange) -> ItemChange:

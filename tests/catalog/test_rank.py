@@ -6,6 +6,15 @@ import torch
 from torch import nn
 
 import coldrow
+from coldrow.bundle.folder import ModelFolder
+from coldrow.clients.updates import add_items
+from coldrow.kernels.store import RowStore
+from coldrow.models.loaded_model import Host, LoadedModel
+from coldrow.protos import coldrow_v1_pb2 as pb
+from coldrow.runtime.request_memory import RequestMemory
+from coldrow.updates.items import checked_items
+from coldrow.wire.inputs import gather_inputs
+from coldrow.wire.ranking import gather_ranking
 from tests.catalog.shop import World
 
 
@@ -199,3 +208,26 @@ def test_items_whose_axes_are_in_another_order_are_refused(tmp_path):
     with pytest.raises(coldrow.ExportError, match=r"shape \[3, 2\] in the dense input 'input', and needs \[2, 3\]"):
         catalog = coldrow.Catalog([5], dense=np.ones((1, 3, 2)))
         coldrow.export(nn.LayerNorm([2, 3]), tmp_path, (torch.ones(4, 2, 3),), catalog=catalog)
+
+
+def test_a_slice_of_large_items_is_halved_until_it_fits(world):
+    host = Host(RowStore(0), request_memory=RequestMemory(2 << 20, 1 << 20))
+    loaded, largest = LoadedModel(ModelFolder.at(world.path).open(), host), list(world.items)[7]
+    user = gather_inputs(world.user_dense, {name: coldrow.bags([bag]) for name, bag in world.user.items()}, None)
+    (result,), _ = loaded.run([loaded.check("rank", gather_ranking(user, [largest] * 300))])
+    np.testing.assert_allclose(result["default"], world.scores([largest]).repeat(300), atol=2e-5)
+    assert host.request_memory.held_bytes == 0
+
+
+class Weighing(nn.Module):
+    def forward(self, grid):
+        return (grid.squeeze() * torch.arange(3)).sum((1, 2))
+
+
+def test_the_last_slice_is_no_lone_sample_and_a_live_item_keeps_its_shape(tmp_path):
+    catalog = coldrow.Catalog([5], dense=np.ones((1, 2, 3)))
+    with coldrow.load(coldrow.export(Weighing(), tmp_path, (torch.ones(4, 2, 3),), catalog=catalog)) as served:
+        assert served.rank(None, None, [5] * 513)["default"].tolist() == [6] * 513
+    request = add_items(pb.UpdateRequest(), coldrow.Catalog([5], dense=np.ones((1, 3, 2))), None)
+    with pytest.raises(coldrow.InvalidArgumentError, match=r"shape \[3, 2\] in 'grid', and needs \[2, 3\]"):
+        checked_items(request, ModelFolder.at(tmp_path).open().manifest)
