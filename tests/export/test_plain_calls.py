@@ -69,6 +69,17 @@ def test_an_example_of_one_bag(tmp_path):
         assert_answers(served, model, ids(4, below=9), torch.tensor([0, 0, 3]), torch.rand(4))
 
 
+def test_lists_of_offsets_and_ids_with_an_empty_last_bag(tmp_path):
+    def head(model, dense, offsets, given):
+        return torch.cat([dense, *map(model.bag, given, offsets)], 1)
+
+    model = Model(head, bag=nn.EmbeddingBag(ROWS, DIM))
+    offsets = [torch.tensor([0, 2, 5, 10]), torch.tensor([0, 1, 4, 5]), torch.tensor([0, 1, 4, 9])]
+    export(model, tmp_path, (torch.rand(4, 2), offsets, [ids(10), ids(6), ids(11)]))
+    with coldrow.load(tmp_path) as served:
+        assert_answers(served, model, torch.rand(1, 2), [torch.tensor([0])] * 3, [ids(1), ids(3), ids(0)])
+
+
 def test_falling_offsets_of_a_max_bag_are_refused(tmp_path):
     model = Model(lambda model, given, offsets: model.bag(given, offsets), bag=nn.EmbeddingBag(ROWS, DIM, mode="max"))
     export(model, tmp_path, (ids(7), torch.tensor([0, 2, 3])))

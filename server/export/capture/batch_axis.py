@@ -4,6 +4,7 @@ A guess only shapes the made-up batches. The trace decides what requests may sen
 """
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -53,10 +54,14 @@ def _boundaries(dense: dict[str, np.ndarray]) -> dict[str, Boundaries]:
         if array.ndim != 1 or array.dtype.kind != "i" or not len(array) or array.min() < 0:
             continue
         others = sorted((other.ndim, len(other), key) for key, other in dense.items() if other.ndim and key != name)
+        # Two lists, one of offsets and one of ids, go together item by item.
+        others = [other for other in others if _place(name) and _place(other[2]) == _place(name)] or others
         rises = array[0] == 0 and bool((np.diff(array) >= 0).all())
         for _, count, values in others:
             if rises and len(array) > 1 and array[-1] == count:
-                found[name] = Boundaries("edges", values)
+                # Offsets look the same if the last bag is empty. A matrix with a row for each of them tells.
+                rows = {len(other) for other in dense.values() if other.ndim > 1}
+                found[name] = Boundaries("offsets" if rows == {len(array)} != {count} else "edges", values)
             elif array.sum() == count and not (rises and count != len(array) and array[-1] < count):
                 found[name] = Boundaries("lengths", values)
             if name in found:
@@ -66,3 +71,8 @@ def _boundaries(dense: dict[str, np.ndarray]) -> dict[str, Boundaries]:
                 # Of several inputs that would fit, one with another length than the offsets is more likely.
                 found[name] = Boundaries("offsets", min(longer, key=lambda values: len(dense[values]) == len(array)))
     return found
+
+
+def _place(name: str) -> list[str]:
+    """Returns the number that ends the name of a list's item, if there is one."""
+    return re.findall(r"\d+$", name)
