@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..wire.catalog import Column, Items, check_lengths, column_for
-from ..wire.inputs import LONE_DENSE_NAME, as_integers, as_weights
+from ..wire.inputs import LONE_DENSE_NAME, as_integers, as_weights, changed_values
 from .manifest import CatalogSpec, ItemFeature, ItemInput
 
 WEIGHTS_SUFFIX = "_weights"  # In a file, a feature's weights are a column of their own.
@@ -111,7 +111,7 @@ def _input(items: np.ndarray, column: Column, spec: ItemInput) -> Column:
         )
     with np.errstate(all="ignore"):
         values = column.values.astype(spec.dtype, copy=False)
-    if values.dtype.kind != "f" and (bad := values != column.values).any():
+    if (bad := changed_values(column.values, values, column.values.dtype.kind != "f")).any():
         raise InvalidArgumentError(
             f"Item {_item_at(items, lengths, bad)} has the value {column.values[bad][0]} in {quoted(spec.name)}, "
             f"which is {spec.dtype} and cannot hold it."

@@ -17,6 +17,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import DenseSpec, TensorSpec
 from ..errors import BundleError, quoted
 from ..graph.flat_bags import BagInputs, bag_inputs
+from ..graph.guards import guarded
 from ..graph.hoisting.rewrite import ONCE
 from ..graph.merging import merging_of
 from ..graph.program import Program, decode
@@ -42,7 +43,7 @@ class CompiledProgram:
     def __init__(
         self, program: Program, device: torch.device, on_refusal: Callable[[str], object], copies: linear.Copies
     ) -> None:
-        self.inputs = program.inputs
+        self.inputs, program = program.inputs, guarded(program)
         programs = linear.programs_by_size(program, copies) if device.type == "cpu" else {1: program}
         self._first_sizes = list(programs)
         self._variants = []
@@ -105,6 +106,12 @@ class DensePart:
             fields["error"] = part._refusals[0]
             log.warning("the dense part runs operator by operator, which is slower", extra=fields)
         return part
+
+    def id_sources(self) -> set[str]:
+        """Returns the dense inputs and the features that the graph computes ids from."""
+        read = {name for stage, _ in self.id_stages for name in stage.program.inputs}
+        read |= {name for stage, _ in self.id_stages for step in stage.lookups for name in step.operands()}
+        return {item.source for item in self.inputs if item.name in read}
 
     def computing_once(self, side: UserSide, is_alone: bool) -> "DensePart":
         """This dense part in the form that computes the user's side once. It shares this one's weights."""

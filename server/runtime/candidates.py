@@ -6,7 +6,7 @@ from .. import _native
 from ..bundle.manifest import CatalogSpec, DenseSpec, FlatBags, ItemInput
 from ..bundle.records import POOLED, RecordFormat, Sections
 from ..errors import InvalidArgumentError, listed, quoted
-from ..wire.inputs import LONE_DENSE_NAME, FeatureGroup, Inputs
+from ..wire.inputs import LONE_DENSE_NAME, FeatureGroup, Inputs, changed_values
 
 
 class Joiner:
@@ -105,7 +105,7 @@ class Joiner:
         row = row[..., is_users] if list(row.shape) == shape else row
         with np.errstate(all="ignore"):
             whole[..., is_users] = row
-        if whole.dtype.kind != "f" and not np.array_equal(whole[..., is_users], row):
+        if row.dtype != whole.dtype and changed_values(row, whole[..., is_users], row.dtype.kind != "f").any():
             raise InvalidArgumentError(f"{what} is {spec.dtype}, which cannot hold the {sent.dtype} values given.")
         return whole
 

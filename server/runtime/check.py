@@ -56,6 +56,7 @@ class RequestChecker:
         self._dense = part.spec if part else None
         # The dense part reads the ids or the weights of these features.
         self._by_id = {item.source for item in part.inputs if item.kind in ("values", "weights")} if part else set()
+        self._id_sources = part.id_sources() if part else set()
         self._user_sides = part.user_sides if part else None
         self._flat_bags = part.flat_bags if part else ()
         self._conditions = None  # For merging.
@@ -87,7 +88,10 @@ class RequestChecker:
             self.check_limit("max_samples", samples, "samples")
             self.check_limit("max_ids", ids, "ids")
         free_sizes: dict[int, int] = {}
-        arrays = [conform(spec, dense[name], samples, name in shared, free_sizes) for spec, name in shape.dense.inputs]
+        arrays = [
+            conform(spec, dense[name], samples, name in shared, free_sizes, spec.name in self._id_sources)
+            for spec, name in shape.dense.inputs
+        ]
         for argument, name in shape.dense.scalars:
             check_scalar(argument, dense[name])
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..bundle.manifest import Argument, DenseSpec, TensorSpec
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..wire.arguments import CALL_PREFIX, NONE_SUFFIX, text_as_array
-from ..wire.inputs import LONE_DENSE_NAME
+from ..wire.inputs import LONE_DENSE_NAME, changed_values
 
 
 class Matched(NamedTuple):
@@ -98,7 +98,9 @@ def _fixed(argument: Argument) -> InvalidArgumentError:
     )
 
 
-def conform(spec: TensorSpec, array: np.ndarray, samples: int, is_shared: bool, free: dict[int, int]) -> np.ndarray:
+def conform(
+    spec: TensorSpec, array: np.ndarray, samples: int, is_shared: bool, free: dict[int, int], gives_ids: bool
+) -> np.ndarray:
     """The array as the graph takes it. `free` gathers the request's free sizes, on which its inputs must agree."""
     is_shared = is_shared and spec.shape[:1] == [-1]
     shape = (1, *array.shape) if is_shared and array.ndim < len(spec.shape) else array.shape
@@ -114,7 +116,7 @@ def conform(spec: TensorSpec, array: np.ndarray, samples: int, is_shared: bool, 
     if array.dtype != spec.dtype:
         with np.errstate(all="ignore"):
             converted = array.astype(spec.dtype)
-        if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        if (gives_ids or converted.dtype.kind != "f") and changed_values(array, converted, gives_ids).any():
             raise InvalidArgumentError(
                 f"The dense input {quoted(spec.name)} is {spec.dtype}, "
                 f"which cannot hold the {array.dtype} values given."

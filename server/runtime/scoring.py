@@ -107,12 +107,6 @@ class Scorer:
             first += count
         return answers
 
-    def id_sources(self) -> set[str]:
-        """Returns the dense inputs and the features that the graph computes ids from."""
-        read = {name for stage, _ in self.part.id_stages for name in stage.program.inputs}
-        read |= {name for stage, _ in self.part.id_stages for step in stage.lookups for name in step.operands()}
-        return {item.source for item in self.part.inputs if item.name in read}
-
     def computed_ids(self, request: Request) -> list[dict[str, ComputedBags]]:
         """Returns the ids of each round of lookups, for export and the planner. The last round's rows are not read."""
         batch = Batch([request.bags], [request.samples], [request.shared], [request.deadline], request.sequence)

@@ -66,6 +66,17 @@ def as_integers(data: Any, what: str) -> np.ndarray:
     return array if array.dtype == np.int32 else array.astype(np.int64, copy=False)
 
 
+def changed_values(given: np.ndarray, converted: np.ndarray, may_be_ids: bool) -> np.ndarray:
+    """Marks the values that a conversion must not lose. A float may be rounded, unless it could be another id then."""
+    if converted.dtype.kind != "f":
+        return converted != given
+    if not may_be_ids or converted.dtype == given.dtype:
+        return np.zeros(given.shape, bool)
+    is_large = np.abs(converted) >= 2.0 ** (np.finfo(converted.dtype).nmant + 1)
+    with np.errstate(all="ignore"):
+        return is_large & (converted.astype(given.dtype) != given)
+
+
 def as_weights(data: Any, what: str) -> np.ndarray:
     array = as_array(data, what)
     if array.dtype.kind not in "fiu" or array.ndim != 1:

@@ -64,7 +64,14 @@ class Requests:
         context = SimpleNamespace(invocation_metadata=lambda: [(predictor.MODEL_HEADER, name)])
         call = Call(None, context, None, SimpleNamespace(repository=self.repository), time.monotonic())
         handle(
-            message, SimpleNamespace(model=call.model, context=context, calls=call.calls, answer=partial(_answer, call))
+            message,
+            SimpleNamespace(
+                model=call.model,
+                model_with=call.model_with,
+                context=context,
+                calls=call.calls,
+                answer=partial(_answer, call),
+            ),
         )
 
 

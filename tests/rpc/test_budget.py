@@ -118,6 +118,7 @@ def test_a_request_that_can_never_fit_is_told_so(tight):
 
 @pytest.mark.parametrize("shared", [None, ["seen"]])
 def test_a_large_prediction_runs_in_parts(tight, twins, shared):
+    """A shared history is read once, and then needs no parts."""
     dense, sparse = rude.history_batch(2001, 1)
     sent = sparse
     if shared:
@@ -126,7 +127,7 @@ def test_a_large_prediction_runs_in_parts(tight, twins, shared):
     with coldrow.Client(tight.target, "history") as client:
         scores = client.predict(dense, sent, shared=shared)["default"]
     assert_close(scores, rude.expected_scores(twins[1]["history"], dense, sparse))
-    assert metrics(tight).total("slow_batches_total", path="in_parts") == before + 1
+    assert metrics(tight).total("slow_batches_total", path="in_parts") == before + (not shared)
 
 
 def test_what_cannot_be_cut_borrows_or_is_refused(tight, twins):

@@ -70,7 +70,7 @@ class RecipeFinder:
 
     def recipe(self) -> Recipe | None:
         """Returns a recipe whose requests the model has taken, or None."""
-        places, read = list(self._whole_places()), self._scorer.id_sources()
+        places, read = list(self._whole_places()), self._scorer.part.id_sources()
         effects = {place: effect for place in places if place.input in read and (effect := self._effect(place))}
         fields = self._fields(effects)
         taken = {(f.input, column) for f in fields for column in range(f.first_column, f.span.stop)}
