@@ -69,7 +69,8 @@ def test_a_layout_that_has_one_place_for_all_rows_stays_in_its_buffer(tmp_path):
     assert len(np.unique(rows, axis=0)) == 1200 - layout["rows"] + 1
 
 
-def test_shared_ids_that_the_dense_part_reads_count_for_each_sample():
+def test_shared_ids_that_the_dense_part_reads_count_for_each_sample(monkeypatch):
+    monkeypatch.setattr("coldrow.dense.user_side.MOST_PREPARED", 0)  # Otherwise no sample gets a copy.
     model = coldrow.Model(ModelFolder.at(RELEASES[-1] / "models/remapped"), None, Host(RowStore(0), limits=LIMITS))
     sparse = dict.fromkeys(CASES["remapped"]["sparse"], ([], [0] * 1000)) | {"rare": ([1] * 2000, [2000])}
     assert model.lookup(sparse, shared=["rare"])["rare"].shape == (1000, 8)

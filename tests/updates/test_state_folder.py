@@ -64,7 +64,7 @@ def test_a_copy_in_the_folders_place_is_neither_written_nor_tidied(local):
 
 def test_a_log_that_goes_during_a_write_acknowledges_nothing(local, monkeypatch):
     append = local.model.log.append
-    monkeypatch.setattr(local.model.log, "append", lambda batch: (shutil.rmtree(local.model.log.path), append(batch)))
+    monkeypatch.setattr(local.model.log, "append", lambda *given: (shutil.rmtree(local.model.log.path), append(*given)))
     with pytest.raises(coldrow.StorageError, match="removed"):
         local.send(local.origin, 1)
 
