@@ -27,7 +27,7 @@ from ..protos import coldrow_v1_pb2 as pb
 from ..rpc.services.inference import metadata_of
 from ..runtime.batcher import MAX_BATCH_IDS
 from ..runtime.request import Kind, Request
-from ..serve.server import make_host
+from ..serve.host import make_host
 from ..system.allocator import keep_freed_memory
 from ..system.limits import usable_cores
 from ..wire.messages import read_inputs, read_ranking, write_ranking

@@ -7,14 +7,10 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from .. import _native
 from ..config.settings import Settings
 from ..devices.shard_servers import ShardServers
-from ..devices.transfers import Transfers, resolve_device
 from ..kernels.memory import Memory
-from ..kernels.store import RowStore
 from ..models.footprint import Budget, Provision
 from ..models.loaded_model import Host
 from ..models.loader import Loader
@@ -29,13 +25,13 @@ from ..rpc.metrics import Metrics
 from ..rpc.services import admin, health, inference, kserve, predictor, replication, shards, triton, updates
 from ..rpc.threads import threaded_server
 from ..runtime.batcher import Batcher, BatchPolicy
-from ..runtime.check import Limits
 from ..system.allocator import keep_freed_memory, limit_arenas
 from ..system.signals import STOPPING_SECONDS, StopSignal, exit_within
 from ..updates.writer.client import WriterClient
 from ..wire import grpc_internals
 from ..wire.remote_servers import RemoteServers
 from .capacity import Capacity, capacity_of
+from .host import make_host
 from .listen import address_of, announce, bind_port, cannot_listen, connection_options, reserve_port
 from .metrics_port import Registry, serve_metrics
 from .probes import ReportReady
@@ -251,21 +247,6 @@ class Server:
     def _is_ready(self) -> bool:
         is_open = self._has_started and not self._draining
         return is_open and any(served.serving for served in self._repository.models.values())
-
-
-def make_host(settings: Settings, memory: Memory | None = None, budget: Budget | None = None) -> Host:
-    device = resolve_device(settings.device)
-    # Batches run side by side, one core each. Thread pools inside operators would only fight over the cores.
-    torch.set_num_threads(1)
-    return Host(
-        RowStore(settings.cache_size, settings.io, memory),
-        Transfers(device) if device.type == "cuda" else None,
-        settings.cpu_kernel,
-        settings.out_of_range,
-        Limits(settings.max_samples, settings.max_ids, settings.max_reply_bytes),
-        budget or Budget(),
-        catalog_lag_seconds=settings.catalog_lag_seconds,
-    )
 
 
 def _batch_policy(settings: Settings, host: Host, batch_bytes: int) -> BatchPolicy:

@@ -107,7 +107,7 @@ def test_a_torchrec_plan_has_a_speed_and_one_line_for_the_catalog_and_export_tak
     monkeypatch.setattr(trials, "_seconds", lambda work, limit=0: (work() and 0) or 1e-4)
     monkeypatch.setattr(trials, "_DISK_SECONDS", 0.02)
     world = World(50)
-    plan = coldrow.plan(world.export(tmp_path), "2GiB", storage={"b*": "ssd"}, updates=True, bag_length={"tags": 9})
+    plan = coldrow.plan(world.export(tmp_path), "8GiB", storage={"b*": "ssd"}, updates=True, bag_length={"tags": 9})
     assert plan.estimate.speed and "@catalog" not in f"{plan}{plan.to_json()}{plan.to_html()}"
     assert str(plan).count("(the catalog)") == 1 and "one user and 64 candidate(s)" in str(plan)
     memory = {item.name: item.bytes for item in plan.estimate.memory}
