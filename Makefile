@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard server/kernels/native/*)
 
-.PHONY: setup demo test lint zoo soak log-faults outside-test deploy-test image-test bench protos clean
+.PHONY: setup demo test test-long lint zoo soak log-faults outside-test deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -23,7 +23,10 @@ demo: setup
 	$(BIN)/coldrow demo
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not long"
+
+test-long: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m long
 
 # mypy and import-linter need the package laid out as it is installed, so they get a tree of copies.
 lint: setup

@@ -1,29 +1,36 @@
 import shutil
 
+import pytest
+
 from benchmarks import operations, serving
 from tests.benchmarks.conftest import SCALE
 
 
+@pytest.mark.long
 def test_overload_only_refuses(folder):
     for results in operations.overload(folder, SCALE, rounds=1).values():
         assert set(results["statuses"]) <= {"RESOURCE_EXHAUSTED"} and len(results["resident MiB"]) == 1
 
 
+@pytest.mark.long
 def test_a_swap_fails_no_request(folder):
     results = operations.swap(folder, SCALE, rounds=1)
     assert (results["version served"], results["failed requests"]) == (2, 0)
 
 
+@pytest.mark.long
 def test_a_restart_starts_warm(folder):
     results = operations.restart(folder, SCALE)
     assert results["hit rate after"] > results["hit rate before"] - 0.05 > 0
 
 
+@pytest.mark.long
 def test_two_workers_have_the_cache_of_one(folder):
     results = operations.workers(folder, SCALE, rounds=1)
     assert abs(results["2 workers"]["cache MiB"] / results["1 worker"]["cache MiB"] - 1) < 0.05
 
 
+@pytest.mark.long
 def test_the_full_model_is_checked_and_removed(folder):
     assert serving.full(folder, SCALE / 5, rounds=1)["largest difference"] <= 1e-5
     assert not list(folder.glob("dcn-1-*"))

@@ -8,6 +8,7 @@ from benchmarks import catalog, plots, sequence
 from tests.benchmarks.conftest import SCALE
 
 
+@pytest.mark.long
 def test_the_catalogs_peers_give_coldrows_scores(folder, tmp_path):
     (tmp_path / "keys.xz").write_bytes(lzma.compress((np.arange(20_000) % 300).astype(">i8").tobytes()))
     results = catalog.against_peers(folder, SCALE, [f"{tmp_path / 'keys.xz'}:>i8"], ["zipf", "real"], rounds=1)
@@ -18,12 +19,14 @@ def test_the_catalogs_peers_give_coldrows_scores(folder, tmp_path):
     assert "keys" in (tmp_path / "catalog.svg").read_text()
 
 
+@pytest.mark.long
 def test_updates_make_vectors_stale_unless_they_may_lag(folder):
     results = catalog.under_updates(folder, SCALE, rounds=1)
     exact, lagging = (results[name]["share of vectors that were stale"] for name in ("exact", "with the lag"))
     assert lagging == 0 < exact and results["largest difference"] <= 1e-5
 
 
+@pytest.mark.long
 def test_the_sequence_model_merges_and_gives_its_peers_scores(folder, tmp_path):
     results = sequence.against_eager(folder, SCALE, rounds=1)
     assert results["requests are merged"]

@@ -6,7 +6,9 @@ from benchmarks import curves, plots, serving
 from tests.benchmarks.conftest import SCALE
 
 
-@pytest.mark.parametrize("name", ["single", "rank", "dcn", "multihot"])
+@pytest.mark.parametrize(
+    "name", ["rank", *(pytest.param(name, marks=pytest.mark.long) for name in ("single", "dcn", "multihot"))]
+)
 def test_a_workload_gets_the_baselines_answers(name, folder, tmp_path):
     results = serving.against_baseline(name, folder, SCALE, rounds=1)
     assert results["largest difference"] <= 1e-5
@@ -16,11 +18,13 @@ def test_a_workload_gets_the_baselines_answers(name, folder, tmp_path):
     assert name in (tmp_path / "headline.svg").read_text()
 
 
+@pytest.mark.long
 def test_http_against_grpc(folder):
     results = serving.http(folder, SCALE, rounds=1)
     assert results["largest difference"] <= 1e-5 and 0 < results["HTTP"]["hit rate"] < 1
 
 
+@pytest.mark.long
 def test_the_curves(folder, tmp_path):
     results = curves.curves(folder, SCALE, rounds=1, shares=(0.05, 1), exponents=(1.05, 0))
     cache, skew = ({x: p["coldrow"]["hit rate"] for x, p in results[key].items()} for key in list(results)[1:])

@@ -8,10 +8,12 @@ from tests.benchmarks.conftest import SCALE, assert_ratio
 from tests.support.brokers import NATS_SERVER, NO_NATS
 
 
+@pytest.mark.long
 def test_updates_and_a_compaction_fail_no_request(folder):
     assert updates.live(folder, SCALE, rounds=1)["failed requests"] == 0
 
 
+@pytest.mark.long
 def test_the_streamer_delivers_on_any_number_of_threads(folder):
     results = updates.streamer(folder, SCALE, rounds=1)
     # Each of the three streamers sends the rows once, and so few rows fit in one batch.
@@ -22,15 +24,18 @@ def test_the_streamer_delivers_on_any_number_of_threads(folder):
 
 
 @pytest.mark.skipif(not NATS_SERVER, reason=NO_NATS)
+@pytest.mark.long
 def test_every_batch_becomes_visible_through_a_shared_log(folder):
     assert visible.visible(folder, SCALE, replicas=1)["batches"] == 10
 
 
+@pytest.mark.long
 def test_virtual_lookups(folder):
     results = virtual.lookups(folder, SCALE, rounds=1)
     assert results["reads an unknown id"] < 0.05 and results["index bytes a row"] <= 3
 
 
+@pytest.mark.long
 def test_the_mixed_workload_learns_a_traces_ids(folder, tmp_path):
     (tmp_path / "keys.xz").write_bytes(lzma.compress((np.arange(20_000) % 300).astype(">i8").tobytes()))
     results = virtual.mixed(folder, SCALE, [f"{tmp_path / 'keys.xz'}:>i8"], {"count": virtual.POLICIES["count"]})

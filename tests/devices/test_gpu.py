@@ -188,6 +188,7 @@ def test_large_tables_go_to_the_device_in_pieces(tmp_path, monkeypatch):
         assert_close(model.lookup({"t": singles(range(100))})["t"], torchrec_answer(table, singles(range(100))))
 
 
+@pytest.mark.long
 def test_the_benchmark_in_miniature(tmp_path, device, monkeypatch):
     monkeypatch.setattr(gpu_benchmark, "TABLES", {"ssd": (2, 1000, 10), "cuda": (2, 1000, 2)})
     results = gpu_benchmark.run(tmp_path, scale=0.001, device=str(device))

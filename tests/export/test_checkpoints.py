@@ -311,6 +311,7 @@ def test_a_delta_from_the_command_line(tmp_path, monkeypatch):
     assert memoryview(ids.read_bytes()).cast("q").tolist() == [1, 3]
 
 
+@pytest.mark.long
 def test_the_benchmark_in_miniature(tmp_path):
     result = benchmark.run(tmp_path, scale=0.001)
     assert result["input_bytes"] == 8_000_000

@@ -39,6 +39,7 @@ def test_all_is_synced_before_it_is_published(rig):
     order.check_order(rig)
 
 
+@pytest.mark.long
 def test_rude_clients_beside_real_traffic(tmp_path):
     with rudeness.RudeRig(tmp_path.resolve(), 1, limit=None) as rude:
         kinds = [name for name in dir(rude) if name.endswith("_rudely")]
