@@ -96,6 +96,8 @@ def _with_weights(program: Program, weights: dict[str, torch.Tensor]) -> Program
         rows, _, bias, *_ = (*steps[name].args, None)
         steps[name] = _layer(name, rows, weight, bias)
         first, *others = readers.get(name, [None])
+        if first and not others and first.operator is aten.add_.Tensor:  # The two parts of a split layer.
+            first, *others = readers.get(first.name, [None])
         if first and not others and first.operator in _IN_PLACE:
             steps[first.name] = first._replace(operator=_IN_PLACE[first.operator])
     return Program(program.inputs, list(steps.values()), program.outputs)

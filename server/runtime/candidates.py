@@ -18,6 +18,10 @@ class Joiner:
         self._user_bags = [bags for bags in catalog.flat_bags if bags.values not in whole]
         self.of_items = whole | {bags.boundaries for bags in catalog.flat_bags if bags.values in whole}
         self.flat_inputs = {name for b in catalog.flat_bags for name in (b.values, b.weights, b.boundaries)}
+        self._items_columns = {spec.name: np.array(spec.columns) for spec in catalog.inputs if spec.columns}
+        self._users_columns = {
+            spec.name: np.setdiff1d(np.arange(spec.width), spec.columns) for spec in catalog.inputs if spec.columns
+        }
         self._item_features = frozenset(feature.name for feature in catalog.features)
         of_user = [name for name in self._specs if name not in self.of_items]
         self._lone_name = of_user[0] if len(of_user) == 1 else LONE_DENSE_NAME
@@ -61,7 +65,7 @@ class Joiner:
             values = values if spec.shape is None else values.reshape(count, *spec.shape)
             if spec.columns is not None:
                 whole = np.empty((count, *dense[spec.name].shape), dense[spec.name].dtype)
-                whole[:], whole[..., spec.columns] = dense[spec.name], values
+                whole[:], whole[..., self._items_columns[spec.name]] = dense[spec.name], values
                 values = whole
             dense[spec.name] = values
         for bags in self._flat_bags:
@@ -100,12 +104,14 @@ class Joiner:
             raise InvalidArgumentError(
                 f"{what} has the shape {list(sent.shape)}. Send the user's columns as {others}, or all as {shape}."
             )
-        is_users = np.ones(shape[-1], bool)
-        is_users[spec.columns] = False
-        row = row[..., is_users] if list(row.shape) == shape else row
+        of_user = self._users_columns[spec.name]
+        row = row[..., of_user] if list(row.shape) == shape else row
+        if row.dtype == whole.dtype:
+            whole[..., of_user] = row
+            return whole
         with np.errstate(all="ignore"):
-            whole[..., is_users] = row
-        if row.dtype != whole.dtype and changed_values(row, whole[..., is_users], row.dtype.kind != "f").any():
+            whole[..., of_user] = row
+        if changed_values(row, whole[..., of_user], row.dtype.kind != "f").any():
             raise InvalidArgumentError(f"{what} is {spec.dtype}, which cannot hold the {sent.dtype} values given.")
         return whole
 

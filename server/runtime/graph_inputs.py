@@ -30,7 +30,8 @@ class GraphInputs:
         self._dense_index = {spec.name: index for index, spec in enumerate(manifest.dense.inputs)}
         # The graph's pooled input has the embeddings of the request's features alone, and no computed ones.
         self._pooled_columns = None
-        if computed := {feature.name for feature in manifest.features if feature.computed}:
+        computed = {feature.name for feature in manifest.features if feature.computed}
+        if any(embedding.feature in computed and embedding.pooling != "none" for embedding in manifest.embeddings):
             sent = [p for p in engine.places.values() if p.output == POOLED_OUTPUT and p.feature not in computed]
             columns = [column for place in sent for column in range(place.columns.start, place.columns.stop)]
             self._pooled_columns = torch.tensor(columns, dtype=torch.int64, device=gpu.device if gpu else None)
@@ -42,7 +43,7 @@ class GraphInputs:
             if "@" in item.name and is_for_user_side(item):
                 data = self._for_user_side(item, requests, batch)
             elif item.kind == "pooled":
-                data = batch.outputs[POOLED_OUTPUT]
+                data = batch.outputs[POOLED_OUTPUT][: sum(batch.samples)]  # A round of lookups adds rows.
             elif item.kind == "rows":
                 data = self._engine.repeated(self._engine.places[item.source], batch)
             elif item.kind == "dense":
@@ -56,7 +57,7 @@ class GraphInputs:
             if type(data) is np.ndarray:
                 data = self._gpu.upload(torch.from_numpy(data)) if self._gpu else torch.from_numpy(data)
             if self._pooled_columns is not None and item.kind == "pooled":
-                data = data[: sum(batch.samples)].index_select(1, self._pooled_columns)
+                data = data.index_select(1, self._pooled_columns)
             tensors.append(data)
         return tensors
 

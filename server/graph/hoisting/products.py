@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .rewrite import Rewrite
 
 aten = torch.ops.aten
-_LEAST_SAVED_PRODUCTS = 2048  # For each sample. Below this, or this share of a layer, splitting it costs more.
+_LEAST_SAVED_COLUMNS = 24  # Below this, or this share of a layer, adding the two parts costs more than they save.
 _LEAST_SAVED_SHARE = 1 / 8
 
 
@@ -50,7 +50,7 @@ def _linear(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
     if not (shares and result) or is_users is None or is_users.all():
         return None
     saved = int(is_users.sum())
-    if saved * len(weight) < _LEAST_SAVED_PRODUCTS or saved < _LEAST_SAVED_SHARE * len(is_users):
+    if saved < _LEAST_SAVED_COLUMNS or saved < _LEAST_SAVED_SHARE * len(is_users):
         return None
     if (weights := rewrite.weights.of(step.name, weight, is_users)) is None:
         return None
@@ -64,7 +64,7 @@ def _linear(rewrite: "Rewrite", step: Step, given: dict[str, Any]) -> Ref | None
     once = call(aten.linear.default, users, weights[0], bias)
     if not (rewrite.sides.is_alone and result[1:] == (1, 1)):
         once = rewrite.sides.repeated(once, result)
-    return call(aten.add.Tensor, call(aten.linear.default, others, weights[1], None), once)
+    return call(aten.add_.Tensor, call(aten.linear.default, others, weights[1], None), once)
 
 
 def _pieces(rewrite: "Rewrite", rows: Ref) -> tuple[list[Ref], torch.Tensor | None]:
