@@ -54,6 +54,7 @@ size_t ChangeIndex::probe(uint32_t table, int64_t id, uint64_t hash, uint32_t& n
 void ChangeIndex::add(uint32_t table, const int64_t* ids, const int64_t* rows, size_t count, int64_t sequence) {
   if (count > capacity_ - header_->used) throw std::length_error("the index of changes is full");
   if (count) __atomic_store_n(&header_->touched[table % kMarks], 1, __ATOMIC_RELAXED);
+  if (count && !has_any_by(sequence)) __atomic_store_n(&header_->after_oldest, sequence + 1, __ATOMIC_RELAXED);
   for (size_t index = 0; index < count; ++index) {
     const uint64_t hash = hash_in(table, ids[index]);
     uint32_t older;

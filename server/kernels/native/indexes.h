@@ -69,6 +69,11 @@ class ChangeIndex {
   int64_t sequence() const { return __atomic_load_n(&header_->sequence, __ATOMIC_ACQUIRE); }
   bool superseded() const { return __atomic_load_n(&header_->superseded, __ATOMIC_ACQUIRE); }
   bool may_hold(uint32_t table) const { return __atomic_load_n(&header_->touched[table % kMarks], __ATOMIC_RELAXED); }
+  // Whether any row at all had changed by batch `sequence`.
+  bool has_any_by(int64_t sequence) const {
+    const int64_t after_oldest = __atomic_load_n(&header_->after_oldest, __ATOMIC_RELAXED);
+    return after_oldest && after_oldest - 1 <= sequence;
+  }
   // Overwrites rows[i] for each id that had changed by batch `sequence`.
   void find(uint32_t table, const int64_t* ids, size_t count, int64_t sequence, int64_t* rows) const;
 
@@ -77,6 +82,7 @@ class ChangeIndex {
   struct Header {
     int64_t sequence;
     uint64_t superseded;
+    int64_t after_oldest;  // One more than the lowest sequence of any entry, or 0.
     alignas(64) uint64_t used;
     alignas(64) uint8_t touched[kMarks];
   };

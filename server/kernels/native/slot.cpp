@@ -90,6 +90,8 @@ bool Slot::has_changed(const int64_t* ids, size_t count, int64_t sequence) const
   int64_t rows[kIdsAtOnce];
   std::fill_n(rows, kIdsAtOnce, ChangeIndex::kUnchanged);
   for (const Layer& layer : layers) {
+    // Under a lag every change may be too young to count, and a popular row has a long chain of them to pass.
+    if (!layer.index->has_any_by(sequence)) continue;
     for (size_t first = 0; first < count && layer.index->may_hold(layer.table); first += kIdsAtOnce) {
       layer.index->find(layer.table, ids + first, std::min(kIdsAtOnce, count - first), sequence, rows);
       if (std::count(rows, rows + kIdsAtOnce, ChangeIndex::kUnchanged) < ptrdiff_t{kIdsAtOnce}) return true;
