@@ -68,6 +68,7 @@ def test_all_at_once(rig):
         disks.writer_that_cannot_start,
     ],
 )
+@pytest.mark.long
 def test_a_disk_fault(rig, scenario):
     scenario(rig)
 
@@ -141,5 +142,6 @@ def test_scratch_rows_that_read_back_wrong_are_not_folded_in(tmp_path, monkeypat
     ("work", "victim"),
     [("evict", "writer"), ("snapshot", "writer"), ("export", "export"), ("swap", "server")],
 )
+@pytest.mark.long
 def test_a_kill(rig, work, victim):
     crashes.crash(rig, work, victim)

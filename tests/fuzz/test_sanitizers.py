@@ -8,6 +8,7 @@ from .sanitizers import COMPILER, HERE, KINDS, build
 
 
 @pytest.mark.parametrize("kinds", KINDS)
+@pytest.mark.long
 def test_the_core_is_clean(kinds, tmp_path):
     line = [COMPILER, f"-fsanitize={kinds}", "-xc++", "-", "-o", tmp_path / "empty"]
     if subprocess.run(line, input=b"int main() {}").returncode or subprocess.run(tmp_path / "empty").returncode:

@@ -193,6 +193,7 @@ def test_a_short_trace_is_called_so(traced):
     assert "too short" in str(coldrow.plan(path, "1GiB", storage={"t": "ssd"}, trace=trace))
 
 
+@pytest.mark.long
 def test_the_command(traced, tmp_path):
     path, trace, _ = traced
     files = ["--out", tmp_path / "plan.json", "--html", tmp_path / "plan.html"]

@@ -188,6 +188,7 @@ def test_the_file_limit_is_raised_and_a_version_past_it_is_refused_truthfully(tm
             assert client.lookup({"t0": singles([1])})["t0"][0, 0] == 120
 
 
+@pytest.mark.long
 def test_silent_peers_are_given_up_from_both_sides(twins):
     """One test, as all of its cases wait for the same twenty seconds."""
     request = lookup_request("", {"item": singles(np.zeros(30_000))}).SerializeToString()

@@ -32,7 +32,7 @@ def test_inputs_without_a_batch_axis_and_of_any_padded_length(plain_version):
         with triton.InferenceServerClient(server.target) as client:
             for call, result in zip(calls, asyncio.run(by_keyword(server.target)), strict=True):
                 for scores in (result["default"], served(*call)["default"], through_kserve(client, call)):
-                    np.testing.assert_allclose(scores, plain.scores(model, call), atol=1e-5)
+                    np.testing.assert_allclose(scores, model(*call).detach(), atol=1e-5)
         with pytest.raises(coldrow.InvalidArgumentError, match=r"without the argument 'itme'.*Did you mean 'item'"):
             served(calls[0][0], itme=calls[0][1])
         with pytest.raises(coldrow.InvalidArgumentError, match="lead to the id -1"):

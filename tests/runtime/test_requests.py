@@ -143,7 +143,8 @@ def test_shared_inputs_are_as_if_sent_for_each_sample(shop, model, shared):
     dense = weights(1 if "dense" in names else 5, 3)
 
     expected = model.predict(np.broadcast_to(dense, (5, 3)), repeated)["default"]
-    assert_array_equal(model.predict(dense, sent, shared=shared)["default"], expected)
+    # The user's side runs on one sample, and a matrix product's order of summation varies with the batch size.
+    np.testing.assert_allclose(model.predict(dense, sent, shared=shared)["default"], expected, atol=1e-6)
     answer = model.lookup(sent, shared=once.keys() & names)
     for name, rows in model.lookup(repeated).items():
         assert_array_equal(answer[name], rows)
