@@ -18,13 +18,13 @@ def demo(
     ] = None,
     keep: Annotated[bool, typer.Option("--keep", help="Leave the model on disk afterwards.")] = False,
 ) -> None:
-    """Build a model, serve it from SSD with a 5% cache, send traffic and check the answers."""
+    """Build a model, serve it from SSD with a 5% cache, predict, rank a catalog and check the answers."""
     size_bytes = parse_size(size)
     # These end the demo as Ctrl-C does, so that the server stops and the tables go.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
-    from ..demo.run import CALLERS, SAMPLES, run_demo
+    from ..demo.run import CALLERS, CANDIDATES, SAMPLES, run_demo
 
     report = run_demo(size_bytes, seconds, folder, keep, show)
     memory = format_size(report.memory_bytes) if report.memory_bytes else "an unknown amount"
@@ -38,12 +38,16 @@ def demo(
         f"PyTorch and the {format_size(report.cache_bytes)} cache included",
         "Answers": f"{report.checked:,} predictions match plain PyTorch "
         f"(largest difference {report.largest_error:.1g})",
+        "Ranking": f"{report.rankings_per_second:,.0f} requests/s of {CANDIDATES} candidates among "
+        f"{report.items:,} items, p50 {report.ranking_p50_seconds * 1e3:.1f} ms. "
+        f"{report.checked_rankings:,} rankings match plain PyTorch",
+        "Best items": ", ".join(f"{item} ({score:.3f})" for item, score in report.best) + ", for one of the users",
     }
     show("")
     for name, line in lines.items():
         show(f"{name:<12}{line}")
     show("")
-    show("To serve a model of your own, see the README, and `coldrow export --help`.")
+    show("To serve a model of your own, follow docs/walkthrough.md.")
 
 
 def register(app: typer.Typer) -> None:

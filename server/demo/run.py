@@ -1,6 +1,7 @@
 """The demo: makes up a model, serves it from SSD in a server process, and checks what comes back."""
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -8,7 +9,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,13 @@ from ..config.settings import ENV_PREFIX
 from ..errors import ColdrowError, InvalidArgumentError, ResourceExhaustedError
 from ..export.arrays import Table, export_tables
 from ..process import ServerProcess
+from ..result import Result
 from ..sizes import format_size
+from ..wire.catalog import Catalog
 
 SAMPLES = 64
+CANDIDATES = 500
+TOP_K = 5
 CALLERS = 4
 ZIPF_EXPONENT = 1.05
 CACHE_SHARE = 0.05
@@ -34,8 +39,12 @@ _DIM = 128
 _DENSE_WIDTH = 13
 _MIN_BYTES = 1_000_000
 _CHECK_EVERY = 4
+_MOST_CHECKED_RANKINGS = 50
 # Each feature's share of the rows, and the ids in one of its bags.
-_FEATURES = {"user": (0.4, 1), "item": (0.2, 1), "history": (0.3, 20), "query": (0.1, 4)}
+_FEATURES = {"user": (0.4, 1), "item": (0.2, 1), "history": (0.3, 20), "tags": (0.1, 4)}
+_OF_ITEMS = ("item", "tags")
+_MOST_ITEMS = 50_000
+_FIRST_ITEM = 1_000_000
 
 Sparse = dict[str, tuple[np.ndarray, np.ndarray]]
 
@@ -53,12 +62,17 @@ class Report:
     hit_rate: float
     checked: int
     largest_error: float
+    items: int
+    rankings_per_second: float
+    ranking_p50_seconds: float
+    checked_rankings: int
+    best: list[tuple[int, float]]  # One user's best items, with their scores.
 
 
 class _Answer(NamedTuple):
     number: int
     seconds: float
-    scores: np.ndarray
+    result: Result
 
 
 class _Weights:
@@ -106,28 +120,50 @@ class DemoModel:
             name: _Weights(int(rows * share), seed) for seed, (name, (share, _)) in enumerate(_FEATURES.items())
         }
         self.table_bytes = sum(table.shape[0] for table in self._tables.values()) * row_bytes("int8", _DIM)
+        self.items, random = min(_MOST_ITEMS, self._tables["item"].shape[0]), np.random.default_rng(0)
+        self._bags_of_items = {
+            name: random.integers(self._tables[name].shape[0], size=(self.items, _FEATURES[name][1]))
+            for name in _OF_ITEMS
+        }
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             self._ranker = _Ranker()
 
     def export(self, path: Path) -> None:
         tables = [Table(name, weights, dtype="int8", storage="ssd") for name, weights in self._tables.items()]
-        export_tables(path, tables, dense=self._ranker, example_dense=self.request(0)[0])
+        sparse = {name: _flat(bags) for name, bags in self._bags_of_items.items()}
+        catalog = Catalog(_FIRST_ITEM + np.arange(self.items), sparse)
+        export_tables(path, tables, dense=self._ranker, example_dense=self.request(0)[0], catalog=catalog)
 
-    def request(self, number: int) -> tuple[np.ndarray, Sparse]:
+    def request(self, number: int, samples: int = SAMPLES) -> tuple[np.ndarray, Sparse]:
         """Each number gives a fresh draw, and always the same one."""
         random = np.random.default_rng(number)
         sparse = {
-            name: (_zipf_ids(random, self._tables[name].shape[0], SAMPLES * length), np.full(SAMPLES, length))
+            name: (_zipf_ids(random, self._tables[name].shape[0], samples * length), np.full(samples, length))
             for name, (_, length) in _FEATURES.items()
         }
-        return random.random((SAMPLES, _DENSE_WIDTH), np.float32), sparse
+        return random.random((samples, _DENSE_WIDTH), np.float32), sparse
+
+    def ranking(self, number: int) -> tuple[np.ndarray, Sparse, np.ndarray]:
+        """One user's inputs, and the ids of different candidates."""
+        dense, sparse = self.request(number, 1)
+        candidates = _FIRST_ITEM + np.random.default_rng([number, 1]).choice(self.items, CANDIDATES, replace=False)
+        return dense, {name: bags for name, bags in sparse.items() if name not in _OF_ITEMS}, candidates
 
     def expected(self, number: int) -> np.ndarray:
         """That request's scores from float rows and plain PyTorch, with no file, cache or kernel of ours."""
-        dense, sparse = self.request(number)
+        return self._scores(*self.request(number))
+
+    def expected_ranking(self, number: int) -> dict[int, float]:
+        """The same for each candidate of that ranking."""
+        dense, user, candidates = self.ranking(number)
+        sparse = {name: _flat(np.tile(ids, (CANDIDATES, 1))) for name, (ids, _) in user.items()}
+        sparse |= {name: _flat(bags[candidates - _FIRST_ITEM]) for name, bags in self._bags_of_items.items()}
+        return dict(zip(candidates.tolist(), self._scores(dense.repeat(CANDIDATES, 0), sparse).tolist(), strict=True))
+
+    def _scores(self, dense: np.ndarray, sparse: Sparse) -> np.ndarray:
         pooled = {
-            name: torch.from_numpy(self._tables[name].take(ids).reshape(SAMPLES, -1, _DIM).sum(axis=1))
+            name: torch.from_numpy(self._tables[name].take(ids).reshape(len(dense), -1, _DIM).sum(axis=1))
             for name, (ids, _) in sparse.items()
         }
         with torch.no_grad():
@@ -140,7 +176,7 @@ def run_demo(size_bytes: int, seconds: float, parent: Path | None, keep: bool, s
     with _scratch_folder(parent, size_bytes, keep, say) as folder:
         model, path = DemoModel(size_bytes), folder / "demo"
         cache_bytes = int(model.table_bytes * CACHE_SHARE)
-        say(f"Building a model with {format_size(model.table_bytes)} of int8 tables in {path}")
+        say(f"Building a model with {format_size(model.table_bytes)} of int8 tables and a catalog in {path}")
         model.export(path)
 
         say(f"Starting a server with a cache of {format_size(cache_bytes)}")
@@ -152,12 +188,20 @@ def run_demo(size_bytes: int, seconds: float, parent: Path | None, keep: bool, s
         ):
             say(f"Sending Zipf traffic: {seconds / 2:g} s to fill the cache, then {seconds:g} s measured")
             numbers = itertools.count()
-            early = _send(client, model, numbers, seconds / 2)
+            early = _send(client.predict, model.request, numbers, seconds / 2)
             before, started = client.metrics(), time.perf_counter()
-            answers = _send(client, model, numbers, seconds)
+            answers = _send(client.predict, model.request, numbers, seconds)
             elapsed, after = time.perf_counter() - started, client.metrics()
 
+            say(f"Ranking the catalog's items by id for {seconds / 4:g} s")
+            started = time.perf_counter()
+            rankings = _send(functools.partial(client.rank, top_k=TOP_K), model.ranking, numbers, seconds / 4)
+            ranking_seconds = time.perf_counter() - started
+
     checked = (early + answers)[::_CHECK_EVERY]
+    checked_rankings = rankings[::_CHECK_EVERY][:_MOST_CHECKED_RANKINGS]
+    for answer in checked_rankings:
+        check_ranking(model, answer.number, answer.result)
     gained = after.since(before)
     p50, p99 = np.quantile([answer.seconds for answer in answers], [0.5, 0.99])
     return Report(
@@ -171,7 +215,12 @@ def run_demo(size_bytes: int, seconds: float, parent: Path | None, keep: bool, s
         p99_seconds=p99,
         hit_rate=gained.total("cache_hits_total") / gained.total("lookups_total"),
         checked=len(checked) * SAMPLES,
-        largest_error=max(check_scores(model, answer.number, answer.scores) for answer in checked),
+        largest_error=max(check_scores(model, answer.number, answer.result["default"]) for answer in checked),
+        items=model.items,
+        rankings_per_second=len(rankings) / ranking_seconds,
+        ranking_p50_seconds=float(np.median([answer.seconds for answer in rankings])),
+        checked_rankings=len(checked_rankings),
+        best=list(zip(*(rankings[0].result[name].tolist() for name in ("candidates", "default")), strict=True)),
     )
 
 
@@ -182,6 +231,19 @@ def check_scores(model: DemoModel, number: int, scores: np.ndarray) -> float:
     return error
 
 
+def check_ranking(model: DemoModel, number: int, result: Result) -> None:
+    """The answer has the highest scores in their order, and each belongs to the item beside it."""
+    expected = model.expected_ranking(number)
+    of_items = [expected.get(item, math.nan) for item in result["candidates"].tolist()]
+    for scores in (sorted(expected.values(), reverse=True)[:TOP_K], of_items):
+        if len(scores) != len(result["default"]) or not np.abs(result["default"] - scores).max() <= TOLERANCE:
+            raise ColdrowError(f"The ranking of request {number} is not PyTorch's. This is a bug: please report it.")
+
+
+def _flat(bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return bags.ravel(), np.full(len(bags), bags.shape[1])
+
+
 def _zipf_ids(random: np.random.Generator, rows: int, count: int) -> np.ndarray:
     """Ranks from the inverse of the power law's distribution, scattered so that hot rows share no page."""
     power = 1 - ZIPF_EXPONENT
@@ -190,7 +252,9 @@ def _zipf_ids(random: np.random.Generator, rows: int, count: int) -> np.ndarray:
     return ranks.astype(np.int64) * stride % rows
 
 
-def _send(client: AdminClient, model: DemoModel, numbers: Iterator[int], seconds: float) -> list[_Answer]:
+def _send(
+    method: Callable[..., Result], arguments: Callable[[int], Sequence[object]], numbers: Iterator[int], seconds: float
+) -> list[_Answer]:
     """Each caller sends its next request as soon as it has an answer."""
     stop = threading.Event()
 
@@ -199,10 +263,10 @@ def _send(client: AdminClient, model: DemoModel, numbers: Iterator[int], seconds
         try:
             while not (answers and stop.is_set()):
                 number = next(numbers)
-                request = model.request(number)
+                request = arguments(number)
                 started = time.perf_counter()
-                scores = client.predict(*request)["default"]
-                answers.append(_Answer(number, time.perf_counter() - started, scores))
+                result = method(*request)
+                answers.append(_Answer(number, time.perf_counter() - started, result))
         finally:
             stop.set()
         return answers
@@ -219,6 +283,7 @@ def _send(client: AdminClient, model: DemoModel, numbers: Iterator[int], seconds
 @contextlib.contextmanager
 def _scratch_folder(parent: Path | None, size_bytes: int, keep: bool, say: Callable[[str], None]) -> Iterator[Path]:
     needed_bytes = size_bytes + size_bytes // 20 + (16 << 20)  # Pages are not quite full.
+    needed_bytes += min(4 * size_bytes, 160 << 20)  # Export writes the catalog's records twice.
     places = [parent.expanduser()] if parent else [Path(tempfile.gettempdir()), Path("/var/tmp"), Path.cwd()]
     free = {p: shutil.disk_usage(p).free for p in places if p.is_dir() and os.access(p, os.W_OK)}
     if not free:

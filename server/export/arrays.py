@@ -14,8 +14,9 @@ import torch
 from ..bundle.manifest import POOLINGS, EmbeddingSpec
 from ..bundle.plan_file import TableChoice, choices_of
 from ..errors import ExportError, listed, quoted
+from ..wire.catalog import Catalog
 from ..wire.inputs import Inputs, gather_inputs
-from .assemble import BundleContents, assemble, embedding_names
+from .assemble import BundleContents, assemble, check_catalog, embedding_names
 from .capture.samples import Jagged, Samples
 from .capture.trace import GraphValues, trace_dense
 from .sharding import TablePlan, check_table_names, choose, plan_table
@@ -100,6 +101,7 @@ def export_tables(
     plan: Any = None,
     merge: bool | None = None,
     lineage: str | None = None,
+    catalog: Catalog | None = None,
     dense_dtype: str = "fp32",
     validation: Iterable[Any] | None = None,
     dense_tolerance: float = DEFAULT_TOLERANCE,
@@ -116,6 +118,7 @@ def export_tables(
         raise ExportError(f"dense= must be a torch.nn.Module, not a {type(dense).__name__}. Wrap it in one.")
     if dense is None and example_dense is not None:
         raise ExportError("example_dense= means nothing without dense=. Pass the dense module too.")
+    check_catalog(catalog)
     precision = precision_of(dense_dtype, validation, dense_tolerance, _request_of)
     tables = [tables] if isinstance(tables, Table) else tuple(tables)
     embeddings, history = _embeddings(tables), history_of(path, base, changed, update_sequence, lineage)
@@ -153,7 +156,7 @@ def export_tables(
     dims = {name: planned.source.dim for name, planned in plans.items()}
     traced = None if module is None else trace_dense(module, on_graph, example, embeddings, dims)
     contents = BundleContents(
-        list(plans.values()), embeddings, example, reference, traced, merge=merge, precision=precision
+        list(plans.values()), embeddings, example, reference, traced, merge=merge, catalog=catalog, precision=precision
     )
     return assemble(path, contents, shard_dirs, history)
 

@@ -53,6 +53,13 @@ class BundleContents:
     def __post_init__(self) -> None:
         if not isinstance(self.merge, bool | None):
             raise ExportError(f"merge= takes True, False or None, not {quoted(self.merge)}.")
+        if self.catalog is not None and self.dense is None:
+            raise ExportError("A catalog's items are ranked by the dense part. Pass dense= too.")
+
+
+def check_catalog(catalog: object) -> None:
+    if not isinstance(catalog, Catalog | None):
+        raise ExportError(f"catalog= takes a coldrow.Catalog, or one from Catalog.from_parquet, not {quoted(catalog)}.")
 
 
 def embedding_names(pairs: list[tuple[str, str]]) -> list[str]:
@@ -114,7 +121,10 @@ def _with_items(staging: Staging, draft: Bundle, contents: BundleContents, histo
     if history.base and history.base.manifest.catalog:
         return inherited_catalog(staging, draft, history.base)
     if (previous := staging.previous()) and previous.manifest.catalog:
-        log.warning(f"Version {previous.version} has a catalog, and this one cannot rank without. Give catalog=.")
+        log.warning(
+            f"Version {previous.version} has a catalog and this one has none, so it will refuse every call of rank. "
+            "Give catalog=, or --catalog."
+        )
     return draft.manifest
 
 

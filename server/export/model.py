@@ -13,10 +13,10 @@ import torch
 
 from ..bundle.manifest import EmbeddingSpec
 from ..bundle.plan_file import choices_of
-from ..errors import ExportError, quoted
+from ..errors import ExportError
 from ..wire.catalog import Catalog
 from ..wire.inputs import Inputs
-from .assemble import BundleContents, assemble
+from .assemble import BundleContents, assemble, check_catalog
 from .capture.batch_axis import with_batch_axes
 from .capture.encoders import padding_shows, zeroed_padding
 from .capture.modules import ModelFailure, dense_copy, running, unwrapped, walk, with_tensors
@@ -88,8 +88,7 @@ def export(
         )
     if checkpoint is None and checkpoint_prefix is not None:
         raise ExportError("checkpoint_prefix= means nothing without checkpoint=. Pass both, or neither.")
-    if not isinstance(catalog, Catalog | None):
-        raise ExportError(f"catalog= takes a coldrow.Catalog, or one from Catalog.from_parquet, not {quoted(catalog)}.")
+    check_catalog(catalog)
     history = history_of(path, base, changed, update_sequence, lineage)
     with export_group(_training_group(model)) as group:
         model = unwrapped(model)

@@ -74,6 +74,7 @@ def test_the_demo_reports_and_keeps_its_model_when_asked(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert re.search(r"Throughput .*\nLatency .*\nHit rate .*\nMemory .*\nAnswers +[1-9][\d,]* pred", done.stdout)
+    assert re.search(r"\nRanking .* [1-9]\d* rankings match.*\nBest items +(\d+ \(0\.\d+\), ){5}", done.stdout)
     (kept,) = tmp_path.glob("*/demo")
     assert f"coldrow serve {kept}" in done.stdout
 
@@ -81,6 +82,11 @@ def test_the_demo_reports_and_keeps_its_model_when_asked(tmp_path):
     dense, sparse = made_up.request(5)
     with coldrow.load(kept, device="cpu") as model:
         assert demo.check_scores(made_up, 5, model.predict(dense, sparse)["default"]) <= demo.TOLERANCE
+        demo.check_ranking(made_up, 5, best := model.rank(*made_up.ranking(5), top_k=demo.TOP_K))
+        others = model.rank(*made_up.ranking(5)[:2], made_up.ranking(5)[2][:20], top_k=demo.TOP_K)
+        for wrong in (best | {"candidates": best["candidates"][::-1]}, others):
+            with pytest.raises(coldrow.ColdrowError, match="ranking of request 5"):
+                demo.check_ranking(made_up, 5, wrong)
         sparse["history"][0][7] ^= 1
         with pytest.raises(coldrow.ColdrowError, match="request 5 is off"):
             demo.check_scores(made_up, 5, model.predict(dense, sparse)["default"])
