@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from ...errors import InvalidArgumentError, listed, quoted
 from ...protos import coldrow_v1_pb2 as pb
 from ...result import Result
-from ...wire.ranking import CANDIDATES
+from ...wire.messages import write_tensor
+from ...wire.ranking import CANDIDATES, UNKNOWN
 from ...workload.rankings import requests_for
 from ...workload.traces.summary import TraceSummary
 from ...workload.traffic import Traffic, recipe_of
@@ -106,12 +107,13 @@ class CompareClient(Client):
         source = requests_for(model, traffic)
         outputs: dict[str, Pairs] = {}
         unmatched: set[str] = set()
-        sent = 0
+        sent, unknown = 0, set[int]()
         for message in itertools.islice(source.messages(), requests):
-            before, after = (self._answer(source.method, message, version) for version in (old, new))
+            if traffic.candidates:
+                before, after = self._scores_of_common_items(message, old, new, unknown)
+            else:
+                before, after = (self._answer(source.method, message, version) for version in (old, new))
             for name in dict.fromkeys([*before, *after]):
-                if traffic.candidates and name == CANDIDATES:
-                    continue
                 if name in before and name in after and before[name].shape == after[name].shape:
                     outputs.setdefault(name, Pairs()).add(before[name], after[name])
                 else:
@@ -121,6 +123,13 @@ class CompareClient(Client):
 
         movements = {name: pairs.movement() for name, pairs in outputs.items() if name not in unmatched}
         notes = source.notes()
+        if unknown and not (outputs or unmatched):
+            raise InvalidArgumentError(
+                f"None of the candidates, such as {min(unknown)}, is in the catalogs of both versions. "
+                "Give --items the ids of the catalog's items."
+            )
+        if unknown:
+            notes.append(f"{len(unknown):,} item(s) are left out, as a version's catalog lacks them.")
         if unmatched:
             notes.append(
                 f"Not compared, as one version lacks them or their shapes differ: {listed(sorted(unmatched))}."
@@ -139,6 +148,20 @@ class CompareClient(Client):
             notes=notes,
             trace=source.trace.summarize() if source.trace else None,
         )
+
+    def _scores_of_common_items(self, message: Any, old: int, new: int, unknown: set[int]) -> list[dict[str, Any]]:
+        """Ranks the candidates that both catalogs have, and adds the others to `unknown`."""
+        message.skip_unknown = True
+        while True:
+            answers = [self._answer("Rank", message, version) for version in (old, new)]
+            lacking = np.concatenate([answer.pop(UNKNOWN) for answer in answers])
+            first, second = (answer.pop(CANDIDATES) for answer in answers)
+            unknown.update(lacking.tolist())
+            if not len(common := first[np.isin(first, second)]):
+                return [{}, {}]
+            if np.array_equal(first, second):
+                return [dict(answer) for answer in answers]
+            write_tensor(message.candidates, common, flat=True)
 
     def _answer(self, method: str, message: Any, version: int) -> Result:
         message.version = version

@@ -81,6 +81,8 @@ class LoadRunner:
                 trace=requests.trace.summarize() if requests.trace else None,
             )
             self._traffic_notes = requests.notes()
+            if not version:
+                self._traffic_notes += self._split_notes(metadata.name)
             keywords = {**connection, "connections": connections, "timeout": timeout}
             if http_port:
                 keywords["http_port"] = http_port
@@ -148,6 +150,16 @@ class LoadRunner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _split_notes(self, model: str) -> list[str]:
+        try:
+            shares = next((status.split.shares for status in self._admin.models() if status.name == model), {})
+        except ColdrowError:  # The server is too busy to list its models.
+            return []
+        if len(shares) < 2:
+            return []
+        parts = ", ".join(f"version {version} gets {share:g}%" for version, share in sorted(shares.items()))
+        return [f"The requests are split: {parts}. To measure one version, give --version."]
 
     def _prepare(self, requests: float) -> None:
         for pipe in self._pipes:

@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 
 import coldrow
 from coldrow.cli import compare, loadtest
+from coldrow.clients.load.compare import CompareClient
 from coldrow.errors import InvalidArgumentError
 from coldrow.process import ServerProcess
 from coldrow.protos import coldrow_v1_pb2 as pb
 from coldrow.workload.rankings import Rankings
 from coldrow.workload.traffic import Candidates, Traffic
+from tests.support.servers import command
 
 IDS = 10**15 - 7 * np.arange(200)
 
@@ -63,6 +65,28 @@ def test_the_commands_rank_the_items_of_a_parquet_file(server, tmp_path):
         assert report["method"] == "rank" and report["steps"][0]["succeeded"] and not report["steps"][0]["errors"]
     outputs = run("compare 1 1 --requests 3")["outputs"]
     assert list(outputs) == ["default"] and outputs["default"]["max_abs_diff"] == 0
+
+
+@pytest.mark.long
+def test_two_versions_with_different_items_are_compared_and_a_split_is_noted(tmp_path):
+    model, example = Plain(), (torch.ones(3, 5).long(), torch.arange(7), torch.tensor([0, 2, 5]), torch.rand(3, 2))
+    for ids in (np.arange(0, 6), np.arange(3, 10)):
+        catalog = coldrow.Catalog(ids, {"tags": (ids, np.ones_like(ids))})
+        coldrow.export(model, tmp_path / "m", example, storage={"*": "ssd"}, catalog=catalog)
+
+    def traffic(ids):
+        np.save(tmp_path / "ids.npy", ids)
+        return Traffic(5, candidates=Candidates(tmp_path / "ids.npy", in_order=True))
+
+    with ServerProcess(tmp_path / "m", cache_size="4MiB") as server, CompareClient(server.target) as client:
+        compared = client.compare(1, 2, traffic([0, 3, 9, 4, 5, 0, 1, 2, 8, 9]), 2)
+        assert compared.outputs["default"].values == 3 and compared.outputs["default"].max_abs_diff < 1e-5
+        assert compared.notes[-1].startswith("5 item(s) are left out")
+        with pytest.raises(InvalidArgumentError, match="None of the candidates"):
+            client.compare(1, 2, traffic([0, 9, 77]), 1)
+        command("models", "split", "m", "1=90", "2=10", "--target", server.target)
+        report = command("loadtest", "--rate", 20, "--duration", 0.3, "--warm-up", 0, "--target", server.target)
+        assert "version 2 gets 10%" in " ".join(report.stdout.split())
 
 
 def test_candidates_follow_the_distribution_or_the_log(metadata, tmp_path):
