@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from ..errors import InvalidArgumentError, ResourceExhaustedError, is_overload, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
+from ..system.arrow_columns import field_at, fields_of
 from ..system.parquet_rows import ParquetRows
 from ..wire.arrow_tables import DenseColumns, FeatureColumns, input_names
 from ..wire.catalog import column_for
@@ -53,7 +54,7 @@ class Scoring:
                 f"Its inputs are {listed(input_names(model))}."
             )
         with _naming(files[0].path):
-            self._kept = _matching(choices.keep, files[0].schema.names)
+            self._kept = _matching(choices.keep, files[0].schema.names, _fields_in(files[0]))
         self._sources = [_Source(file, model, choices, self._kept) for file in files]
         types = _output_types(model, self._sources[0].features)
         self._outputs = dict(choices.outputs or {name: name for name in types})
@@ -105,7 +106,7 @@ class Scoring:
         with ThreadPoolExecutor(self._choices.concurrency, "coldrow-score") as pool:
             for source in self._sources:
                 done = 0
-                for rows in source.file.batches(source.columns, self._choices.batch, _VALUES_A_BATCH):
+                for rows in source.batches(self._choices.batch):
                     if len(under_way) == self._choices.concurrency:
                         yield oldest()
                     under_way.append(pool.submit(self._score, source, rows, done))
@@ -167,9 +168,10 @@ class _Source:
     """A file, and which of its columns are which."""
 
     def __init__(self, file: ParquetRows, model: pb.ModelMetadata, choices: Choices, kept: list[str]) -> None:
-        self.file, names = file, file.schema.names
+        self.file, fields = file, _fields_in(file)
+        names = [*file.schema.names, *fields]
         with _naming(file.path):
-            chosen = {name: _matching(patterns, names) for name, patterns in choices.columns.items()}
+            chosen = {name: _matching(given, file.schema.names, fields) for name, given in choices.columns.items()}
             self.kept = [_named(name, names) for name in kept]
             if twice := [name for name, count in Counter(names).items() if count > 1 and name in self.kept]:
                 raise InvalidArgumentError(f"Several columns are named {quoted(twice[0])}. Leave it out of --keep.")
@@ -177,10 +179,27 @@ class _Source:
             self.dense = DenseColumns(model, "predict", names, chosen)
             self.features = FeatureColumns(model, "predict" if model.outputs else "lookup", names, chosen)
         self.inputs = list({*self.dense.columns, *self.features.columns})
-        self.columns = {*self.kept, *self.inputs}
-        self.kept_schema = pa.schema(
-            [(name, file.schema.field(column).type) for name, column in zip(kept, self.kept, strict=True)]
-        )
+        self._places = {name: fields.get(name, (name, ())) for name in (*self.kept, *self.inputs)}
+        kinds = [
+            field_at(pa.nulls(0, file.schema.field(column).type), places).type
+            for column, places in map(self._places.__getitem__, self.kept)
+        ]
+        self.kept_schema = pa.schema(zip(kept, kinds, strict=True))
+
+    def batches(self, most_rows: int) -> Iterator[Any]:
+        """Each field that is an input or is kept becomes a column."""
+        for rows in self.file.batches({column for column, _ in self._places.values()}, most_rows, _VALUES_A_BATCH):
+            yield pa.record_batch({name: field_at(rows[column], at) for name, (column, at) in self._places.items()})
+
+
+def _fields_in(file: ParquetRows) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """By its dotted name, the column of each struct's field and its place there. A column of that name hides it."""
+    return {
+        name: (column.name, places)
+        for column in file.schema
+        for name, places in fields_of(column.name, column.type)
+        if name not in file.schema.names
+    }
 
 
 @contextlib.contextmanager
@@ -199,10 +218,14 @@ def _named(name: str, names: list[str]) -> str:
     return found
 
 
-def _matching(patterns: Sequence[str], names: list[str]) -> list[str]:
-    """In the order of the patterns, and for one pattern in the file's. Letter case counts if a column has it."""
+def _matching(patterns: Sequence[str], columns: list[str], fields: Iterable[str]) -> list[str]:
+    """In the order of the patterns, and for one pattern in the file's. Letter case counts if a column has it.
+
+    A pattern matches a struct's field only if it has a dot for each of the field's.
+    """
     found: list[str] = []
     for pattern in patterns:
+        names = [*columns, *(name for name in fields if "*" not in pattern or name.count(".") == pattern.count("."))]
         tried = names if "*" in pattern and pattern not in names else []
         matches = [name for name in tried if fnmatch.fnmatchcase(name, pattern)]
         matches = matches or [name for name in tried if fnmatch.fnmatchcase(name.lower(), pattern.lower())]

@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
-from ..wire.catalog import Column, Items, check_lengths, column_for
+from ..wire.catalog import Column, Items, check_lengths, column_for, weights_column, weights_names
 from ..wire.inputs import LONE_DENSE_NAME, as_integers, as_weights, changed_values, whole_numbers
 from .manifest import CatalogSpec, ItemFeature, ItemInput
-
-WEIGHTS_SUFFIX = "_weights"  # In a file, a feature's weights are a column of their own.
 
 
 def conformed(items: Items, catalog: CatalogSpec) -> Items:
@@ -65,7 +63,7 @@ def _check_columns(spec: ItemInput, meant: list[int] | None) -> None:
 
 
 def _weights_of(name: str, given: dict[str, Column], is_table: bool) -> np.ndarray | None:
-    if not (is_table and (source := column_for(name + WEIGHTS_SUFFIX, given, True))):
+    if not (is_table and (source := weights_column(name, given))):
         return given[name].weights
     if (given[source].lengths != given[name].lengths).any():
         raise InvalidArgumentError(f"{quoted(source)} needs a weight for each id of {quoted(name)}.")
@@ -90,7 +88,7 @@ def _feature(items: np.ndarray, column: Column, feature: ItemFeature) -> Column:
     if column.weights is None:
         raise InvalidArgumentError(
             f"The items need a weight for each id of {what}: give (values, lengths, weights), "
-            f"or in a file the column {quoted(feature.name + WEIGHTS_SUFFIX)}."
+            f"or in a file the column {' or '.join(map(quoted, weights_names(feature.name)))}."
         )
     return Column(ids, lengths, as_weights(column.weights, f"The weights of {what}"))
 

@@ -41,7 +41,8 @@ class TableOptions:
         self._options: dict[str, Any] = {name: {} if values is None else values for name, values in options.items()}
         for option, values in self._options.items():
             if not isinstance(values, Mapping):
-                raise ExportError(f"{option}= must be a dict by table name, not {quoted(values)}.")
+                advice = f" For all tables, give {{'*': {quoted(values)}}}." if isinstance(values, str) else ""
+                raise ExportError(f"{option}= must be a dict by table name, not {quoted(values)}.{advice}")
 
     def places(self, names: Sequence[str], by_pattern: bool = True) -> bool:
         """Tells whether the SSD list, `storage` or the plan has one of the names."""

@@ -138,7 +138,7 @@ def _does_not_fit_error(
     largest = sorted(costs.items(manifests, cache), key=lambda item: -item.bytes)[:4]
     saved = functools.partial(_saved, costs, manifests, cache)
     resident = [(name, t.name) for name, manifest in manifests.items() for t in manifest.tables if t.storage != "ssd"]
-    index_bytes = settings.update_index_size // 4
+    index_mib = max(1, settings.update_index_size // 4 >> 20)
     remedies = {
         f"--storage TABLE=ssd in a plan, for {listed((table for _, table in resident), 5)},": (
             costs.total(manifests, cache) - costs.total(_moved(manifests, resident, "ssd"), cache)
@@ -146,7 +146,7 @@ def _does_not_fit_error(
         "leaving out --cache-size": costs.total(manifests, cache)
         - costs.total(manifests, min(cache, LEAST_CACHE_BYTES)),
         "--workers 1": saved(workers=1),
-        f"--update-index-size {index_bytes}": saved(update_index_size=index_bytes),
+        f"--update-index-size {index_mib}MiB": saved(update_index_size=index_mib << 20),
         f"--max-queue {max(1, settings.max_queue // 4)}": saved(max_queue=max(1, settings.max_queue // 4)),
     }
     ways = "".join(f"; {way} saves {format_size(size)}" for way, size in remedies.items() if size >= 16 << 20)

@@ -1,5 +1,6 @@
 """Turns a column of an Arrow table into numpy arrays."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,29 @@ import pyarrow as pa
 from ..errors import InvalidArgumentError
 
 Ragged = tuple[np.ndarray, np.ndarray]  # All the rows' values, and how many each row has.
+
+
+def fields_of(name: str, kind: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The fields of the structs in a column, at any depth and inside lists too: their dotted names and their places."""
+    while _is_list(kind):
+        kind = kind.value_type
+    for place, field in enumerate(kind if pa.types.is_struct(kind) else ()):
+        yield f"{name}.{field.name}", (place,)
+        yield from ((inner, (place, *places)) for inner, places in fields_of(f"{name}.{field.name}", field.type))
+
+
+def field_at(array: Any, places: tuple[int, ...]) -> Any:
+    """A field of a null struct is null. A list of structs gives a list of their fields."""
+    if not places:
+        return array
+    if not _is_list(array.type):
+        return field_at(array.flatten()[places[0]], places[1:])
+    ends = np.concatenate([[0], np.cumsum(array.value_lengths().fill_null(0).to_numpy(), dtype=np.int64)])
+    return pa.LargeListArray.from_arrays(ends, field_at(array.flatten(), places), mask=array.is_null())
+
+
+def _is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def ragged(array: Any, what: str) -> Ragged:

@@ -40,7 +40,9 @@ def opened(path: Path) -> Any:
     try:
         return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pa.ArrowException) as error:
-        raise ExportError(f"{path} cannot be read as Parquet: {error}") from None
+        is_text = path.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".jsonl")
+        advice = " Convert it, as with pandas' `to_parquet`, and make lists of the cells with several values."
+        raise ExportError(f"{path} cannot be read as Parquet: {error}{advice * is_text}") from None
 
 
 def column_named(name: str, names: list[str], path: Path) -> str:

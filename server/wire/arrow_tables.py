@@ -9,12 +9,11 @@ import numpy as np
 
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
-from .catalog import column_for
+from .catalog import column_for, weights_column, weights_names
 from .inputs import LONE_DENSE_NAME, whole_numbers
 
 Method = Literal["predict", "rank", "lookup"]
 Chosen = Mapping[str, Sequence[str]]  # For some inputs, the columns that hold them instead of the one of their name.
-_WEIGHTS = "{}.weights"
 
 
 def has_table(dense: Any, sparse: Any) -> bool:
@@ -40,7 +39,7 @@ def read_tables(model: pb.ModelMetadata, method: Method, dense: Any, sparse: Any
 def input_names(model: pb.ModelMetadata) -> list[str]:
     """The names under which a table may have the model's inputs."""
     features = [feature.name for feature in _sent(model)]
-    weights = [_WEIGHTS.format(feature.name) for feature in _sent(model) if feature.weighted]
+    weights = [name for feature in _sent(model) if feature.weighted for name in weights_names(feature.name)]
     lone = [LONE_DENSE_NAME] * (len(model.dense_inputs) == 1)
     return list(dict.fromkeys([*(tensor.name for tensor in model.dense_inputs), *lone, *features, *weights]))
 
@@ -52,7 +51,7 @@ class FeatureColumns:
         self.by_feature: dict[str, list[str]] = {}  # The column of its ids, and that of its weights if it has any.
         for feature in model.features if method == "lookup" else _sent(model):
             if ids := _find(feature.name, names, chosen, is_needed=method == "predict"):
-                weights = _find(_WEIGHTS.format(feature.name), names, chosen, True) if feature.weighted else []
+                weights = _find_weights(feature.name, names, chosen) if feature.weighted else []
                 if len(ids) > 1 or len(weights) > 1:
                     raise InvalidArgumentError(f"Feature {quoted(feature.name)} takes one column, of lists.")
                 self.by_feature[feature.name] = ids + weights
@@ -133,6 +132,13 @@ def _find(name: str, names: Sequence[str], chosen: Chosen, is_needed: bool) -> l
     if twice := [column for column in found if names.count(column) > 1]:
         raise InvalidArgumentError(f"Several columns are named {quoted(twice[0])}. Keep one.")
     return found
+
+
+def _find_weights(feature: str, names: Sequence[str], chosen: Chosen) -> list[str]:
+    named = [name for name in weights_names(feature) if name in chosen]
+    return _find(
+        named[0] if named else weights_column(feature, names) or weights_names(feature)[0], names, chosen, True
+    )
 
 
 def _ragged(table: Any, column: str) -> tuple[np.ndarray, np.ndarray]:

@@ -194,3 +194,13 @@ def column_for(name: str, given: Collection[str], is_table: bool) -> str | None:
     if len(found) > 1:
         raise InvalidArgumentError(f"The columns {listed(found)} could each be {quoted(name)}. Rename one.")
     return found[0] if found else None
+
+
+def weights_names(feature: str) -> tuple[str, str]:
+    """The names that a table's column with the weights of a feature may have. The first goes before the second."""
+    return f"{feature}.weights", f"{feature}_weights"
+
+
+def weights_column(feature: str, given: Collection[str]) -> str | None:
+    """Which of a table's columns holds the weights of a feature."""
+    return next(filter(None, (column_for(name, given, True) for name in weights_names(feature))), None)

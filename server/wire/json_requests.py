@@ -44,7 +44,15 @@ class JsonRequest(NamedTuple):
 
 def read_request(method: str, document: dict[str, Any]) -> JsonRequest:
     """`method` is a key of `FIELDS`."""
-    check_fields(document, FIELDS[method], "The request")
+    try:
+        check_fields(document, FIELDS[method], "The request")
+    except InvalidArgumentError as error:
+        if document.keys() & {"dense", "sparse"}:
+            raise
+        raise InvalidArgumentError(
+            f"{error} A model's tensors go under `dense` and its features under `sparse`, as in the request "
+            "that `coldrow predict --sample` prints."
+        ) from None
     shared = frozenset(expect(name, str, "A name in `shared`") for name in field(document, "shared", list, []))
     if not 0 <= (version := field(document, "version", int, 0)) < 2**63:
         raise InvalidArgumentError("Versions count from 1.")

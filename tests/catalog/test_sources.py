@@ -65,6 +65,29 @@ def test_ids_that_pandas_wrote_as_a_range_are_read(tmp_path):
     assert [items.ids.tolist() for items in coldrow.Catalog.from_parquet(tmp_path).chunks()] == [[7, 9], [11]]
 
 
+class Weighted(torch.nn.Module):
+    def forward(self, dense, embeddings):
+        return embeddings["tags"].sum(1) + dense.sum(1)
+
+
+@pytest.mark.parametrize("column", ["tags.weights", "Tags_weights"])
+def test_plain_arrays_take_a_catalog_with_either_name_for_its_weights(tmp_path, column):
+    pq.write_table(pa.table({"item_id": [8, 9], "tags": [[1, 2], [3]], column: [[0.5, 2], [3]]}), tmp_path / "items")
+    table = coldrow.Table("tags", np.arange(4.0).repeat(4).reshape(4, 4), dtype="fp32", weighted=True)
+    catalog, path = coldrow.Catalog.from_parquet(tmp_path / "items"), tmp_path / "model"
+    with pytest.raises(coldrow.ExportError, match="Pass dense="):
+        coldrow.export_tables(path, [table], catalog=catalog)
+    coldrow.export_tables(path, [table], dense=Weighted(), example_dense=np.ones((2, 1), np.float32), catalog=catalog)
+    with coldrow.load(path) as served:
+        assert served.rank([1.0], None, [8, 9])["default"].tolist() == [19, 37]
+
+
+def test_a_catalog_in_text_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "items.csv").write_text("item_id,tags\n1,2 3\n")
+    with pytest.raises(coldrow.ExportError, match="Convert it"):
+        coldrow.Catalog.from_parquet(tmp_path / "items.csv")
+
+
 def twice(items):
     """The two have bags of such different sizes that they go to different tables."""
     sparse = {name: coldrow.bags([[1]] * 40 + [[1] * 300]) for name in OF_ITEMS}

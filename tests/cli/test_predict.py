@@ -102,6 +102,22 @@ def test_score_writes_vectors_and_counts_nan(run, at, tmp_path):
     assert pq.read_table("out.parquet").to_pydict() == {"item": [rows_of(1)[7].tolist(), [0] * 16]}
 
 
+def test_score_reads_and_keeps_the_fields_of_structs(run, server):
+    clicks = [[{"id": 1, "weights": 0.5}, {"id": 2, "weights": 2}], None, [{"id": 3, "weights": 1}]]
+    about = [{"key": key, "page": {"id": 5 + row}} for row, key in enumerate("ab")] + [None]
+    pq.write_table(pa.table({"n": [{"a": 1, "b": 2, "c": 4}] * 3, "clicks": clicks, "about": about}), "in.parquet")
+    line = "score in.parquet -o out.parquet --columns 'dense=n.*' --columns clicks=clicks.id --batch 2"
+    line += f" --columns page=about.page.id --target {server.target} --model sums"
+    run(line)
+    written, ids, pages = pq.read_table("out.parquet"), rows_of(3), rows_of(4)
+    assert written.select(range(3)).equals(pq.read_table("in.parquet")) and written.num_columns == 5
+    expected = np.array([ids[1] / 2 + 2 * ids[2] + pages[5], pages[6], ids[3]])
+    assert_close(np.array(written["vector"].to_pylist()), expected)
+    run(f"{line} --keep about.key,clicks.id")
+    kept = pq.read_table("out.parquet").select(range(2)).to_pydict()
+    assert kept == {"about.key": ["a", "b", None], "clicks.id": [[1, 2], None, [3]]}
+
+
 @pytest.mark.parametrize("places", [["New York", "a/b"], ["007", "x"], ["US", None], [3, None]])
 def test_score_keeps_a_partitions_values(run, server, places):
     pq.write_to_dataset(pa.table({"item": [0, 1], "key": [0, 1], "place": places}), "rows", partition_cols=["place"])
@@ -146,6 +162,7 @@ def test_rows_that_would_change_each_others_scores_go_alone(run):
         ('predict \'{"sparse": {"item": [1,]}}\'', "not valid JSON.*column"),
         ("predict '{\"dense\": [NaN]}'", "not valid JSON.*column 12, where it has 'NaN"),
         ("predict --sample --candidates 1", "no catalog"),
+        ("predict '{\"item\": [1]}'", "unknown field 'item'.*its features under `sparse`"),
     ],
 )
 def test_a_mistake_is_named_and_changes_no_file(run, at, tmp_path, line, message):

@@ -50,10 +50,11 @@ def test_ids_that_pandas_made_floats_for_a_missing_one(server):
     assert rows.tolist() == [rows_of(1)[7].tolist(), [0] * 16]
 
 
-def test_weights_and_nulls(server):
+@pytest.mark.parametrize("weights", ["clicks.weights", "Clicks_Weights"])
+def test_weights_and_nulls(server, weights):
     async def vectors():
         async with coldrow.AsyncClient(server.target, "sums") as client:
-            return (await client.predict(pa.table(SUMS)))["vector"]
+            return (await client.predict(pa.table(SUMS).rename_columns({"clicks.weights": weights})))["vector"]
 
     assert_close(asyncio.run(vectors()), rows_of(4)[5:7] + np.outer([1, 0], 0.5 * rows_of(3)[1] + 2 * rows_of(3)[2]))
 

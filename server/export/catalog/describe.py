@@ -6,13 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from ...bundle.items import WEIGHTS_SUFFIX
 from ...bundle.manifest import CatalogSpec, DenseSpec, FlatBags, ItemFeature, ItemInput, Manifest, TensorSpec
 from ...devices.streams import Streams
 from ...errors import ExportError, listed, quoted, suggestion
 from ...graph.flat_bags import bag_inputs
 from ...graph.stored import Graph
-from ...wire.catalog import Catalog, Column, column_for, item_shape
+from ...wire.catalog import Catalog, Column, column_for, item_shape, weights_column
 from ...wire.inputs import LONE_DENSE_NAME
 from ...wire.ranking import CANDIDATES, UNKNOWN
 from ..capture.samples import Samples
@@ -35,7 +34,7 @@ class Description:
         self.sources = [*(self._column(f.name) for f in self._features), *self._inputs.values()]
         self._check_names(manifest)
         weighted = [f.name for f in self._features if f.weighted] + [b.values for b in self._flat_bags if b.weights]
-        self.sources += filter(None, (self._column(name + WEIGHTS_SUFFIX) for name in weighted if catalog.is_table))
+        self.sources += filter(None, (weights_column(name, catalog.names) for name in weighted if catalog.is_table))
 
     def spec(self, first: dict[str, Column]) -> CatalogSpec:
         """`first` has the first items' columns, which settle a padded length. The spec has no tables yet."""
