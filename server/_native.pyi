@@ -142,7 +142,7 @@ class StoredVectors:
     ) -> None: ...
 
 def split_records(
-    matrices: list[np.ndarray], rows: np.ndarray, sections: int
+    matrices: list[np.ndarray], rows: np.ndarray, rules: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
 def join_records(
     states: np.ndarray, lengths: np.ndarray, flat: np.ndarray, chosen: np.ndarray, width: int

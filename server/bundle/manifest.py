@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -17,6 +18,7 @@ from .recipe import Recipe
 MANIFEST_NAME = "manifest.json"
 BUCKETS = 1 << 16  # A virtual table's ids are hashed into this many buckets, and each shard has a range of them.
 MOST_RUN_KEYS = 2**32 - 1
+MOST_VALUES_A_SAMPLE = 1 << 24  # Of one dense input or output.
 
 Storage = Literal["ssd", "cpu", "cuda"]
 Pooling = Literal["sum", "mean", "none"]
@@ -315,10 +317,11 @@ class TableSpec(Record):
     @model_validator(mode="after")
     def _buckets_are_in_order(self) -> Self:
         firsts = [shard.first_bucket for shard in self.shards]
+        in_order = firsts == sorted({0, *firsts})
         for shard in self.shards if any(shard.index for shard in self.shards) else ():
             index = shard.index
             sound = index and index.data.size_bytes == 16 * index.twins + 4 * (index.groups + 1) + 2 * shard.rows
-            if not (sound and shard.columns == self.dim and shard.storage != "cuda" and firsts == sorted({0, *firsts})):
+            if not (sound and shard.columns == self.dim and shard.storage != "cuda" and in_order):
                 raise ValueError(f"the shards of virtual table {self.name!r} do not fit their buckets or indexes")
         return self
 
@@ -449,6 +452,21 @@ class ItemInput(Record):
     shape: list[Count] | None  # Of one item's values. It is None for the values or weights of `FlatBags`.
     columns: list[Count] | None = None
     width: Count = 0  # With `columns`, that of the whole input. The model itself may take others too.
+
+    def fits(self, spec: TensorSpec) -> bool:
+        if self.shape is None:
+            return self.dtype == spec.dtype and self.columns is None
+        shape = self.shape if self.columns is None else [*self.shape[:-1], self.width]
+        if self.columns is not None and not (
+            self.shape[-1:] == [len(self.columns)] == [len(set(self.columns))]
+            and max(self.columns, default=self.width) < self.width
+        ):
+            return False
+        return (
+            (self.dtype, spec.shape[:1], len(shape)) == (spec.dtype, [-1], len(spec.shape) - 1)
+            and all(size == wanted or wanted < 0 for size, wanted in zip(shape, spec.shape[1:], strict=True))
+            and math.prod(filter(None, shape)) <= MOST_VALUES_A_SAMPLE
+        )
 
 
 class FlatBags(Record):
@@ -632,13 +650,28 @@ class Manifest(Document, _Viewed):
             and sum(embedding.table in catalog.tables for embedding in self.embeddings) == len(records)
             and item_features <= {feature.name for feature in self.features}
             and {*(spec.name for spec in catalog.inputs), *flat} <= inputs
-            and all(spec.shape and max(spec.columns) < spec.width for spec in catalog.inputs if spec.columns)
-            and all(spec.shape is not None or spec.name in flat for spec in catalog.inputs)
             and all(s.embedding in embeddings and s.feature in {None, *item_features} for s in catalog.stored)
             and all(s == StoredEmbedding.of(embeddings[s.embedding], s.feature) for s in catalog.stored)
             and all(f.weighted for s in catalog.stored for f in catalog.features if s.weighted and s.feature == f.name)
         ):
             raise ValueError("the catalog names a missing table, feature, input or embedding")
+        widths, names = [table.dim for table in records], [spec.name for spec in (*catalog.features, *catalog.inputs)]
+        if widths != sorted({*widths, MAX_DIM}):
+            raise ValueError(f"the catalog's tables do not grow wider, up to {MAX_DIM} words")
+        if len(set(names)) < len(names) or len({s.embedding for s in catalog.stored}) < len(catalog.stored):
+            raise ValueError("the catalog has a feature, an input or an embedding twice")
+        specs = {spec.name: spec for spec in self.dense.inputs}
+        in_bags = {name for b in catalog.flat_bags if b.values in names for name in (b.values, b.weights) if name}
+        if in_bags != {spec.name for spec in catalog.inputs if spec.shape is None}:
+            raise ValueError("the catalog's inputs without a shape are not those of its flat bags")
+        if misfits := [spec.name for spec in catalog.inputs if not spec.fits(specs[spec.name])]:
+            raise ValueError(f"the catalog's input {misfits[0]!r} does not fit the dense part's")
+        return self
+
+    @model_validator(mode="after")
+    def _is_unicode(self) -> Self:
+        """JSON can hold half of a surrogate pair, which neither the digest nor a message can."""
+        self.digest()
         return self
 
 

@@ -1,6 +1,7 @@
 """A catalog's records: from items to raw rows, and back. docs/format.md has the bytes."""
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from .manifest import CatalogSpec, Manifest, Pooling, TableSpec
 
 # A record's state. An id without a record reads as zeros.
 ABSENT, UNPOOLED, POOLED = 0, 1, 2
+# The kinds of rule for a section's length, which kernels/native/records.h defines.
+_ANY, _FIXED, _PAIRED, _ID_VECTORS, _BAG_VECTOR = range(5)
 _NO_VALUES = np.empty(0, np.uint32)
 
 
@@ -91,6 +94,7 @@ class RecordFormat:
             vectors = self._add(("vectors", spec.embedding), np.float32)
             self.stored.append(Stored(spec.pooling, tables[spec.table], *bags, vectors))
         self._header_words = (len(self._types) + 2) // 2
+        self._rules = self._length_rules()
 
     def pack(self, items: Items, table_ids: Mapping[str, Column] = {}) -> Sections:
         """Takes conformed items, and by embedding the bags that reach its table, if they are not a feature's.
@@ -134,9 +138,30 @@ class RecordFormat:
     def unpack(self, matrices: list[np.ndarray], rows: np.ndarray) -> Sections:
         """`rows` picks among the rows of the uint32 `matrices`, which are numbered through."""
         try:
-            return Sections(self._types, *_native.split_records(matrices, rows, len(self._types)))
+            return Sections(self._types, *_native.split_records(matrices, rows, self._rules))
         except ValueError as error:
             raise BundleError(f"The catalog is not valid: {error}. {RESTORE}") from None
+
+    def _length_rules(self) -> np.ndarray:
+        """For each section: its kind of rule, a number of words, and the section that its length depends on."""
+        section, words = self.section, [dtype.itemsize // 4 for dtype in self._types]
+        rules = [(_ANY, size, 0) for size in words]
+        names = [*(f.name for f in self.catalog.features), *((s.embedding,) for s in self.catalog.stored)]
+        pairs = [(("weights", name), ("values", name)) for name in names]
+        first_values: dict[str, str] = {}  # Flat bags with the same boundaries have the same lengths.
+        for bags in (bags for bags in self.catalog.flat_bags if ("values", bags.values) in section):
+            first = first_values.setdefault(bags.boundaries, bags.values)
+            pairs += [(("values", name), ("values", first)) for name in (bags.values, bags.weights) if name]
+        for own, source in pairs:
+            if own in section and own != source:
+                rules[section[own]] = _PAIRED, words[section[own]], section[source]
+        for spec in self.catalog.inputs:
+            if spec.shape is not None:
+                number = section["values", spec.name]
+                rules[number] = _FIXED, min(MAX_DIM, words[number] * math.prod(spec.shape)), 0
+        for stored in self.stored:
+            rules[stored.vectors] = _BAG_VECTOR if stored.is_pooled else _ID_VECTORS, stored.table.dim, stored.ids
+        return np.array(rules, np.uint32).reshape(-1, 3)
 
     def _add(self, key: Hashable, dtype: object) -> int:
         self.section[key] = len(self._types)

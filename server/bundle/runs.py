@@ -3,6 +3,7 @@
 A key is a row's number in its table, or in a virtual table the hash of its id. docs/format.md has the bytes.
 """
 
+import bisect
 import contextlib
 import secrets
 from pathlib import Path
@@ -56,8 +57,9 @@ def key_range(table: TableSpec, shard: ShardSpec) -> tuple[int, int]:
     """The shard's first key and its last."""
     if not table.virtual:
         return shard.first_row, shard.first_row + shard.rows - 1
-    later = (other.first_bucket for other in table.shards if other.first_bucket > shard.first_bucket)
-    return first_hash(shard.first_bucket), first_hash(min(later, default=BUCKETS)) - 1
+    after = bisect.bisect_right(table.shards, shard.first_bucket, key=lambda other: other.first_bucket)
+    end = table.shards[after].first_bucket if after < len(table.shards) else BUCKETS
+    return first_hash(shard.first_bucket), first_hash(end) - 1
 
 
 def key_set_shape(first: int, last: int, count: int) -> KeySetSpec:

@@ -1,15 +1,16 @@
 """Checks that a stored graph and its manifest describe the same model."""
 
 import math
+import operator
+from typing import Any
 
-from ..bundle.manifest import DenseSpec, Manifest, TensorSpec
+from ..bundle.manifest import MOST_VALUES_A_SAMPLE, DenseSpec, Manifest, TensorSpec
 from ..errors import quoted
-from ..system.torch_internals import named_arguments
+from ..system.torch_internals import is_operator, named_arguments, schema_of
 from .lookups import EMBEDDING, LOOKUPS
 from .operators import find_operator
 from .stored import Graph
 
-_MOST_VALUES_A_SAMPLE = 1 << 24
 _MOST_AXES = 16
 
 
@@ -44,8 +45,8 @@ def check_shapes(spec: DenseSpec) -> None:
         if -1 in tensor.shape[1:]:
             raise ValueError(f"the shape of {quoted(tensor.name)} may have the batch size in its first place alone")
     for tensor in spec.inputs + by_sample:
-        if len(tensor.shape) > _MOST_AXES or math.prod(n for n in tensor.shape if n > 0) > _MOST_VALUES_A_SAMPLE:
-            raise ValueError(f"{quoted(tensor.name)} has more than {_MOST_AXES} axes or {_MOST_VALUES_A_SAMPLE} values")
+        if len(tensor.shape) > _MOST_AXES or math.prod(n for n in tensor.shape if n > 0) > MOST_VALUES_A_SAMPLE:
+            raise ValueError(f"{quoted(tensor.name)} has more than {_MOST_AXES} axes or {MOST_VALUES_A_SAMPLE} values")
 
 
 def _check_lookups(graph: Graph, manifest: Manifest) -> None:
@@ -53,8 +54,18 @@ def _check_lookups(graph: Graph, manifest: Manifest) -> None:
     unused = {feature.name: feature for feature in manifest.features if feature.computed and not feature.required}
     embeddings = {embedding.name: embedding for embedding in manifest.embeddings}
     dims = {table.name: table.dim for table in manifest.tables}
+    operators = {node.name: find_operator(node.op) for node in graph.nodes}
+
+    def may_be_tensor(argument: Any) -> bool:
+        if not (isinstance(argument, dict) and "value" in argument):
+            return False
+        source = operators.get(argument["value"], operator.getitem)
+        if not is_operator(source):
+            return source is operator.getitem
+        return [str(result.type) for result in schema_of(source).returns] in (["Tensor"], ["Optional[Tensor]"])
+
     for node in graph.nodes:
-        if (lookup := find_operator(node.op)) not in LOOKUPS:
+        if (lookup := operators[node.name]) not in LOOKUPS:
             continue
         given = named_arguments(lookup, node.args, node.kwargs)
         embedding = embeddings.get(given["embedding"])
@@ -62,6 +73,10 @@ def _check_lookups(graph: Graph, manifest: Manifest) -> None:
         if not (
             embedding
             and feature
+            and may_be_tensor(given["ids"])
+            and all(given.get(name) is None or may_be_tensor(given[name]) for name in ("lengths", "weights"))
+            and (type(given["dim"]), type(given["allows_no_row"])) == (int, bool)
+            and isinstance(given.get("padding_id"), int | None)
             and given["dim"] == dims[embedding.table]
             and (embedding.pooling == "none") == (lookup is EMBEDDING)
             and (given.get("weights") is not None or not feature.weighted)

@@ -17,11 +17,13 @@ class ParquetItems:
     def __init__(self, path: Paths, id_column: str) -> None:
         self._files, self._id_column = dataset_at(path), id_column
         self.rows, names = sum(file.rows for file in self._files), dict[str, None]()
+        folded: set[str] = set()
         for file in self._files:
             column_named(id_column, file.schema.names, file.path)
             for name in file.schema.names:
-                if name.lower() not in map(str.lower, names) or file is self._files[0]:
+                if name.lower() not in folded or file is self._files[0]:
                     names[name] = None
+                    folded.add(name.lower())
         self.names = list(names)
 
     def batches(

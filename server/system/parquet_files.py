@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from ..errors import ExportError, listed, quoted
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+DAMAGE = (OSError, UnicodeDecodeError, pa.ArrowException)  # What pyarrow raises for a damaged file.
 
 
 def roots_of(path: Paths) -> list[Path]:
@@ -38,11 +39,21 @@ def opened(path: Path) -> Any:
     if not os.path.exists(path):  # pyarrow would try the name as a URL.
         raise ExportError(f"{path} cannot be read as Parquet: no such file. Give a file or a folder of this host.")
     try:
-        return pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-    except (OSError, pa.ArrowException) as error:
+        file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        names, metadata = file.schema_arrow.names, file.metadata  # The names are decoded only now.
+        sizes = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+    except DAMAGE as error:
         is_text = path.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".jsonl")
         advice = " Convert it, as with pandas' `to_parquet`, and make lists of the cells with several values."
         raise ExportError(f"{path} cannot be read as Parquet: {error}{advice * is_text}") from None
+    if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
+        file.close()
+        raise damaged(path, f"its row groups do not add up to the {metadata.num_rows} rows of {listed(names, 3)}")
+    return file
+
+
+def damaged(path: Path, cause: object) -> ExportError:
+    return ExportError(f"{path} is damaged: {cause}. Write or copy it again.")
 
 
 def column_named(name: str, names: list[str], path: Path) -> str:

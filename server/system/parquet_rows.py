@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ..errors import ExportError, listed
-from .parquet_files import Paths, files_in, opened, roots_of
+from .parquet_files import DAMAGE, Paths, damaged, files_in, opened, roots_of
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -30,15 +30,19 @@ class ParquetRows:
         try:
             with opened(self.path) as file:
                 yield from self._batches_of(file, columns, most_rows, usual_values)
-        except (OSError, pa.ArrowException) as error:
-            raise ExportError(f"{self.path} is damaged: {error}. Write or copy it again.") from None
+        except DAMAGE as error:
+            raise damaged(self.path, error) from None
 
     def _batches_of(self, file: Any, columns: Collection[str], most_rows: int, usual_values: int) -> Iterator[Any]:
         stored, done = list(set(columns) - {*self._partition, *self._ranges}), 0
+        leaves = [index for index, path in enumerate(file.reader.column_paths) if path[0] in stored]
         for number in range(file.metadata.num_row_groups):
             group = file.metadata.row_group(number)
-            values = sum(group.column(index).num_values for index in range(group.num_columns))
-            size = min(most_rows, 1 + usual_values * group.num_rows // (1 + values))
+            # pyarrow aborts the process if asked for a column's description that is damaged. Reading a row raises.
+            if next(file.iter_batches(1, [number], stored, use_threads=False), None) is None:
+                continue
+            values = sum(group.column(index).num_values for index in leaves)
+            size = min(most_rows, 1 + usual_values * group.num_rows // max(1, values))
             for rows in file.iter_batches(size, [number], stored, use_threads=False):
                 batch = {name: rows[name] for name in stored}
                 batch |= {name: pa.repeat(value, len(rows)) for name, value in self._partition.items()}
@@ -47,6 +51,8 @@ class ParquetRows:
                 }
                 done += len(rows)
                 yield pa.record_batch({name: batch[name] for name in columns})
+        if done != self.rows:
+            raise damaged(self.path, f"it has {done} of its {self.rows} rows")
 
 
 def dataset_at(path: Paths) -> list[ParquetRows]:
@@ -64,10 +70,16 @@ def dataset_at(path: Paths) -> list[ParquetRows]:
 
 def _ranges_of(file: Any) -> dict[str, range]:
     """pandas writes an index of evenly spaced integers as its first, last and step, and not as a column."""
-    indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-    ranges = {i["name"]: range(i["start"], i["stop"], i["step"]) for i in indexes if isinstance(i, dict) and i["name"]}
-    is_whole = {name: len(numbers) == file.metadata.num_rows for name, numbers in ranges.items()}
-    return {name: ranges[name] for name in ranges if is_whole[name] and name not in file.schema_arrow.names}
+    ranges = {}
+    # Notes that are not as pandas writes them give no column. Whoever needs one then says that it is missing.
+    with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        for index in file.schema_arrow.pandas_metadata["index_columns"]:
+            if isinstance(index, dict) and isinstance(name := index["name"], str) and name.encode():
+                numbers = range(index["start"], index["stop"], index["step"])
+                pa.array([*numbers[:1], *numbers[-1:]], pa.int64())
+                if len(numbers) == file.metadata.num_rows and name not in file.schema_arrow.names:
+                    ranges[name] = numbers
+    return ranges
 
 
 def _partition_of(path: Path, root: Path) -> dict[str, str | None]:

@@ -1,4 +1,4 @@
-"""The long form: over a million inputs to the parsers, and then the C++ core under the sanitizers.
+"""The long form: five million inputs to the parsers and the C++ decoders, and then the C++ core under the sanitizers.
 
 `python -m tests.fuzz kserve --only 1234` runs one input again, in this process.
 """
@@ -14,9 +14,12 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from . import engine, sanitizers
+from . import decoders, engine, sanitizers
+from .decoders import DECODERS
 from .targets import TARGETS
 
+CHECKS = {"stress": sanitizers.stress, "bindings": sanitizers.bindings}
+GROUPS = {"parsers": TARGETS, "decoders": DECODERS, "sanitizers": CHECKS}
 INPUTS_A_REPORT = 500
 STALL_SECONDS = 300
 MOST_DATA_BYTES = 8 << 30
@@ -63,32 +66,42 @@ def watched(name, seed, count):
     return total
 
 
+def fuzz(name, folder, options):
+    if name in DECODERS:
+        first, count = (0, round(DECODERS[name] * options.scale)) if options.only is None else (options.only, 1)
+        return decoders.run(decoders.build(folder), name, options.seed, range(first, first + count))
+    if options.only is None:
+        return watched(name, options.seed, round(TARGETS[name][1] * options.scale))
+    (tally,) = reports(name, options.seed, [options.only])
+    return tally
+
+
 def main():
     parser = argparse.ArgumentParser("python -m tests.fuzz", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"Of {', '.join(TARGETS)}, parsers and sanitizers. Default: all.")
+    known = [*TARGETS, *DECODERS, *CHECKS]
+    parser.add_argument("names", nargs="*", help=f"Of {', '.join([*known, *GROUPS])}. Default: all.")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1, help="Multiplies the amount of work.")
     parser.add_argument("--only", type=int, help="The number of one input.")
     options = parser.parse_args()
-    names = options.names or ["parsers", "sanitizers"]
-    if unknown := set(names) - {*TARGETS, "parsers", "sanitizers"}:
+    names = [name for given in options.names or GROUPS for name in GROUPS.get(given, [given])]
+    if unknown := set(names) - set(known):
         parser.error(f"there is no target {unknown.pop()}")
 
-    total = engine.Tally()
-    for name in (name for name in TARGETS if name in names or "parsers" in names):
-        if options.only is None:
-            tally = watched(name, options.seed, round(TARGETS[name][1] * options.scale))
-        else:
-            (tally,) = reports(name, options.seed, [options.only])
-        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.outcomes.most_common())
-        print(f"{name}: {tally.outcomes.total():,} inputs in {tally.cpu_seconds:.0f} s of CPU: {outcomes}", flush=True)
-        for report in tally.findings.values():
-            print(f"{name}, {report}", flush=True)
-        total.add(tally)
-    if len(names) > 1 or names == ["parsers"]:
-        print(f"{total.outcomes.total():,} inputs in {total.cpu_seconds:.0f} s, {total.outcomes['FAULT']} faults")
-    is_clean = "sanitizers" not in names or sanitizers.run(options.seed, options.scale)
-    return int(bool(total.findings) or not is_clean)
+    total, targets = engine.Tally(), [name for name in names if name not in CHECKS]
+    with tempfile.TemporaryDirectory(prefix="coldrow-sanitizers-") as folder:
+        for name in targets:
+            tally = fuzz(name, Path(folder), options)
+            outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in tally.outcomes.most_common())
+            print(f"{name}: {tally.outcomes.total():,} inputs in {tally.cpu_seconds:.0f} s of CPU: {outcomes}")
+            for report in tally.findings.values():
+                print(f"{name}, {report}")
+            sys.stdout.flush()
+            total.add(tally)
+        if len(targets) > 1:
+            print(f"{total.outcomes.total():,} inputs in {total.cpu_seconds:.0f} s, {total.outcomes['FAULT']} faults")
+        are_clean = [CHECKS[name](Path(folder), options.seed, options.scale) for name in names if name in CHECKS]
+    return int(bool(total.findings) or not all(are_clean))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from coldrow.models.loader import Loader
 from coldrow.updates.compaction.merged import MergedShard
 from tests.formats.stored import RELEASES, TIERED_RELEASES, answers, ask
 
-from . import mutate
+from . import corpus, mutate
 from .requests import LIMITS
 
 # A graph is a program, and may ask for gigabytes. These are small, or more than any host will give.
@@ -42,8 +42,11 @@ class Copy:
     """Of one stored version, whose files can be replaced for a moment."""
 
     def __init__(self, scratch, name, case, release=RELEASES[-1]):
-        self.case, self.path = case, scratch / name
-        shutil.copytree(release / "models" / case["model"] / str(case["version"]), self.path)
+        self.case = case
+        self.take(release / "models" / case["model"] / str(case["version"]), scratch / name)
+
+    def take(self, version, path):
+        self.path = shutil.copytree(version, path)
         self.files = {path.name: path.read_bytes() for path in sorted(self.path.iterdir())}
         self.manifest = json.loads(self.files["manifest.json"])
         self.words = words_in(self.manifest)
@@ -58,7 +61,10 @@ class Copy:
             bundle.verify()
             loader.warm(bundle.name, loader.open(bundle), None)
         with coldrow.Model(folder, None, host) as model:
-            return ask(model, self.case)
+            return self.ask(model)
+
+    def ask(self, model):
+        return ask(model, self.case)
 
     def vouched(self, name, data):
         """The file, and a manifest that has its new size and checksum."""
@@ -78,9 +84,20 @@ class Copy:
 
     def _write(self, files):
         for name, data in files.items():
-            with (self.path / name).open("r+b") as file:  # Emptying it first would make ext4 flush it.
-                file.write(data)
-                file.truncate()
+            mutate.overwrite(self.path / name, data)
+
+
+class CorpusCopy(Copy):
+    def __init__(self, scratch, model):
+        bundle, random = ModelFolder.at(model).open(), np.random.default_rng(0)
+        self.inputs = corpus.prediction(bundle.manifest, random, 3)
+        self.ranking = bundle.manifest.catalog and (*corpus.user(bundle.manifest, random), corpus.item_ids(model.name))
+        self.take(bundle.path, scratch / f"corpus-{model.name}")
+
+    def ask(self, model):
+        """A graph's first run is in PyTorch, and only its second on the other back ends."""
+        got = {f"predict {run}": model.predict(*self.inputs) for run in (1, 2)}
+        return got | {f"rank {run}": model.rank(*self.ranking) for run in (1, 2) if self.ranking}
 
 
 class Bundles:
@@ -89,15 +106,29 @@ class Bundles:
         self.copies = [Copy(scratch, name, case) for name, case in cases.items() if "update_sequence" not in case]
 
 
+class OfFormat2(Bundles):
+    def __init__(self, scratch):
+        self.copies = [CorpusCopy(scratch, model) for model in corpus.MODELS]
+
+
 class Manifests(Bundles):
     def __call__(self, pick):
         bundle = pick.choice(self.copies)
         content = json.loads(bundle.files["manifest.json"])
         for _ in mutate.times(pick):
-            mutate.document(pick, content, bundle.words)
+            mutate.document(pick, self.part_of(pick, content), bundle.words)
         data = sealed(content)
         with bundle.holding({"manifest.json": mutate.raw(pick, data) if pick.random() < 0.05 else data}):
             bundle.serve(verify=pick.random() < 0.2)
+
+    def part_of(self, pick, content):
+        return content
+
+
+class Manifests2(Manifests, OfFormat2):
+    def part_of(self, pick, content):
+        """The tables have most of a manifest's values, and the fewest that are new."""
+        return pick.choice([content, content.get("dense") or content, *[content.get("catalog") or content] * 2])
 
 
 class Graphs(Bundles):
@@ -112,9 +143,22 @@ class Graphs(Bundles):
         bundle, graph = pick.choice(self.graphs)
         graph = copy.deepcopy(graph)
         for _ in mutate.times(pick):
-            mutate.document(pick, graph, self.words, SIZES_IN_A_GRAPH)
+            mutate.document(pick, self.part_of(pick, graph), self.words, SIZES_IN_A_GRAPH)
         with bundle.holding(bundle.vouched("dense.json", sealed(graph))):
             bundle.serve(verify=pick.random() < 0.1)
+
+    def part_of(self, pick, graph):
+        return graph
+
+
+class Graphs2(Graphs, OfFormat2):
+    """With lookups and stages, the proof for merging, the user's side, and lower precisions."""
+
+    def part_of(self, pick, graph):
+        """Most changes to a name only break the graph, so half go to the nodes' arguments."""
+        nodes = graph.get("nodes") if pick.random() < 0.5 else None
+        arguments = [n["args"] for n in nodes if isinstance(n, dict) and "args" in n] if isinstance(nodes, list) else []
+        return arguments or graph
 
 
 class Files(Bundles):
@@ -138,6 +182,16 @@ class Files(Bundles):
             got = bundle.serve(verify=pick.random() < 0.2)
         for call in () if is_sealed else got:
             assert all(np.array_equal(got[call][name], right) for name, right in bundle.right[call].items())
+
+
+class Catalogs(Files, OfFormat2):
+    """A catalog's records and their indexes."""
+
+    PART = "catalog.0."
+
+    def __init__(self, scratch):
+        super().__init__(scratch)
+        self.copies = [copy for copy in self.copies if copy.ranking]
 
 
 class MergedCopy(Copy):

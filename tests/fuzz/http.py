@@ -16,7 +16,7 @@ from coldrow.wire.kserve import DATATYPES
 from coldrow.wire.kserve_rest import JSON_LENGTH_HEADER
 
 from . import mutate
-from .requests import Requests, assert_well_formed, valid_inputs
+from .requests import Requests, assert_well_formed, kserve_arrays, valid_inputs
 
 _PIECES = (b"[" * 2000, b"]", b"{", b",", b'"', b"1e999", b"-", b"9" * 30, b"null", b"\xff", b'"\\ud800"', b".5")
 _SHARE = Share(8, "requests are under way")
@@ -44,15 +44,26 @@ class Http(Requests):
             return "ModelInfer", model.name, *_kserve(pick, dense, sparse, shared, large)
         document = {"sparse": {name: _feature(pick, *parts) for name, parts in sparse.items()}, "shared": shared}
         document |= {"version": 0, "split_key": "key"}
-        if model.manifest.dense and pick.random() < 0.1:  # These models have no catalog, so only its parsing is tried.
-            ranking = {"candidates": [1, "2", 2**64 - 1], "top_k": 2, "by": "default", "unknown": "skip"}
-            return "Rank", model.name, {"sparse": document["sparse"]} | ranking, b""
         if model.manifest.dense and pick.random() < 0.7:
             return "Predict", model.name, document | {"dense": {name: a.tolist() for name, a in dense.items()}}, b""
         return "Lookup", model.name, document, b""
 
+    def corpus_seed(self, pick, model, dense, sparse, candidates):
+        ranking = {"top_k": 2, "by": model.manifest.dense.outputs[0].name, "unknown": "skip"}
+        if pick.random() < 0.4:
+            dense |= {} if candidates is None else {"candidates": candidates}
+            document, tail = _kserve(pick, dense, sparse, [], False)
+            document["parameters"] |= {} if candidates is None else ranking
+            return "ModelInfer", model.name, document, tail
+        document = {"dense": {name: array.tolist() for name, array in dense.items()}}
+        document["sparse"] = {name: _feature(pick, *parts) for name, parts in sparse.items()}
+        if candidates is None:
+            return "Predict", model.name, document, b""
+        candidates = [*candidates.tolist(), *pick.choice([[], ["2"], [2**64 - 1]])]
+        return "Rank", model.name, document | ranking | {"candidates": candidates}, b""
+
     def __call__(self, pick):
-        method, model, document, tail = pick.choice(self.large_seeds if pick.random() < 0.005 else self.seeds)
+        method, model, document, tail = self.pick_seed(pick)
         document = copy.deepcopy(document)
         for _ in mutate.times(pick) if pick.random() < 0.9 else ():
             mutate.document(pick, document, self.words)
@@ -90,10 +101,8 @@ def _feature(pick, values, lengths, *weights):
 
 
 def _kserve(pick, dense, sparse, shared, is_raw):
-    arrays, inputs, tail = dict(dense), [], b""
-    for feature, parts in sparse.items():
-        arrays |= {f"{feature}.{p}": a for p, a in zip(("values", "lengths", "weights"), parts, strict=False)}
-    for name, array in arrays.items():
+    inputs, tail = [], b""
+    for name, array in kserve_arrays(dense, sparse).items():
         inputs.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": list(array.shape)})
         if is_raw or pick.random() < 0.5:
             inputs[-1]["parameters"], tail = {"binary_data_size": array.nbytes}, tail + array.tobytes()

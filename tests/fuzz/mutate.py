@@ -57,6 +57,12 @@ def raw(pick, data, pieces=(b"\0", b"\xff" * 9)):
     return bytes(data)
 
 
+def overwrite(path, data):
+    with path.open("r+b") as file:  # Emptying it first would make ext4 flush it.
+        file.write(data)
+        file.truncate()
+
+
 def listed(pick, items):
     """Drops, doubles or swaps items of a list that has some."""
     first, second = pick.randrange(len(items)), pick.randrange(len(items))

@@ -1,6 +1,7 @@
 """Requests in the three protocols, a front's calls, and updates: from their bytes, through the handlers, to a reply."""
 
 import random
+import shutil
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -23,10 +24,11 @@ from coldrow.runtime.check import Limits
 from coldrow.runtime.pipeline import run_alone
 from coldrow.updates.batch import Batch, checked_changes
 from coldrow.wire.inputs import gather_inputs
-from coldrow.wire.messages import write_inputs
+from coldrow.wire.messages import write_inputs, write_ranking
+from coldrow.wire.ranking import Ranking, gather_ranking
 from tests.formats.stored import RELEASES
 
-from . import mutate
+from . import corpus, mutate
 
 # Low, so that a request which gets round one stands out.
 LIMITS = Limits(max_samples=4096, max_ids=50_000, max_reply_bytes=8 << 20)
@@ -34,24 +36,41 @@ SEEDS = 120
 
 
 class Requests:
-    """A protocol gives `seed`, which makes a valid message, its handler and the model's name."""
+    """A protocol gives `seed`, which makes a valid message, its handler and the model's name.
+
+    It gives `corpus_seed` too if it takes the models of format 2.
+    """
 
     PART = None
 
     def __init__(self, scratch):
         loader = Loader(Host(RowStore(1 << 16), limits=LIMITS), 0, None, lambda: False, None)
-        self.repository = Repository(RELEASES[-1] / "models", loader, {}, 3, self.PART)
+        for path in (*(RELEASES[-1] / "models").iterdir(), *corpus.MODELS):
+            shutil.copytree(path, scratch / path.name)
+        self.repository = Repository(scratch, loader, {}, 3, self.PART)
         self.repository.start()
         models = [served.get() for _, served in sorted(self.repository.models.items())]
         models = [model for model in models if model.manifest.features]
         features = sorted({feature.name for model in models for feature in model.manifest.features})
-        self.words = [*features, *(model.name for model in models), "dense", "default", "pooled", "shared"]
-        pick = random.Random(0)
-        self.seeds = [self.seed(pick, pick.choice(models), None) for _ in range(SEEDS)]
-        self.large_seeds = [self.seed(pick, m, f.name) for m in models for f in m.manifest.features for _ in range(2)]
+        inputs = sorted({spec.name for m in models if m.manifest.dense for spec in m.manifest.dense.inputs})
+        self.words = [*features, *inputs, *(model.name for model in models), "dense", "default", "pooled", "shared"]
+        self.words += ["click", "candidates", "unknown_candidates", "skip"]
+        self.seeds, self.large_seeds = self.seeds_for(random.Random(0), models)
+
+    def seeds_for(self, pick, models):
+        new = [model for model in models if model.name in (path.name for path in corpus.MODELS)]
+        old = [model for model in models if model not in new]
+        seeds = [self.seed(pick, pick.choice(old), None) for _ in range(SEEDS)]
+        large = [self.seed(pick, m, f.name) for m in old for f in m.manifest.features for _ in range(2)]
+        for model in pick.choices(new, k=SEEDS) if hasattr(self, "corpus_seed") else ():
+            seeds.append(self.corpus_seed(pick, model, *corpus_inputs(pick, model)))
+        return seeds, large
+
+    def pick_seed(self, pick):
+        return pick.choice(self.large_seeds if self.large_seeds and pick.random() < 0.005 else self.seeds)
 
     def __call__(self, pick):
-        seed, handle, name = pick.choice(self.large_seeds if pick.random() < 0.005 else self.seeds)
+        seed, handle, name = self.pick_seed(pick)
         message = type(seed)()
         message.CopyFrom(seed)
         for _ in mutate.times(pick) if pick.random() < 0.99 else ():
@@ -83,6 +102,9 @@ def _answer(call, kind, inputs, encode, sequence=LATEST):
 
 def assert_well_formed(inputs, samples):
     assert samples <= LIMITS.max_samples
+    if isinstance(inputs, Ranking):  # The user's inputs are checked with the records.
+        assert len(inputs.candidates) == samples
+        return
     for names, values, lengths, weights, _ in inputs.groups:
         assert values.dtype.kind == lengths.dtype.kind == "i" and lengths.min(initial=0) >= 0
         assert sum(lengths.tolist()) == len(values) and (weights is None or len(weights) == len(values))
@@ -106,7 +128,31 @@ def valid_inputs(pick, model, large, may_share=True):
     return {s.name: random.random((samples, *s.shape[1:]), np.float32) for s in specs}, sparse, shared
 
 
+def corpus_inputs(pick, model):
+    """Returns `dense`, `sparse`, and the candidates if it is a request to rank."""
+    random, manifest = np.random.default_rng(pick.getrandbits(32)), model.manifest
+    if manifest.catalog and pick.random() < 0.8:
+        candidates = pick.choices(corpus.item_ids(model.name), k=pick.choice([1, 2, 5]))
+        return *corpus.user(manifest, random), np.array(candidates)
+    return *corpus.prediction(manifest, random, pick.choice([1, 2, 3])), None
+
+
+def kserve_arrays(dense, sparse):
+    parts = ("values", "lengths", "weights")
+    return dense | {f"{name}.{p}": a for name, bags in sparse.items() for p, a in zip(parts, bags, strict=False)}
+
+
 class Coldrow(Requests):
+    def corpus_seed(self, pick, model, dense, sparse, candidates):
+        name, inputs = "Predict" if candidates is None else "Rank", gather_inputs(dense, sparse, None)
+        message = getattr(coldrow_v1_pb2, f"{name}Request")(model=model.name)
+        if candidates is None:
+            write_inputs(message, inputs)
+        else:
+            by, unknown = model.manifest.dense.outputs[0].name, pick.choice(["error", "skip"])
+            write_ranking(message, gather_ranking(inputs, candidates, pick.choice([None, 2]), by, unknown))
+        return message, inference.METHODS[name].handle, model.name
+
     def seed(self, pick, model, large):
         name = pick.choice(["Predict", "Lookup"]) if model.manifest.dense else "Lookup"
         if pick.random() < 0.02:
@@ -119,11 +165,12 @@ class Coldrow(Requests):
 
 class KServe(Requests):
     FIELDS = {"INT32": "int_contents", "INT64": "int64_contents", "FP32": "fp32_contents"}
+    FIELDS |= {"FP64": "fp64_contents", "BOOL": "bool_contents"}
 
     def __init__(self, scratch):
         super().__init__(scratch)
-        self.words += ["user.values", "item.lengths", "item.weights", "user,item", "BYTES", "BOOL", "INT8", "UINT32"]
-        self.words += ["UINT64", "FP16", "FP64", *self.FIELDS]
+        self.words += ["user.values", "item.lengths", "item.weights", "user,item", "BYTES", "INT8", "UINT32"]
+        self.words += ["UINT64", "FP16", "top_k", "by", "unknown", *self.FIELDS]
 
     def seed(self, pick, model, large):
         # Only here: tritonclient, which other tests import, defines the same messages.
@@ -134,10 +181,22 @@ class KServe(Requests):
         if pick.random() < 0.04:
             name = pick.choice(["ModelReady", "ModelMetadata"])
             return getattr(kserve_pb2, f"{name}Request")(name=model.name), methods[name].handle, model.name
-        message, is_raw = kserve_pb2.ModelInferRequest(model_name=model.name), large or pick.random() < 0.5
-        arrays, sparse, shared = valid_inputs(pick, model, large)
-        for feature, parts in sparse.items():
-            arrays |= {f"{feature}.{p}": a for p, a in zip(("values", "lengths", "weights"), parts, strict=False)}
+        dense, sparse, shared = valid_inputs(pick, model, large)
+        return self.infer(model, kserve_arrays(dense, sparse), shared, large or pick.random() < 0.5)
+
+    def corpus_seed(self, pick, model, dense, sparse, candidates):
+        dense |= {} if candidates is None else {"candidates": candidates}
+        message, *rest = self.infer(model, kserve_arrays(dense, sparse), [], pick.random() < 0.5)
+        if candidates is not None:
+            message.parameters["top_k"].int64_param = 2
+            message.parameters["by"].string_param = model.manifest.dense.outputs[0].name
+        return message, *rest
+
+    def infer(self, model, arrays, shared, is_raw):
+        from coldrow.protos import kserve_pb2
+        from coldrow.rpc.services import kserve
+
+        message = kserve_pb2.ModelInferRequest(model_name=model.name)
         for name, array in arrays.items():
             datatype = array.dtype.name.upper().replace("FLOAT", "FP")
             tensor = message.inputs.add(name=name, datatype=datatype, shape=array.shape)
@@ -146,7 +205,7 @@ class KServe(Requests):
             else:
                 getattr(tensor.contents, self.FIELDS[datatype]).extend(array.ravel().tolist())
         message.parameters["shared"].string_param = ",".join(shared)
-        return message, methods["ModelInfer"].handle, model.name
+        return message, kserve.methods(self.repository, bool)["ModelInfer"].handle, model.name
 
 
 class Predictor(Requests):

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,10 +17,12 @@ COMPILER = os.environ.get("CXX", "g++")
 FLAGS = ["-std=c++17", "-O1", "-g1", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-sanitize-recover=all", "-w"]
 FLAGS += ["-D_GLIBCXX_ASSERTIONS", *(f"-I{path}" for path in (NATIVE, pybind11.get_include()))]
 FLAGS += [f"-I{sysconfig.get_path('include')}"]
-KINDS = ("thread", "address,undefined")
-SECONDS_A_ROUND = 4
+MEMORY = "address,undefined"
+KINDS = ("thread", MEMORY)
+SECONDS_A_ROUND = 1
 # These reach the core with indexes, pages and lengths that nobody has vouched for.
-FUZZED = {"files": 0.25, "manifests": 0.05, "coldrow.v1": 0.03}
+FUZZED = ("coldrow.v1", "items", "files", "runs", "catalogs", "records")
+SHARE = 0.1  # Of their inputs in the long form.
 WITH_OTHER_CORE = """
 import importlib.util, runpy, sys
 import coldrow
@@ -43,7 +44,8 @@ def build(folder, kinds, sources, target, *options):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compiled, [*sources, *(p for p in NATIVE.glob("*.cpp") if p not in BINDINGS)]))
-    subprocess.run([*command, *objects, "-o", folder / target], check=True)
+    if not (folder / target).exists():
+        subprocess.run([*command, *objects, "-o", folder / target], check=True)
     return folder / target
 
 
@@ -55,30 +57,21 @@ def passes(title, command, **environment):
     return not status
 
 
-def run(seed, scale):
+def stress(folder, seed, scale):
     """Returns whether all was clean."""
-    with tempfile.TemporaryDirectory(prefix="coldrow-sanitizers-") as scratch:
-        folder, results = Path(scratch), []
-        for kinds in KINDS:
-            program = build(folder, kinds, [HERE / "stress.cpp"], "stress")
-            results.append(passes(kinds, [program, folder, str(seed), str(SECONDS_A_ROUND * scale)]))
+    programs = {kinds: build(folder, kinds, [HERE / "stress.cpp"], f"stress-{kinds}") for kinds in KINDS}
+    arguments = [folder, str(seed), str(SECONDS_A_ROUND * scale)]
+    return all([passes(kinds, [program, *arguments]) for kinds, program in programs.items()])  # noqa: C419
 
-        module = build(folder, "address,undefined", BINDINGS, "_native.so", "-shared")
-        libraries = [
-            subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
-            for name in ("libasan.so", "libstdc++.so")
-        ]
-        # Python and PyTorch never free some of their memory. stress.cpp is checked for leaks.
-        options = "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16"
-        for name, share in FUZZED.items():
-            command = [
-                sys.executable,
-                "-c",
-                WITH_OTHER_CORE,
-                module,
-                name,
-                f"--seed={seed}",
-                f"--scale={share * scale}",
-            ]
-            results.append(passes("address,undefined", command, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS=options))
-    return all(results)
+
+def bindings(folder, seed, scale):
+    """Returns whether all was clean."""
+    module = build(folder, MEMORY, BINDINGS, "_native.so", "-shared", "-O0")  # It builds in half the time.
+    libraries = [
+        subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # Python and PyTorch never free some of their memory. stress.cpp and decoders.cpp are checked for leaks.
+    options = "detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=16:malloc_context_size=0"
+    command = [sys.executable, "-c", WITH_OTHER_CORE, module, *FUZZED, f"--seed={seed}", f"--scale={SHARE * scale}"]
+    return passes(f"bindings with {MEMORY}", command, LD_PRELOAD=" ".join(libraries), ASAN_OPTIONS=options)

@@ -1,6 +1,7 @@
-// Lookups, updates, warm-ups, scans and reads at once on a tiny cache. Every answer is checked.
+// Lookups, updates, warm-ups, scans and reads at once on caches that are full. Every answer is checked.
 // Arguments: a folder, a seed, and the least seconds of a round. sanitizers.py builds and runs it.
 #include <functional>
+#include <utility>
 
 #include "stress_tables.h"
 
@@ -12,17 +13,14 @@ namespace {
 
 constexpr std::chrono::milliseconds kPatience(120'000);
 constexpr int64_t kBatches = BATCHES_A_ROUND;
-constexpr size_t kChangesATable = 6, kIdsWithoutRows = 40;
+constexpr size_t kChangesATable = 6;
+constexpr uint64_t kLargeCacheBytes = 24 << 20;  // It has three partitions.
+constexpr size_t kFillerRowBytes = 2000;
 
 struct Totals {
   std::atomic<uint64_t> batches{0}, ids{0}, reads{0}, evictions{0}, updates{0}, warm_ups{0}, scans{0}, failed_reads{0};
+  std::atomic<uint64_t> evictions_among_partitions{0};
 } totals;
-
-// A few hot rows, so that hits, changes and evictions all meet.
-size_t draw_place(const Table& table, Random& random) {
-  const size_t places = table.rows + kIdsWithoutRows;
-  return (random() % 3 ? random() % 24 * 997 : random()) % places;
-}
 
 class Round {
  public:
@@ -35,6 +33,7 @@ class Round {
     for (unsigned depth : {3, 64}) readers_.push_back(std::make_shared<Reader>(aio, depth));
     for (Table& table : tables_) {
       stored_.push_back(store(table, folder, random_));
+      runs_.push_back(store_runs(table, stored_.back(), folder, random_));
       Stored& overlay = overlays_.emplace_back();
       overlay.rows = uint64_t{1} << 36;
       overlay.id = {uint8_t(table.number), 255};
@@ -48,6 +47,9 @@ class Round {
     cut_.id = {255};
     cut_.file = std::make_unique<File>(folder, encoded_bytes(tables_[0].type, tables_[0].dim), 0);
     slots_ = open_slots();
+    filler_key_ = cache_->keys_for({254}, 1 << 30);
+    has_partitions_ = RowCache::partitions_for(cache_bytes) > 1;
+    for (uint64_t rows = 0; has_partitions_ && rows < cache_bytes / kFillerRowBytes; rows += kFillerRows) fill(random_);
   }
 
   bool uses_aio() const { return readers_[0]->uses_aio(); }
@@ -68,6 +70,7 @@ class Round {
     repeat(500, [this](Random& random) { warm(random); });
     repeat(500, [this](Random& random) { scan(random); });
     repeat(5000, [this](Random& random) { fail_to_read(random); });
+    for (int count = 0; count < 2 * has_partitions_; ++count) repeat(100, [this](Random& random) { fill(random); });
     for (int64_t batch = 1; batch <= kBatches; ++batch) {
       const uint64_t seen = totals.batches.load(std::memory_order_relaxed);
       update(batch);
@@ -77,9 +80,11 @@ class Round {
     done_ = true;
     for (std::thread& thread : threads) thread.join();
     totals.evictions += cache_->stats().evictions;
+    if (has_partitions_) totals.evictions_among_partitions += cache_->stats().evictions;
   }
 
  private:
+  static constexpr size_t kFillerRows = 64;
   struct alignas(64) Line {
     uint8_t bytes[64];
   };
@@ -88,7 +93,7 @@ class Round {
   static void count(std::atomic<uint64_t>& total, uint64_t more = 1) { total.fetch_add(more, std::memory_order_relaxed); }
 
   Slot::Range open(const Table& table, const Stored& stored) const {
-    auto shard = std::make_shared<Shard>(table.type, table.dim, stored.rows, stored.index);
+    auto shard = std::make_shared<Shard>(table.type, table.dim, stored.rows, stored.index, stored.has_tails);
     if (stored.file) {
       shard->file = stored.file->opened;
       shard->cache = cache_;
@@ -110,6 +115,13 @@ class Round {
       const size_t number = table.number;
       Slot slot{number, Pooling(number % 3), number == 0 || number == 4, number, 0, {}, {}};
       for (const Stored& stored : stored_[number]) slot.ranges.push_back(open(table, stored));
+      const auto index = std::make_shared<RunIndex>(table.is_virtual);
+      slot.layers.push_back({index, 0, {}});
+      uint64_t first_row = 0;
+      for (const Run& run : runs_[number]) {
+        index->add(run.shard_first_key, run.written.open(), run.deleted.open(), 0);
+        slot.layers[0].ranges.push_back({std::exchange(first_row, first_row + run.rows.rows), open(table, run.rows).shard});
+      }
       slot.layers.push_back({changes_, table.number, {open(table, overlays_[number])}});
       slots.push_back(std::move(slot));
     }
@@ -191,6 +203,14 @@ class Round {
     count(totals.batches);
   }
 
+  // The tables are too small to turn the rings of a cache with partitions. Other rows do, and no answer may have them.
+  void fill(Random& random) const {
+    static const Bytes junk(kFillerRowBytes, 0x7b);
+    std::vector<RowCache::Row> rows(kFillerRows);
+    for (RowCache::Row& row : rows) row = {filler_key_ + random() % (1 << 30), junk.data(), kFillerRowBytes, 0};
+    cache_->insert(rows.data(), rows.size(), random() % 4);
+  }
+
   void warm(Random& random) const {
     const Table& table = tables_[random() % tables_.size()];
     const Slot::Range& range = slots_[table.number].ranges[random() % table.kinds.size()];
@@ -247,7 +267,10 @@ class Round {
   std::shared_ptr<ChangeIndex> changes_;
   std::vector<std::shared_ptr<Reader>> readers_;
   std::vector<std::vector<Stored>> stored_;
+  std::vector<std::vector<Run>> runs_;
   std::vector<Stored> overlays_;
+  uint64_t filler_key_;
+  bool has_partitions_;
   Stored cut_;
   std::vector<Slot> slots_;
   std::atomic<bool> done_{false};
@@ -259,7 +282,7 @@ int main(int count, char** arguments) {
   CHECK(count == 4);
   const std::vector<std::string> sets = instruction_sets();
   uint64_t rounds = 0, with_aio = 0;
-  for (const uint64_t cache_bytes : {0, 1500, 12'000, 60'000, 400'000}) {
+  for (const uint64_t cache_bytes : std::vector<uint64_t>{0, 1500, 12'000, 60'000, 400'000, kLargeCacheBytes}) {
     for (const bool aio : {true, false}) {
       use_instruction_set(sets[rounds % sets.size()]);
       Round round(arguments[1], std::stoull(arguments[2]) << 8 | rounds++, cache_bytes, aio);
@@ -268,8 +291,10 @@ int main(int count, char** arguments) {
     }
   }
   CHECK(totals.ids && totals.reads && totals.evictions && totals.warm_ups && totals.scans && totals.failed_reads);
-  std::printf("%lu rounds (%lu with AIO), %lu ids checked, %lu reads, %lu evictions, %lu update batches, "
-              "%lu warm-ups, %lu scans, %lu failed reads\n",
-              rounds, with_aio, totals.ids.load(), totals.reads.load(), totals.evictions.load(), totals.updates.load(),
-              totals.warm_ups.load(), totals.scans.load(), totals.failed_reads.load());
+  CHECK(totals.evictions_among_partitions);
+  std::printf("%lu rounds (%lu with AIO), %lu ids checked, %lu reads, %lu evictions (%lu with partitions), "
+              "%lu update batches, %lu warm-ups, %lu scans, %lu failed reads\n",
+              rounds, with_aio, totals.ids.load(), totals.reads.load(), totals.evictions.load(),
+              totals.evictions_among_partitions.load(), totals.updates.load(), totals.warm_ups.load(), totals.scans.load(),
+              totals.failed_reads.load());
 }

@@ -1,4 +1,5 @@
-// Tables whose every row is known, for stress.cpp. Values are 0 to 3, so sums are exact in any order.
+// Tables whose every row is known, for stress.cpp and decoders.cpp. Values are 0 to 3,
+// so sums are exact in any order.
 #pragma once
 
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 
 #include "checksum.h"
 #include "lookup.h"
+#include "runs.h"
 
 #define CHECK(condition) \
   ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s fails\n", __FILE__, __LINE__, #condition), std::abort()))
@@ -23,6 +25,7 @@ using Random = std::mt19937_64;
 
 enum class Kind { ssd, resident, laid_out };
 constexpr int64_t kDeleted = -1;
+constexpr size_t kIdsWithoutRows = 40;
 
 struct Table {
   uint32_t number;
@@ -31,6 +34,7 @@ struct Table {
   bool is_virtual;
   std::vector<Kind> kinds;  // One for each shard.
   // For each changed id: by batch, the batch again, or kDeleted. It is fixed before any thread starts.
+  // The batches below kDeleted are runs.
   std::map<int64_t, std::map<int64_t, int64_t>> history{};
 
   // From `rows` on, these have no row in the shards.
@@ -66,6 +70,12 @@ struct Table {
   }
 };
 
+// A few hot rows, so that hits, changes and evictions all meet.
+inline size_t draw_place(const Table& table, Random& random) {
+  const size_t places = table.rows + kIdsWithoutRows;
+  return (random() % 3 ? random() % 24 * 997 : random()) % places;
+}
+
 // A table file without a name, which grows by whole blocks.
 struct File {
   File(const std::string& folder, uint32_t record_bytes, uint32_t salt) {
@@ -98,16 +108,46 @@ struct File {
   std::shared_ptr<TableFile> opened;
 };
 
+// Sorted keys, in the shape that server/bundle/runs.py gives them.
+struct StoredKeys {
+  explicit StoredKeys(const std::vector<uint64_t>& keys) : count(keys.size()) {
+    if (keys.empty()) return;
+    first = keys.front();
+    while ((keys.back() - first) >> shift >= std::max<uint64_t>(128, 12 * count)) ++shift;
+    groups = ((keys.back() - first) >> shift >> 6) + 1;
+    data.resize(KeySet::bytes_for(shift, groups, count));
+    KeySet::write(data.data(), keys.data(), shift, groups, count);
+  }
+
+  KeySet open() const { return {data.data(), first, shift, groups, count}; }
+
+  uint64_t first = 0;
+  unsigned shift = 0;
+  size_t groups = 0, count;
+  Bytes data;
+};
+
 // One shard's rows and indexes. Each array has its exact size, so that a read past it is seen.
 struct Stored {
   uint64_t first = 0, rows = 0;
   FileId id{};
+  bool has_tails = false;
   Bytes resident;
   std::unique_ptr<File> file, packed;
   std::optional<IdIndex> index;
   std::vector<uint64_t> twins, words;
   std::vector<uint32_t> starts, before, places;
   std::vector<uint16_t> prints;
+
+  void add_rows(const std::vector<Bytes>& records, Kind kind, const std::string& folder, Random& random) {
+    if (kind == Kind::resident) {
+      for (const Bytes& record : records) resident.insert(resident.end(), record.begin(), record.end());
+      resident.shrink_to_fit();
+    } else {
+      file = std::make_unique<File>(folder, records.at(0).size(), random());
+      file->append(records);
+    }
+  }
 
   // A large shift makes twins and false matches common.
   void add_index(const std::vector<int64_t>& ids, unsigned shift) {
@@ -162,13 +202,45 @@ inline std::vector<Stored> store(const Table& table, const std::string& folder, 
     shard.id = {uint8_t(table.number), uint8_t(number)};
     if (table.is_virtual) shard.add_index(ids, number % 2 ? 41 : 48);
     if (table.kinds[number] == Kind::laid_out) shard.add_layout(records, folder, random);
-    if (table.kinds[number] == Kind::resident) {
-      for (const Bytes& record : records) shard.resident.insert(shard.resident.end(), record.begin(), record.end());
-      shard.resident.shrink_to_fit();
-    } else {
-      shard.file = std::make_unique<File>(folder, records[0].size(), random());
-      shard.file->append(records);
-    }
+    shard.add_rows(records, table.kinds[number], folder, random);
   }
   return shards;
+}
+
+// A shard's changed rows. A run of a shard on SSD is read through the cache.
+struct Run {
+  uint64_t shard_first_key;
+  StoredKeys written, deleted;
+  Stored rows;
+};
+
+// Three runs for each shard. It enters their changes in the table's history.
+inline std::vector<Run> store_runs(Table& table, const std::vector<Stored>& shards, const std::string& folder,
+                                   Random& random) {
+  std::vector<Run> runs;
+  for (size_t number = 0; number < shards.size(); ++number) {
+    const uint64_t first = shards[number].first, last = number + 1 < shards.size() ? shards[number + 1].first - 1 : UINT64_MAX;
+    for (int64_t version = kDeleted - 3; version < kDeleted; ++version) {
+      std::map<uint64_t, int64_t> changes[2];  // The written ids and the deleted ones, by key.
+      for (size_t left = 20 + table.rows / 8; left; --left) {
+        const int64_t id = table.id_of(draw_place(table, random));
+        const uint64_t key = table.is_virtual ? hash_of(id) : id;
+        if (first <= key && key <= last) changes[random() % 5 == 0][key] = id;
+      }
+      std::vector<uint64_t> written, deleted;
+      std::vector<Bytes> records;
+      for (const auto& [key, id] : changes[1]) deleted.push_back(key), table.history[id][version] = kDeleted;
+      for (const auto& [key, id] : changes[0]) {
+        written.push_back(key), table.history[id][version] = version;
+        records.push_back(table.record(id, version, table.is_virtual));
+      }
+      runs.push_back({first, StoredKeys(written), StoredKeys(deleted), {}});
+      Stored& rows = runs.back().rows;
+      rows.rows = records.size();
+      rows.id = {uint8_t(table.number), uint8_t(number), uint8_t(-version)};
+      rows.has_tails = table.is_virtual;
+      rows.add_rows(records, table.kinds[number], folder, random);
+    }
+  }
+  return runs;
 }

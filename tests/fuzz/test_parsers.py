@@ -7,17 +7,23 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.items import conformed
+from coldrow.bundle.manifest import Manifest
+from coldrow.bundle.records import RecordFormat
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
 from tests.formats.stored import RELEASES, answers
 from tests.support.servers import ROOT
 
-from . import engine
-from .bundles import Copy, sealed
+from . import engine, mutate
+from .bundles import Copy, CorpusCopy, sealed
+from .corpus import CORPUS, items
 from .requests import LIMITS
 from .targets import TARGETS
 
@@ -97,3 +103,54 @@ def test_a_manifest_that_does_not_fit_its_bundle(tmp_path, change, fault):
     change(manifest)
     with copy.holding({"manifest.json": sealed(manifest)}), pytest.raises(coldrow.BundleError, match=fault):
         copy.serve()
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda catalog: catalog["pooled_from"].update(words="\ud800"), "surrogates"),
+        (lambda catalog: catalog["inputs"][0].update(columns=[0, 0]), "'x' does not fit"),
+        (lambda catalog: catalog["inputs"][0].update(width=2**47), "'x' does not fit"),
+        (lambda catalog: catalog["inputs"][0].update(dtype="int64"), "'x' does not fit"),
+        (lambda catalog: catalog["inputs"].pop(), "not those of its flat bags"),
+        (lambda catalog: catalog["stored"].append(catalog["stored"][0]), "twice"),
+    ],
+)
+def test_a_catalog_that_does_not_fit_its_model(change, fault):
+    path = CORPUS / "fields/1/manifest.json"
+    manifest = json.loads(path.read_bytes())
+    change(manifest["catalog"])
+    with pytest.raises(coldrow.BundleError, match=fault):
+        Manifest.from_bytes(sealed(manifest), path)
+
+
+def test_no_item_gets_the_values_of_the_next_one():
+    manifest = ModelFolder.at(CORPUS / "attention").open().manifest
+    records = RecordFormat(manifest, manifest.catalog)
+    (given,) = items(manifest, np.random.default_rng(0), [1, 2]).chunks()
+    packed = records.pack(conformed(given, manifest.catalog))
+    packed.words[records.section["values", "price"]] = [0, 4]
+    with pytest.raises(coldrow.BundleError, match="section of the wrong length"):
+        records.unpack([packed.joined(np.ones(2, bool), 64).view(np.uint32)], np.arange(2))
+
+
+@pytest.mark.parametrize(("place", "value"), [(0, 5), (1, [1]), (2, 1), (4, 4.0), (6, "x")])
+def test_a_lookup_whose_argument_has_another_type(tmp_path, place, value):
+    copy = CorpusCopy(tmp_path, CORPUS / "fields")
+    graph = json.loads(copy.files["dense.json"])
+    next(node for node in graph["nodes"] if node["op"] == "coldrow.embedding_bag.default")["args"][place] = value
+    with copy.holding(copy.vouched("dense.json", sealed(graph))), pytest.raises(coldrow.BundleError, match="lookup"):
+        copy.serve()
+
+
+def test_no_damaged_byte_of_a_parquet_footer_ends_the_process(tmp_path):
+    path, refused = tmp_path / "items.parquet", 0
+    pq.write_table(pa.table({"item_id": [1, 2], "tags": [[1], [2, 3]]}), path, store_schema=False)
+    data = path.read_bytes()
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data) - 8):
+        mutate.overwrite(path, data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        try:
+            assert sum(len(chunk.ids) for chunk in coldrow.Catalog.from_parquet(path).chunks()) == 2
+        except coldrow.ExportError:
+            refused += 1
+    assert refused > 20

@@ -70,9 +70,7 @@ class Traces:
             data, format = pick.randbytes(4 * pick.randrange(9)), pick.choice([*BINARY_FORMATS, "auto"])
         if pick.random() < 0.1:
             data = pick.choice([_gzip, _gzip, _gzip, bz2.compress, _xz])(data)
-        with self.path.open("r+b") as file:
-            file.write(mutate.raw(pick, data) if pick.random() < 0.15 else data)
-            file.truncate()
+        mutate.overwrite(self.path, mutate.raw(pick, data) if pick.random() < 0.15 else data)
 
         features, columns = ["user", "item"][: pick.choice([1, 2, 2])], pick.choice(COLUMNS + [""] * 50)
         trace, rows = Trace(self.path, features, format=format, columns=columns), pick.choice([2, 16384, 16384])

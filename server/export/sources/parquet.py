@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import ExportError, listed, quoted
-from ...system.parquet_files import Paths, column_named, files_in, opened, roots_of
+from ...system.parquet_files import DAMAGE, Paths, column_named, damaged, files_in, opened, roots_of
 
 _BATCH_ROWS = 8192
 
@@ -57,13 +57,18 @@ class ParquetColumn:
         self._at, self._held = self._firsts[group], next(self._batches)
 
     def _read_from(self, first_group: int) -> Iterator[np.ndarray]:
-        for path, column, group, _ in self._groups[first_group:]:
+        """A file is opened once for all its row groups, as opening it parses the description of each."""
+        for path, groups in itertools.groupby(self._groups[first_group:], lambda group: group[0]):
             try:
                 with opened(path) as file:
-                    for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
-                        yield self._as_numpy(batch.column(0))
-            except (OSError, pa.ArrowException) as error:
-                raise ExportError(f"{path} is damaged: {error}. Write or copy it again.") from None
+                    for _, column, group, rows in groups:
+                        for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
+                            rows -= len(batch)
+                            yield self._as_numpy(batch.column(0))
+                        if rows:
+                            raise damaged(path, f"its row group {group} has another number of rows than it says")
+            except DAMAGE as error:
+                raise damaged(path, error) from None
 
     def _as_numpy(self, array: Any) -> np.ndarray:
         if isinstance(array, pa.ExtensionArray):  # Ray and Hugging Face write tensor columns as extension arrays.

@@ -47,7 +47,14 @@ void bind_catalog(py::module_& module) {
 
   // The matrices' rows are numbered through. `rows` picks among them.
   module.def("split_records", [](const std::vector<Array<uint32_t>>& matrices, const Array<int64_t>& rows,
-                                 size_t sections) {
+                                 const Array<uint32_t>& given_rules) {
+    require(given_rules.ndim() == 2 && given_rules.shape(1) == 3, "three numbers for each section");
+    const size_t sections = given_rules.shape(0);
+    std::vector<SectionRule> rules(sections);
+    for (size_t section = 0; section < sections; ++section) {
+      const uint32_t* rule = given_rules.data() + 3 * section;
+      rules[section] = {SectionRule::Kind(rule[0]), rule[1], rule[2]};
+    }
     std::vector<RecordView> records;
     for (py::ssize_t index = 0; index < rows.size(); ++index) {
       size_t row = rows.data()[index], number = 0;
@@ -56,7 +63,7 @@ void bind_catalog(py::module_& module) {
       records.push_back({const_cast<uint32_t*>(matrices[number].data()) + row * width, width});
     }
     Array<int64_t> states(records.size()), lengths({sections, records.size()});
-    Array<uint32_t> flat(measure_records(records, sections, states.mutable_data(), lengths.mutable_data()));
+    Array<uint32_t> flat(measure_records(records, rules, states.mutable_data(), lengths.mutable_data()));
     split_records(records, sections, lengths.data(), flat.mutable_data());
     return py::make_tuple(states, lengths, flat);
   });

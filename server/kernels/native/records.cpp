@@ -5,8 +5,36 @@
 #include <stdexcept>
 
 namespace coldrow {
+namespace {
 
-size_t measure_records(const std::vector<RecordView>& records, size_t sections, int64_t* states, int64_t* lengths) {
+// `lengths` is [sections, records].
+bool keeps_rule(const std::vector<SectionRule>& rules, size_t section, const int64_t* lengths, size_t records) {
+  const auto [kind, words, source] = rules[section];
+  const unsigned shift = rules.at(source).words == 2;
+  const int64_t *own = lengths + section * records, *of_source = lengths + source * records;
+  const auto holds = [=](auto test) {
+    bool all = true;
+    for (size_t index = 0; index < records; ++index) all &= test(own[index], of_source[index] >> shift);
+    return all;
+  };
+  const int64_t size = words;
+  switch (kind) {
+    case SectionRule::any: return size != 2 || holds([](int64_t length, int64_t) { return length % 2 == 0; });
+    case SectionRule::fixed: return holds([=](int64_t length, int64_t) { return length == size; });
+    case SectionRule::paired: return holds([=](int64_t length, int64_t values) { return length == values * size; });
+    case SectionRule::id_vectors:
+      return holds([=](int64_t length, int64_t values) { return !length | (length == values * size); });
+    case SectionRule::bag_vector:
+      return holds([=](int64_t length, int64_t values) { return !length | ((values > 0) & (length == size)); });
+  }
+  return false;
+}
+
+}  // namespace
+
+size_t measure_records(const std::vector<RecordView>& records, const std::vector<SectionRule>& rules, int64_t* states,
+                       int64_t* lengths) {
+  const size_t sections = rules.size();
   size_t total = 0;
   std::vector<uint16_t> header(2 * header_words(sections));
   for (size_t index = 0; index < records.size(); ++index) {
@@ -19,6 +47,10 @@ size_t measure_records(const std::vector<RecordView>& records, size_t sections, 
       size += lengths[section * records.size() + index] = header[1 + section];
     if (header_words(sections) + size > record.size) throw std::invalid_argument("a record's sections do not fit it");
     total += size;
+  }
+  for (size_t section = 0; section < sections; ++section) {
+    if (!keeps_rule(rules, section, lengths, records.size()))
+      throw std::invalid_argument("a record has a section of the wrong length");
   }
   return total;
 }
