@@ -8,8 +8,9 @@ TORCH := 2.13.0
 FBGEMM := 1.8.0
 TORCHREC := 1.8.0
 NEWER := VENV=build/newer TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
+RELEASE := 871b501
 
-.PHONY: setup demo test test-long test-newer lint zoo soak log-faults outside-test install-test deploy-test image-test bench protos clean
+.PHONY: setup demo test test-long test-newer lint zoo soak log-faults outside-test install-test release-test deploy-test image-test bench protos clean
 
 setup: $(VENV)/.built
 
@@ -69,6 +70,17 @@ outside-test: setup build/outside/.installed
 
 install-test: setup
 	$(BIN)/python -m pytest -o tmp_path_retention_policy=failed tests/outside/installs.py
+
+# An earlier release, from the repository's history. It shares PyTorch and the other packages with this one.
+build/releases/%/.built: | $(VENV)/.installed
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive -o $(@D)/source.tar $* && tar -xf $(@D)/source.tar -C $(@D)/source
+	$(PIP) --no-deps --no-build-isolation --target $(@D)/site $(@D)/source
+	touch $@
+
+release-test: setup build/releases/$(RELEASE)/.built
+	$(BIN)/python -m compileall -q server clients protos tests
+	RELEASE=$(CURDIR)/build/releases/$(RELEASE) $(BIN)/python -m pytest tests/formats/release/checks.py $(TESTS)
 
 build/tools/.installed: deploy/checks/install-tools.sh
 	$< $(CURDIR)/build/tools

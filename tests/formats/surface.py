@@ -7,16 +7,21 @@ import importlib
 import inspect
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import typer
 import yaml
 
 import coldrow
-from coldrow import cli
+from coldrow import cli, sizes
+from coldrow.clients.admin import AdminClient, Metrics
 from coldrow.clients.updates import Acknowledgement
 from coldrow.config.settings import Settings
 from coldrow.planner import estimate, layout
+from coldrow.process import ServerProcess
+from coldrow.rpc.http import paths
 from coldrow.updates.snapshots.handles import SnapshotTable
 from coldrow.updates.snapshots.snapshot import Snapshot
 from tests.formats.stored import RELEASES
@@ -26,6 +31,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 # Users get these from calls, and make none themselves.
 RETURNED = (Acknowledgement, Snapshot, SnapshotTable, layout.Layout, layout.TableLayout)
 RETURNED += (estimate.Estimate, estimate.Item, estimate.Point, estimate.Speed, estimate.TableFigures)
+_CALL = re.compile(r"(async )?[\w.]+\([\w, ]*\)")
 
 
 def python_names():
@@ -38,8 +44,10 @@ def python_names():
             yield from (f"coldrow.{name} is a {base.__name__}" for base in member.__mro__[1:-3])
         else:
             yield from class_members(f"coldrow.{name}", member)
-    for cls in RETURNED:
+    for cls in (*RETURNED, AdminClient, Metrics, ServerProcess):  # The examples import the last three, and the sizes.
         yield from class_members(cls.__name__, cls)
+    for function in (sizes.parse_size, sizes.format_size):
+        yield from signature_of(function.__name__, function)
 
 
 def class_members(name, cls):
@@ -99,10 +107,10 @@ def settings():
 
 def protocols():
     # Only here: tritonclient, which other tests import, defines KServe's messages too.
-    from coldrow.protos import coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2
+    from coldrow.protos import coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2, shared_log_pb2
 
     # The messages between servers count too, as servers of two releases meet in a rolling upgrade.
-    for module in (coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2):
+    for module in (coldrow_v1_pb2, kserve_pb2, links_pb2, predictor_pb2, shared_log_pb2):
         file = module.DESCRIPTOR
         for method in (method for service in file.services_by_name.values() for method in service.methods):
             request = f"{'stream ' * method.client_streaming}{method.input_type.name}"
@@ -116,6 +124,10 @@ def protocols():
                 named = field.message_type or field.enum_type
                 label = "repeated " * field.is_repeated + "optional " * bool(field.containing_oneof)
                 yield f"field {field.full_name} = {field.number}: {label}{named.name if named else _type_name(field)}"
+
+
+def http_paths():
+    yield from (f"http {verb} {path}" for verb, path in paths._PATHS.values())
 
 
 def _type_name(field):
@@ -142,8 +154,31 @@ def chart_values(name, value):
 
 def surface():
     chart = chart_values("chart", yaml.safe_load((ROOT / "deploy/helm/coldrow/values.yaml").read_text()))
-    return [*python_names(), *commands(), *settings(), *protocols(), *statistics(), *metrics(), *chart]
+    parts = (python_names(), commands(), settings(), protocols(), http_paths(), statistics(), metrics(), chart)
+    return [line for part in parts for line in part]
+
+
+def surface_in_a_new_process():
+    script = "from tests.formats.surface import surface; print(*surface(), sep=chr(10))"
+    return subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()
+
+
+def broken_lines(pinned, today):
+    """The pinned lines that no longer hold. An argument that was required may have gained a default."""
+    calls = dict(line[:-1].split("(") for line in today if _CALL.fullmatch(line))
+    held = {*today, *(re.sub(r"( takes \w+)=.*( at \d+)$", r"\1\2", line) for line in today)}
+
+    def still_binds(line):
+        name, required = line[:-1].split("(")
+        takes = f"{name.removeprefix('async ')} takes "
+        optional = {other.removeprefix(takes).partition("=")[0] for other in today if other.startswith(takes)}
+        before, now = (set(names.split(", ")) - {""} for names in (required, calls.get(name, "")))
+        return name in calls and now <= before <= now | optional
+
+    return [line for line in pinned if line not in held and not (_CALL.fullmatch(line) and still_binds(line))]
 
 
 if __name__ == "__main__":
-    PINNED.write_text("\n".join(surface()) + "\n")
+    if broken := broken_lines(PINNED.read_text().splitlines(), lines := surface()):
+        sys.exit("\n".join([f"These no longer hold. Only if no release has them, delete them from {PINNED}:", *broken]))
+    PINNED.write_text("\n".join(lines) + "\n")

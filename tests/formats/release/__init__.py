@@ -1,0 +1,1 @@
+"""Checks against a real earlier release, which `make release-test` builds from the repository's history."""
