@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from .. import _native
+from ..bundle.documents import RESTORE
 from ..bundle.manifest import Manifest
 from ..dense.interpreter import Array
 from ..devices.batch import Batch
 from ..devices.engine import Place, SparseEngine
 from ..devices.transfers import Transfers
-from ..errors import InvalidArgumentError, quoted
+from ..errors import BundleError, InvalidArgumentError, quoted
 from ..graph.lookups import EMBEDDING
 from ..graph.program import Ref, Step
 from ..system.torch_internals import named_arguments
@@ -81,14 +82,17 @@ class Round:
 
         `with_requests` looks up the features that the batch's requests have sent as well, in the same reads.
         """
-        ids = [self._array(lookup.ids, values) for lookup in self._unpooled]
-        pooled = [self._bags_of(lookup, values) for lookup in self._pooled]
+        try:
+            ids = [self._array(lookup.ids, values) for lookup in self._unpooled]
+            pooled = [self._bags_of(lookup, values) for lookup in self._pooled]
+            joined = np.concatenate(ids, axis=None, dtype=np.int64) if ids else None
+        except (AttributeError, IndexError, TypeError):
+            raise BundleError(f"The dense part gives a lookup no valid ids. {RESTORE}") from None
         most_bags = max([1, *(len(lengths) for _, lengths, _ in pooled)])
         bags = _native.Bags(self._engine.streams.count, most_bags)
         count = sum([array.size for array in ids]) + sum([len(array) for array, _, _ in pooled])
         self._checker.check_limit("max_ids", count, "ids")
-        if ids:  # Each lookup's ids are one bag.
-            joined = np.concatenate(ids, axis=None, dtype=np.int64)
+        if joined is not None:  # Each lookup's ids are one bag.
             if joined.min(initial=0) < 0:
                 for lookup, array in zip(self._unpooled, ids, strict=True):
                     self._check_sign(lookup, array, batch)
