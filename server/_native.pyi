@@ -178,4 +178,19 @@ class Kernel:
 
 MOST_INTERACTING_VECTORS: int
 
+class Finish:
+    add: ClassVar[Finish]
+    multiply: ClassVar[Finish]
+    relu: ClassVar[Finish]
+
+class LinearLayer:
+    def __init__(self, *weights: np.ndarray, instruction_set: str) -> None: ...
+
+class Chain:
+    def __init__(self, links: list[tuple[LinearLayer, list[tuple[Finish, np.ndarray | int | None]]]]) -> None: ...
+    def run(self, blocks: list[np.ndarray]) -> np.ndarray: ...
+
+MOST_INT8_INPUTS: int
+
+def layer_instruction_sets() -> list[str]: ...
 def interact(blocks: list[np.ndarray], firsts: np.ndarray, seconds: np.ndarray, out: np.ndarray) -> None: ...

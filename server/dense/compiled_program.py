@@ -12,8 +12,9 @@ import torch
 from ..graph.guards import guarded
 from ..graph.precision import bf16_linear
 from ..graph.program import Program
+from .chains import SharedLayers
 from .interpreter import Array, Interpreter, as_array, as_tensor
-from .onnx_runtime.parts import Parts, SharedLayers
+from .onnx_runtime.parts import Parts
 
 log = logging.getLogger(__name__)
 

@@ -27,9 +27,9 @@ from ..graph.simplify import simplified
 from ..graph.stages import stages_of
 from ..graph.stored import EMBEDDED_KINDS, Graph, GraphInput
 from ..graph.wiring import check_wiring
+from .chains import SharedLayers
 from .compiled_program import REFUSALS, CompiledProgram, Costs
 from .interpreter import Array
-from .onnx_runtime.parts import SharedLayers
 from .user_side import UserSide, UserSides
 
 log = logging.getLogger(__name__)

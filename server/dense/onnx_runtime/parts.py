@@ -1,7 +1,7 @@
 """Cuts a program into as few parts as it can, which take turns between ONNX Runtime and the other back ends."""
 
 import itertools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from ...config.user_side import MOST_PACKED_COPY_BYTES
 from ...graph.program import Program, Ref, Step, substitute
+from ..chains import SharedLayers, run_chain, with_chains
 from ..interaction import interaction, with_interactions
 from ..interpreter import Interpreter, ValueType
 from .builder import NUMPY_TYPES, Builder
@@ -16,9 +17,6 @@ from .lowering import is_product, lowered
 from .session import Session, SessionError
 
 _FEWEST_STEPS = 4  # A part with fewer, and with no product, would cost more to call than it saves.
-
-# The sessions of large layers, which all the programs of a version share. The tensors keep the keys' ids in use.
-SharedLayers = MutableMapping[tuple[Any, ...], tuple[Session, list[torch.Tensor]]]
 
 
 class _Part(NamedTuple):
@@ -35,9 +33,9 @@ class Parts:
     """
 
     def __init__(self, program: Program, types: Mapping[str, Any], shared: SharedLayers) -> None:
-        written, program = program, with_interactions(program, types)
+        written, program = program, with_chains(with_interactions(program, types), types, shared)
         self._program, self._types, self._readers = program, types, program.readers()
-        native = {step.name for step in program.steps if step.operator is interaction}
+        native = {step.name for step in program.steps if step.operator in (interaction, run_chain)}
         self.native = len(written.steps) - len(program.steps) + len(native)
         nodes = lowered(program, types)
         self.left = {name: reason for name, reason in nodes.items() if isinstance(reason, str) and name not in native}
@@ -125,7 +123,7 @@ def _grouped(program: Program, builders: Mapping[str, Builder], alone: set[str])
     """Each step takes the earliest turn that it can. Even turns are sessions, and odd ones have the other steps.
 
     Those keep their order, and come after the checks that came before them, as PyTorch's operators may rely on those.
-    A step in `alone` is a part by itself.
+    A step in `alone` is a part by itself. A session that only such steps part from the next one joins it, if it can.
     """
     turns: dict[str, int] = {}
     least_odd = 0
@@ -135,6 +133,11 @@ def _grouped(program: Program, builders: Mapping[str, Builder], alone: set[str])
         turns[step.name] = turn = turn + (turn % 2 != is_apart)
         if is_apart or builders[step.name].has_check:
             least_odd = max(least_odd, turn)
+    for turn in range(0, max(turns.values(), default=0) - 1, 2):
+        early, between = ([step for step in program.steps if turns[step.name] == each] for each in (turn, turn + 1))
+        read = {name for step in between for name in step.operands()}
+        if all(step.name in alone for step in between) and not any(step.name in read for step in early):
+            turns |= {step.name: turn + 2 for step in early}
     in_turns = sorted(program.steps, key=lambda step: turns[step.name])
     groups = itertools.groupby(in_turns, lambda step: (turns[step.name], step.name in alone and step.name))
     return [list(steps) for _, steps in groups]

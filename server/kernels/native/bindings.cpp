@@ -26,5 +26,6 @@ PYBIND11_MODULE(_native, module) {
   bind_catalog(module);
   bind_lookup(module);
   bind_interaction(module);
+  bind_layers(module);
   bind_meters(module);
 }

@@ -25,6 +25,7 @@ void bind_storage(py::module_& module);
 void bind_catalog(py::module_& module);
 void bind_lookup(py::module_& module);
 void bind_interaction(py::module_& module);
+void bind_layers(py::module_& module);
 void bind_meters(py::module_& module);
 
 }  // namespace coldrow

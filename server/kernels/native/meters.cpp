@@ -171,6 +171,14 @@ size_t unlimit_tensors() {
   return wanted_bytes;
 }
 
+TensorMemory metered_memory(size_t bytes) {
+  constexpr std::align_val_t kLine{64};
+  return {within_limit(bytes, [](size_t size) { return operator new(size, kLine); }), [](void* data) {
+            uncount(data);
+            operator delete(data, kLine);
+          }};
+}
+
 bool meter_received() { return redirect(find_library("/cygrpc."), "recvmsg", receive, system_receive); }
 
 const uint32_t* received_by_port() { return received; }

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace coldrow {
 
@@ -16,6 +17,10 @@ bool meter_tensors();
 void limit_tensors(size_t bytes);
 // Lifts the limit. Returns what the tensors would have come to if one was refused, and otherwise zero.
 size_t unlimit_tensors();
+
+// Memory for a native kernel's own tensor, which counts against that limit. It is aligned to a cache line.
+using TensorMemory = std::unique_ptr<void, void (*)(void*)>;
+TensorMemory metered_memory(size_t bytes);
 
 // Returns false if grpcio is not loaded, or does not read its sockets with recvmsg.
 bool meter_received();
