@@ -54,6 +54,7 @@ zoo: setup
 	$(BIN)/python -m tests.zoo $(ZOO)
 
 soak: setup
+	$(BIN)/python -m tests.faults.campaign $(CAMPAIGN)
 	$(BIN)/python -m tests.faults $(SOAK)
 	$(BIN)/python -m tests.fuzz
 

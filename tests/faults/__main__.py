@@ -1,4 +1,4 @@
-"""The long forms: python -m tests.faults [crashes|power|hosts|disks|concurrency|rudeness|swaps|soak ...]"""
+"""The long forms: python -m tests.faults [hosts|disks|rudeness|swaps|soak ...]"""
 
 import argparse
 import sys
@@ -6,15 +6,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import concurrency, crashes, disks, hosts, rudeness, soak
+from . import disks, hosts, rudeness, soak
 from .mounts import NotAllowedError
 
 PARTS = {
-    "crashes": [crashes.run],
-    "power": [crashes.run_power_cuts],
     "hosts": [hosts.run],
     "disks": [disks.run, disks.run_at_rest, disks.run_on_a_real_disk],
-    "concurrency": [concurrency.run],
     "rudeness": [rudeness.run],
     "swaps": [soak.run_swaps],
     "soak": [soak.run],

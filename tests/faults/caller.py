@@ -14,7 +14,7 @@ from tests.support.servers import eventually, singles
 from .history import TABLES, History, ids_of
 
 
-def patiently(action):
+def patiently(action, pause=0.02):
     """Until the server has recovered. A wrong answer is never tried again."""
     deadline = time.monotonic() + 90
     while True:
@@ -23,7 +23,7 @@ def patiently(action):
         except coldrow.ColdrowError:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.02)
+            time.sleep(pause)
 
 
 class Caller:

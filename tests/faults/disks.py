@@ -15,12 +15,23 @@ from coldrow.process import ServerProcess
 from tests.support.servers import events, eventually
 
 from .caller import patiently
-from .crashes import WORK
 from .mounts import Disk
-from .rig import Rig, kill
+from .processes import kill
+from .rig import MODEL, Rig
 from .shim import CHANGE, FAIL, GROWTH, HOLD, LINK, READ, REMOVE, SHORTEN, SYNC, WRITE
 
 PAGE = 4096
+# The calls that tell that the work is under way, where they go, and about how many of them it makes.
+WORK = {
+    "update": (CHANGE, "/state/updates/", 12),
+    "compact": (CHANGE | READ, "/bases/", 90),
+    "evict": (CHANGE | READ, "/bases/", 90),
+    "merge": (CHANGE | READ, "/merge-", 60),
+    "snapshot": (CHANGE, "/state/snapshots", 90),
+    "export": (CHANGE, "/models/", 70),
+    "publish": (CHANGE, "/models/", 40),
+    "swap": (READ, "/models/", 40),
+}
 
 
 def assert_clear(rig, errors):
@@ -236,6 +247,29 @@ def writer_that_cannot_start(rig):
 
 def worker_that_cannot_start(rig):
     failing_restarts(rig, rig.spawned()[1][-1], rig.shim.doing(FAIL, READ, rig.model, errno.EIO))
+
+
+def split_without_a_writer(rig):
+    """Both versions answer while no writer can open the log, and both take updates as soon as one can."""
+
+    def look():
+        assert {rig.look(split_key=key).version for key in range(12)} == set(shares)
+
+    def refusals():
+        return len(events(rig.server, "cannot reopen updates"))
+
+    rig.renew()
+    rig.renew()
+    shares, known = dict.fromkeys(versions_in(rig.model)[-2:], 50), refusals()
+    rig.client.split(MODEL, shares)
+    with rig.shim.doing(FAIL, GROWTH, rig.state, errno.ENOSPC):
+        kill([rig.spawned()[0]])
+        eventually(lambda: look() or refusals() > known, pause=0.1)
+        look()
+    patiently(rig.update)
+    look()
+    rig.client.pin(MODEL, max(shares))
+    rig.check_all()
 
 
 def second_server(rig):

@@ -12,7 +12,8 @@ from tests.support.updates import connect, writer_of
 
 from .caller import Caller, patiently
 from .exporter import export
-from .rig import MODEL, SMALL, kill
+from .processes import kill
+from .rig import MODEL, SMALL
 
 LOSSES = ("writer", "server", "disk")
 

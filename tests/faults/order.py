@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.support.servers import events, eventually
 
+from .exporter import export
 from .shim import CHANGE, TRACE
 
 # Nothing reads these after a restart, or needs them to be whole.
@@ -61,7 +62,7 @@ def _assert_none(unsynced, under, when):
 
 def check_order(rig):
     def export_afar():
-        rig.exporter.run("export", rig.folder / "a/new/place/items", 10, 1, 0, [rig.folder / "a/new/disk"])
+        rig.exporter.run(export, rig.folder / "a/new/place/items", 10, 1, 0, [rig.folder / "a/new/disk"])
 
     def merge():
         known = len(events(rig.server, "merged"))
@@ -69,12 +70,12 @@ def check_order(rig):
         eventually(lambda: not any(rig.live.glob("bases/merge-*")))
         rig.compact()
 
-    def restore():
+    def restore_afar():
         rig.exporter.run(
-            "restore", rig.snapshot(), rig.folder / "restored/models/items", rig.folder / "restored/nested/state"
+            restore, rig.snapshot(), rig.folder / "restored/models/items", rig.folder / "restored/nested/state"
         )
 
-    for action in (rig.update, rig.compact, rig.update, rig.evict, merge, rig.snapshot, rig.snapshot, restore):
+    for action in (rig.update, rig.compact, rig.update, rig.evict, merge, rig.snapshot, rig.snapshot, restore_afar):
         assert_durable(rig, action)
     for action in (rig.export, rig.export, rig.publish, export_afar):
         assert_durable(rig, action)

@@ -7,37 +7,23 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
 from coldrow.process import ServerProcess
-from coldrow.updates.log import UpdateLog
 from coldrow.updates.state_folder import folder_of
-from tests.support.servers import eventually
 from tests.support.updates import connect
 
 from .caller import Caller, patiently
-from .exporter import Exporter
+from .exporter import Exporter, export, publish
 from .history import DIM, ids_of
+from .leftovers import assert_no_leftovers
+from .processes import family_of, spawned_by, wait_for_workers
 from .shim import Shim
 
 MODEL = "items"
 # Small enough that the cache turns over, the overlay fills and the log is trimmed all the time.
 SMALL = {"cache_size": "32KiB", "update_index_size": "512KiB", "update_log_size": "1MiB", "workers": 1}
-
-
-def kill(processes):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-
-    def has_ended(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        return True
-
-    eventually(lambda: all(map(has_ended, processes)))
 
 
 class Rig(Caller):
@@ -75,14 +61,10 @@ class Rig(Caller):
         self.server.stop()
 
     def family(self):
-        server = psutil.Process(self.server.process.pid)
-        return [server, *server.children(recursive=True)]
+        return family_of(self.server)
 
     def spawned(self):
-        """The writer, and the workers if there are several."""
-        commands = {child: " ".join(child.cmdline()) for child in self.family()[1:]}
-        writer = next(child for child, command in commands.items() if "coldrow.updates.writer" in command)
-        return writer, [child for child, command in commands.items() if "spawn_main" in command]
+        return spawned_by(self.server)
 
     def compact(self):
         self.client.compact(MODEL)
@@ -110,12 +92,12 @@ class Rig(Caller):
         version, sequence = self._next_version(), max(0, self.history.acknowledged - 20)
         self.history.sources[version] = version, sequence
         disks = [] if version % 2 else [self.folder / "disk"]
-        self.exporter.run("export", self.model, self.history.rows, version, sequence, disks)
+        self.exporter.run(export, self.model, self.history.rows, version, sequence, disks)
 
     def publish(self):
         snapshot = coldrow.open_snapshot(self.snapshot())
         self.history.sources[self._next_version()] = self.history.sources[snapshot.version]
-        self.exporter.run("publish", snapshot.path, self.model)
+        self.exporter.run(publish, snapshot.path, self.model)
 
     def swap(self):
         """To the newest version, or from that to the one before."""
@@ -149,7 +131,7 @@ class Rig(Caller):
         return self.client.metadata().version
 
     def wait_for_workers(self):
-        eventually(lambda: len(patiently(self.client.metrics).by("worker", "queue_depth")) == self.settings["workers"])
+        wait_for_workers(self.client, self.settings["workers"])
 
     def check_all(self):
         """Every acknowledged update is there and no half batch, updates go on, and nothing is left over."""
@@ -164,9 +146,7 @@ class Rig(Caller):
             self._check_snapshot(coldrow.open_snapshot(path))
         if any(self.model.glob(".*")):  # The next export removes what a killed one has left.
             self.export()
-        with contextlib.suppress(AssertionError):
-            eventually(lambda: not self._leftovers())
-        assert not self._leftovers(), f"left over: {self._leftovers()}"
+        assert_no_leftovers(self.state, self.model, self._other_leftovers)
 
     def _next_version(self):
         return max(versions_in(self.model), default=0) + 1
@@ -180,21 +160,9 @@ class Rig(Caller):
                 rows = np.array([stored.get(key, np.zeros(DIM)) for key in ids_of(name, slots).tolist()])
             self.history.check(name, slots, rows, snapshot.version, snapshot.update_sequence)
 
-    def _leftovers(self):
-        with tempfile.TemporaryDirectory() as scratch:  # The writer has the log itself open.
-            for file in (self.live / "log").iterdir():
-                Path(scratch, file.name).symlink_to(file)
-            try:
-                with contextlib.closing(UpdateLog(Path(scratch), read_only=True)) as log:
-                    recorded = {base.folder for base in log.state.bases}
-            except coldrow.StorageError as error:
-                return [error]
+    def _other_leftovers(self):
         linked = {file.resolve() for file in self.model.glob("*/*")}
         return [
-            *(base for base in self.live.glob("bases/*") if base.name not in recorded),
-            *list(self.live.glob("overlays/*"))[1:],
-            *self.state.glob("snapshots/.*"),
-            *self.model.glob(".*"),
             *(file for file in self.folder.glob("disk/*") if file not in linked),
             *list(self._temporary.glob("coldrow-*"))[1 + (self.settings["workers"] > 1) :],
         ]

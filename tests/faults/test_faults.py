@@ -13,7 +13,7 @@ from coldrow.bundle.spool import Spool
 from coldrow.updates.live import LiveModel
 from tests.updates.test_recovery import Local
 
-from . import concurrency, crashes, disks, order, rudeness, soak
+from . import disks, order, rudeness, soak
 from .history import History, rows_of
 from .rig import Rig
 
@@ -51,10 +51,6 @@ def test_swaps_leave_nothing_open(rig):
     soak.repeat_swaps(rig, 4)
 
 
-def test_all_at_once(rig):
-    concurrency.mix(rig, swaps=2)
-
-
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -73,7 +69,11 @@ def test_a_disk_fault(rig, scenario):
     scenario(rig)
 
 
-@pytest.mark.parametrize("work", [pytest.param(w, marks=[pytest.mark.long] * (w == "merge")) for w in crashes.WORK])
+def test_a_split_answers_without_a_writer(rig):
+    disks.split_without_a_writer(rig)
+
+
+@pytest.mark.parametrize("work", [pytest.param(w, marks=[pytest.mark.long] * (w == "merge")) for w in disks.WORK])
 def test_a_passing_fault(rig, work):
     disks.passing_fault(rig, work)
 
@@ -136,12 +136,3 @@ def test_scratch_rows_that_read_back_wrong_are_not_folded_in(tmp_path, monkeypat
     with contextlib.closing(local.model.log), pytest.raises(coldrow.StorageError, match="did not read back"):
         local.model.compact(origin)
     assert not list(tmp_path.glob("state/bases/*"))
-
-
-@pytest.mark.parametrize(
-    ("work", "victim"),
-    [("evict", "writer"), ("merge", "writer"), ("snapshot", "writer"), ("export", "export"), ("swap", "server")],
-)
-@pytest.mark.long
-def test_a_kill(rig, work, victim):
-    crashes.crash(rig, work, victim)
