@@ -27,14 +27,17 @@ class LoadedVersions:
     def beside(self) -> list[LoadedModel]:
         return [model for model, _ in list(self._side.values())]
 
-    def hold(self, version: int) -> LoadedModel | None:
-        """Returns that version with a hold, which the caller releases. Zero stands for the serving version."""
+    def hold(self, version: int, if_superseded: bool = False) -> LoadedModel | None:
+        """Returns that version with a hold, which the caller releases. Zero stands for the serving version.
+
+        A side version whose overlay is superseded may have updates that were discarded, so it must be asked for.
+        """
         while (serving := self.serving) and version in (0, serving.version):
             if serving.hold():  # Otherwise a swap has just freed it.
                 return serving
         with self._lock:
             model = self._side.get(version, (None,))[0]
-            if model is None or model.is_superseded:  # Its overlay may have updates that were discarded.
+            if model is None or (model.is_superseded and not if_superseded):
                 return None
             self._side[version] = (model, time.monotonic())
             model.hold()

@@ -20,6 +20,7 @@ from ..errors import (
     NotFoundError,
     NotYetError,
     ResourceExhaustedError,
+    StorageError,
     UnavailableError,
     quoted,
 )
@@ -103,16 +104,19 @@ class ServedModel:
         return max(of_lineage, key=lambda model: model.version, default=serving)
 
     def hold(self, version: int = 0, may_block: bool = True) -> LoadedModel:
-        """That version, or the serving one. The caller releases it."""
+        """That version, or the serving one. The caller releases it.
+
+        Like the serving version, those of a split answer from an old overlay until `refresh` has opened the next.
+        """
         if not version and (model := self._versions.serving) and model.hold():
             return model
-        while (model := self._versions.hold(version)) is None:
+        while (model := self.hold_if_loaded(version)) is None:
             if version not in (0, self.get().version):
                 return self._open_beside(version, may_block)
         return model
 
     def hold_if_loaded(self, version: int) -> LoadedModel | None:
-        return self._versions.hold(version)
+        return self._versions.hold(version, if_superseded=version in self._split_sides)
 
     def draw_versions(self, split: Split, key: str) -> tuple[int, int]:
         """The version that answers a request, and the one that shadows it. Zero is the serving version, and none.
@@ -208,17 +212,20 @@ class ServedModel:
         stale = [side for side in self._versions.beside() if side.version not in needed or self._is_replaced(side)]
         self._versions.drop(lambda side, _: side in stale)
 
-    def refresh(self) -> None:
-        """Moves on to the overlay that has replaced the serving one, as after a compaction."""
+    def refresh(self, only_beside: bool = False) -> None:
+        """Moves the serving version and those of a split on to their next overlays, as after a compaction."""
         with self._changing.held():
-            if self.serving and self.serving.is_superseded:
-                self._take_over(self.serving.origin, check=False)
+            for model in self._superseded(only_beside):
+                if model is self.serving:
+                    self._take_over(model.origin, check=False)
+                else:
+                    self._refresh_beside(model.version)
 
-    def refresh_if_due(self) -> None:
+    def refresh_if_due(self, only_beside: bool = False) -> None:
         """A failure is logged, and tried again after a pause."""
-        if self.serving and self.serving.is_superseded and time.monotonic() > self._refresh_at:
+        if self._superseded(only_beside) and time.monotonic() > self._refresh_at:
             try:
-                self.refresh()
+                self.refresh(only_beside)
             except ColdrowError as error:
                 self._refresh_at = time.monotonic() + _REFRESH_PAUSE_SECONDS
                 log.error("cannot reopen updates", extra={"model": self.folder.name, "error": str(error)})
@@ -227,12 +234,11 @@ class ServedModel:
         """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
         self._versions.drop(
             lambda side, idle_seconds: (
-                side.version not in self._versions.kept
-                and (side.is_superseded or idle_seconds > _SIDE_VERSION_IDLE_SECONDS)
+                (side.is_superseded and side.version not in self._split_sides)
+                or (idle_seconds > _SIDE_VERSION_IDLE_SECONDS and side.version not in self._versions.kept)
             )
         )
-        if self._loader.is_leader:
-            self.refresh_if_due()
+        self.refresh_if_due(only_beside=not self._loader.is_leader)
         if self.policy.split:
             with self._changing.held():
                 self._settle_split()
@@ -305,10 +311,26 @@ class ServedModel:
 
     def _load_beside(self, version: int, insist: bool) -> bool:
         for model in self.loaded():
-            is_ready = model is self.serving or (model in self._prepared and not model.is_superseded)
+            is_current = not model.is_superseded or version in self._split_sides  # Those are `refresh`'s to reopen.
+            is_ready = model is self.serving or (model in self._prepared and is_current)
             if model.version == version and is_ready:
                 return True
         return self._try(version, insist, functools.partial(self._prepare_beside, version))
+
+    def _superseded(self, only_beside: bool) -> list[LoadedModel]:
+        sides = [side for side in self._versions.beside() if side.version in self._split_sides]
+        return [model for model in (None if only_beside else self.serving, *sides) if model and model.is_superseded]
+
+    def _refresh_beside(self, version: int) -> None:
+        """A disk's fault passes. A version that can no longer be brought up to date, as after a discard, must go."""
+        try:
+            self._prepare_beside(version)
+        except BundleError as error:
+            if isinstance(error, StorageError):
+                raise
+            self._split_sides -= {version}
+            self._versions.drop(lambda side, _: side.version == version)
+            self._load_beside(version, insist=True)  # It records the failure.
 
     def _prepare_beside(self, version: int) -> None:
         """Checks and warms a side version as a swap would. A compaction's files need no check."""
@@ -332,12 +354,18 @@ class ServedModel:
         return [version for version in versions[::-1] if version not in barred]
 
     def _keep(self, pins: Pins, split: Split | None = None) -> None:
-        if self._loader.state_dir and pins != self.pins:
-            write_pins(self._loader.state_dir, self.folder.name, pins)
-            self.pins = pins
-        if self._loader.state_dir and split != self.kept_split:
-            write_split(self._loader.state_dir, self.folder.name, split)
+        """A split hides the pins, so they change behind it. A crash then leaves the old traffic or the new."""
+        if not (state_dir := self._loader.state_dir):
+            return
+        if split and split != self.kept_split:
+            write_split(state_dir, self.folder.name, split)
             self.kept_split = split
+        if pins != self.pins:
+            write_pins(state_dir, self.folder.name, pins)
+            self.pins = pins
+        if not split and self.kept_split:
+            write_split(state_dir, self.folder.name, None)
+            self.kept_split = None
 
     def _serve_first_of(self, versions: list[int], insist: bool = False, trust_last: bool = False) -> bool:
         for version in versions:

@@ -222,7 +222,8 @@ class Worker(Server):
             # A restarted leader does not know a model whose folder has gone, so no command could unload it.
             state = states.get(name, _LeaderState(unloaded=served.serving is not None or served.policy.unloaded))
             policy = state.policy(of_leader=False)
-            if policy != served.policy or (state.serving and state.contents != _contents_of(served.serving)):
+            is_behind = policy != served.policy or (state.serving and state.contents != _contents_of(served.serving))
+            if is_behind or (on_command and policy.split):
                 retry = on_command or policy != served.policy
                 served.policy = policy
                 served.follow(retry=retry)
@@ -230,8 +231,6 @@ class Worker(Server):
                     (served.refresh if on_command else served.refresh_if_due)()
                 except ColdrowError as error:  # It may still have rows that the command has discarded.
                     faults[name] = f"Worker {self._index} cannot reopen the updates, and serves older rows: {error}"
-            elif on_command and policy.split:
-                served.follow(retry=True)
             elif poll:
                 served.drop_stale_side_versions()
             for version in policy.split.versions if policy.split else [state.serving or 0]:

@@ -48,8 +48,9 @@ class Builds:
         self.running: list[Build] = []  # A build may leave this list without the lock.
 
     def loaded(self) -> set[str]:
-        """The digests of the versions that have an overlay, or are about to."""
-        return {feed.digest for feed in self.overlays.feeds} | {build.digest for build in list(self.running)}
+        """The digests of the versions that have an overlay, or are about to. An orphan's reader may have any."""
+        unknown = {base.origin for base in self.log.state.bases if self.overlays.orphans}
+        return {feed.digest for feed in self.overlays.feeds} | {build.digest for build in list(self.running)} | unknown
 
     @contextlib.contextmanager
     def begin(self, origin: Bundle) -> Iterator[tuple[Build, Bundle]]:

@@ -135,6 +135,15 @@ def test_rankings_are_compared_by_candidate():
     assert ranking_difference(ranking([1, 2, 3]), ranking([4, 5, 6])) == np.inf
 
 
+def test_half_a_split_does_not_bring_a_rolled_back_version_back(folder):
+    served = started(folder)
+    served.roll_back()
+    (folder / "state/splits").touch()
+    with pytest.raises(coldrow.ResourceExhaustedError, match="a restart would forget it"):
+        served.split(Split.of({2: 99, 3: 1}))
+    assert loaded(started(folder)) == (2, [2])
+
+
 def test_a_rollout_across_workers_updates_and_a_restart(folder):
     def versions_by_key(client):
         answers = [client.lookup(SPARSE, split_key=f"user-{key}") for key in range(40)]

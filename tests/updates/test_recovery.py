@@ -80,6 +80,18 @@ def test_the_log_is_trimmed_past_a_version_that_no_update_fits(local):
     assert local.model.log.state.size_bytes <= 1000
 
 
+def test_a_new_writer_keeps_the_bases_of_versions_that_have_yet_to_reopen(local):
+    *others, last = origins = [local.export(ZEROS + number) for number in range(3)]
+    with contextlib.ExitStack() as readers:
+        for origin in origins:
+            local.model.flush(origin)
+            readers.callback(local.hold(origin).close)
+        local.model.close()
+        local.model = LiveModel(local.folder / "state", local.settings)
+        local.model.flush(last)
+        assert all(local.model.open(origin).is_compacted for origin in others)
+
+
 def test_a_trim_keeps_what_a_discard_needs(local):
     origin = local.export()
     local.model.open(origin)
