@@ -400,7 +400,7 @@ class RollBackModelRequest(_message.Message):
 class UpdateRequest(_message.Message):
     __slots__ = ("model", "changes", "publisher", "sequence", "items", "lineage")
     class TableChange(_message.Message):
-        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id", "skip_unknown_ids")
+        __slots__ = ("table", "ids", "rows", "deleted_ids", "scores", "row_type", "table_by_id", "skip_unknown_ids", "request_ids", "id_map")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         IDS_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -409,6 +409,8 @@ class UpdateRequest(_message.Message):
         ROW_TYPE_FIELD_NUMBER: _ClassVar[int]
         TABLE_BY_ID_FIELD_NUMBER: _ClassVar[int]
         SKIP_UNKNOWN_IDS_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+        ID_MAP_FIELD_NUMBER: _ClassVar[int]
         table: str
         ids: Tensor
         rows: Tensor
@@ -417,7 +419,9 @@ class UpdateRequest(_message.Message):
         row_type: str
         table_by_id: str
         skip_unknown_ids: bool
-        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ..., skip_unknown_ids: _Optional[bool] = ...) -> None: ...
+        request_ids: Tensor
+        id_map: str
+        def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Union[Tensor, _Mapping]] = ..., rows: _Optional[_Union[Tensor, _Mapping]] = ..., deleted_ids: _Optional[_Union[Tensor, _Mapping]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., row_type: _Optional[str] = ..., table_by_id: _Optional[str] = ..., skip_unknown_ids: _Optional[bool] = ..., request_ids: _Optional[_Union[Tensor, _Mapping]] = ..., id_map: _Optional[str] = ...) -> None: ...
     class ItemChange(_message.Message):
         __slots__ = ("ids", "columns", "deleted_ids", "is_table")
         class Column(_message.Message):

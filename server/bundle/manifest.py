@@ -50,6 +50,7 @@ class Part(Record):
     count: Count
     whole: str  # This is the digest of the whole manifest, of which the part is a view.
     bands: list[Count] = []  # On a shard server, each embedding is one band of its table.
+    id_maps: dict[Name, str] = {}  # A shard server lacks the id maps, and knows only their names.
 
 
 class FileSpec(Record):
@@ -575,7 +576,8 @@ class Manifest(Document, _Viewed):
 
     def digest(self) -> str:
         """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:32]
+        described = self.model_dump_json(exclude_defaults=True, exclude={"part": {"id_maps"}})  # `whole` covers those.
+        return hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def non_table_files(self) -> list[FileSpec]:
         """Returns the files of the dense part, the tensors file and the hot set."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .manifest import BUCKETS, EmbeddingSpec, FeatureSpec, Manifest, Part, Pooling, ShardSpec, TableSpec
+from .remap import id_map_names
 from .virtual import buckets_of
 
 _SIGNIFICANT_BITS = 3
@@ -44,7 +45,7 @@ def part_of(manifest: Manifest, shard: int | None, count: int) -> Manifest:
         features.append(FeatureSpec(name=name, weighted=weighted, example_length=lengths[embedding.feature]))
         pooling: Pooling = "none" if embedding.pooling == "none" else "sum"
         embeddings.append(EmbeddingSpec(name=name, feature=name, table=table.name, pooling=pooling, weighted=weighted))
-    part = part.model_copy(update={"bands": [piece.band for piece in pieces]})
+    part = part.model_copy(update={"bands": [piece.band for piece in pieces], "id_maps": id_map_names(manifest)})
     changes = {"features": features, "embeddings": embeddings, "part": part, "dense": None, "tensors": None}
     return view.model_copy(update=changes)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from .. import _native
 from ..bundle.manifest import EmbeddingSpec, Manifest
+from ..bundle.remap import Remap, flat_array, make_remap
 from ..errors import InvalidArgumentError, quoted
-from .remap import Remap, flat_array, make_remap
 
 _ANY_ID = -1
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..bundle.remap import COMPUTED_IDS, id_map_names
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_integers
@@ -12,7 +13,7 @@ from .loaded_model import LoadedModel
 def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
     """Rewrites the request in place, and returns how many ids it has left out.
 
-    The writer and the shard servers have no id maps, so they get row numbers.
+    The writer and the shard servers get row numbers, and the ids too, for the versions that have another id map.
     """
     skipped = 0
     if model.is_shard:
@@ -22,12 +23,15 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
             continue
         _check_takes_request_ids(table, model)
         change.table = table
-        if (remap := model.engine.streams.remap_of_table.get(table)) is None:
-            continue
+        remap, sent = model.engine.streams.remap_of_table.get(table), []
         for tensor, companions in ((change.ids, (change.rows, change.scores)), (change.deleted_ids, ())):
             what = f"The ids of table {quoted(table)}"
             ids = as_integers(read_flat(tensor, what), what).astype(np.int64)
+            if remap is None:
+                sent.append(ids)
+                continue
             rows = remap.exclusive_rows_of(ids)
+            sent.append(ids[rows >= 0])
             if len(rowless := ids[rows < 0]) and change.skip_unknown_ids:
                 for companion in companions:
                     _keep(companion, rows >= 0, table)
@@ -40,6 +44,9 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
                 )
             tensor.Clear()
             write_tensor(tensor, rows, flat=True)
+        change.id_map = id_map_names(model.manifest).get(table, "")
+        change.request_ids.Clear()
+        write_tensor(change.request_ids, np.concatenate(sent), flat=True)
     return skipped
 
 
@@ -61,8 +68,7 @@ def _check_takes_request_ids(table: str, model: LoadedModel) -> None:
         raise InvalidArgumentError(
             f"The model has no table {quoted(table)}.{suggestion(table, tables)} Its tables are {listed(tables)}."
         )
-    computed = {feature.name for feature in manifest.features if feature.computed}
-    if any(embedding.table == table and embedding.feature in computed for embedding in manifest.embeddings):
+    if id_map_names(manifest).get(table) == COMPUTED_IDS:
         raise InvalidArgumentError(
             f"The model computes the ids that it looks up in table {quoted(table)}, so the id in a request does not "
             "tell the row. Nothing was changed. Update this table by row number, without `by_id`."

@@ -10,8 +10,8 @@ import numpy as np
 from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.manifest import EmbeddingSpec, Manifest, TableSpec
+from ..bundle.remap import make_remap
 from ..bundle.virtual import buckets_of
-from ..devices.remap import make_remap
 from ..errors import InvalidArgumentError, listed
 from ..workload.feature_flags import check_names
 from ..workload.ids import Bags, Block, IdSampler, fold_ids

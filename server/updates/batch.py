@@ -30,8 +30,16 @@ from .items import ItemChange, checked_items
 
 _HEAD_SIZE = struct.Struct("<I")
 _MOST_PUBLISHER_BYTES = 256
+_MOST_ID_MAP_CHARACTERS = 64
 _MOST_ROWS = 1 << 48
 _NOTES = ("publisher", "publisher_sequence", "discard_after", "evict", "follows", "lineage")
+
+
+class ById(NamedTuple):
+    """How an update by id has named its rows."""
+
+    id_map: str  # The name of the map that has given the row numbers.
+    ids: np.ndarray  # The written ones, and then the deleted ones.
 
 
 class TableChange(NamedTuple):
@@ -42,6 +50,7 @@ class TableChange(NamedTuple):
     deleted_ids: np.ndarray
     scores: np.ndarray
     rows: np.ndarray
+    by_id: ById | None = None
 
     @property
     def size(self) -> int:
@@ -155,11 +164,16 @@ class Batch(NamedTuple):
                 raise InvalidArgumentError(f"table {quoted(change.table)} has a NaN, an infinity or a negative score")
             if np.isin(change.deleted_ids, change.ids).any():
                 raise InvalidArgumentError(f"in table {quoted(change.table)}, an id is both written and deleted")
+            if change.by_id and not _names_its_rows(change.by_id, change):
+                raise InvalidArgumentError(f"in table {quoted(change.table)}, the ids do not go with the row numbers")
 
     def to_bytes(self) -> bytes:
         tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
         notes = {name: getattr(self, name) for name in _NOTES if getattr(self, name) not in (None, "")}
-        arrays = [array for change in self.changes for array in change[3:]]
+        arrays = [array for change in self.changes for array in change[3:7]]
+        if by_id := {change.table: change.by_id for change in self.changes if change.by_id}:
+            notes["id_maps"] = {table: each.id_map for table, each in by_id.items()}
+            arrays += [each.ids for each in by_id.values()]
         if self.items:
             notes["items"] = self.items.head()
             arrays += self.items.arrays()
@@ -175,7 +189,7 @@ class Batch(NamedTuple):
     @classmethod
     def from_bytes(cls, sequence: int, data: bytes) -> Self:
         (head, offset), changes = _head_of(data), []
-        if unknown := head.keys() - {"time", "tables", "items", *_NOTES}:
+        if unknown := head.keys() - {"time", "tables", "items", "id_maps", *_NOTES}:
             raise BundleError(f"Update {sequence} has {listed(sorted(unknown))}, of a newer format. Upgrade coldrow.")
         for table, dtype, dim, rows, deleted in head["tables"]:
             arrays, width = [], row_bytes(dtype, dim)
@@ -185,6 +199,11 @@ class Batch(NamedTuple):
             changes.append(
                 TableChange(table, dtype, dim, arrays[0], arrays[1], arrays[2], arrays[3].reshape(rows, width))
             )
+        for place, change in enumerate(changes):
+            if change.table in head.get("id_maps", ()):
+                ids = np.frombuffer(data, "<i8", change.size, offset).copy()
+                changes[place] = change._replace(by_id=ById(head["id_maps"][change.table], ids))
+                offset += ids.nbytes
         notes = {name: head[name] for name in _NOTES if name in head}
         notes["follows"] = LogEnd(*head["follows"]) if "follows" in head else None
         notes["items"] = ItemChange.from_bytes(head["items"], data, offset) if "items" in head else None
@@ -274,7 +293,19 @@ def _checked(message: pb.UpdateRequest.TableChange, table: TableSpec) -> TableCh
             scores = read_flat(message.scores, "the scores").astype(np.float32)
         if scores.shape != ids.shape or not (np.isfinite(scores) & (scores >= 0)).all():
             raise InvalidArgumentError("the scores must be one finite number from 0 for each id.")
-    return TableChange(table.name, table.dtype, table.dim, ids, deleted, scores, _encoded(message.rows, ids, table))
+    change = TableChange(table.name, table.dtype, table.dim, ids, deleted, scores, _encoded(message.rows, ids, table))
+    if not message.HasField("request_ids"):
+        return change
+    sent = as_integers(read_flat(message.request_ids, "the request ids"), "the request ids").astype(np.int64)
+    if not _names_its_rows(by_id := ById(message.id_map, sent), change):
+        raise InvalidArgumentError("`request_ids` and `id_map` are for servers to set. Leave them out.")
+    return change._replace(by_id=by_id)
+
+
+def _names_its_rows(by_id: ById, change: TableChange) -> bool:
+    written, deleted = np.split(by_id.ids, [len(change.ids)])
+    is_named = isinstance(by_id.id_map, str) and len(by_id.id_map) <= _MOST_ID_MAP_CHARACTERS
+    return is_named and by_id.ids.shape == (change.size,) and not np.isin(deleted, written).any()
 
 
 def _encoded(tensor: pb.Tensor, ids: np.ndarray, table: TableSpec) -> np.ndarray:

@@ -14,6 +14,7 @@ from ..bundle.runs import Edits, keys_of
 from ..bundle.spool import Spool
 from ..bundle.virtual import MOST_SCORE, records_of
 from .batch import Batch, TableChange
+from .id_maps import IdMaps
 
 _DELTA_BYTES_AT_ONCE = 8 << 20
 
@@ -57,6 +58,7 @@ def net_changes(
 ) -> dict[str, NetChange]:
     """Returns the net change of each table that the batches touch, or only of the table named `only`."""
     tables = {table.name: table for table in base.manifest.tables if only in (None, table.name)}
+    id_maps = IdMaps(base)
     with contextlib.ExitStack() as files:
         lists: dict[str, _ChangeList] = {}
         spools: dict[int, Spool] = {}  # By the size of a row, so that many tables take few descriptors.
@@ -67,7 +69,8 @@ def net_changes(
             return spools[width]
 
         def add(change: TableChange, time: int) -> None:
-            if change.table in tables and (fitted := change.fitted_to(tables[change.table])):
+            own = id_maps.applied(change) if change.table in tables else None
+            if own and (fitted := own.fitted_to(tables[change.table])):
                 if change.table not in lists:
                     lists[change.table] = _ChangeList(tables[change.table], spool_for(tables[change.table]))
                 lists[change.table].add(fitted, time)

@@ -114,6 +114,24 @@ def test_rank_stays_exact_through_updates_compactions_swaps_and_kills(tmp_path):
         assert world.check(client).update_sequence == acknowledged
 
 
+def test_a_lag_has_the_vectors_pooled_again_unasked(tmp_path):
+    def has_only_stored_vectors():
+        before = metrics(server).total("catalog_vectors_total", state="stale")
+        is_current = world.rank(client).update_sequence == acknowledged
+        return is_current and metrics(server).total("catalog_vectors_total", state="stale") == before
+
+    world, settings = World(60), SETTINGS | {"state_dir": tmp_path / "state", "catalog_lag_seconds": 0.5}
+    model = world.export(tmp_path / "shop").parent
+    with ServerProcess(model, **settings) as server, coldrow.Client(server.target) as client:
+        used = next(item["words"] for item in world.items.values() if item["words"])
+        written = world.change_rows("tags", 10)
+        for rows, deletes in [(written, None), (None, {"words": used})]:
+            world.model.tables.embedding_bags["words"].weight.data[used if deletes else []] = 0
+            acknowledged = client.update(rows, deletes).update_sequence
+            eventually(has_only_stored_vectors, pause=0.2)
+            world.check(client)
+
+
 def test_a_front_ranks_from_shard_servers(tmp_path):
     world, model = World(60), tmp_path / "shop"
     world.export(model, sharding={"tags": ("row_wise", 2)})

@@ -1,21 +1,28 @@
 """Updates that name rows by the ids of requests, and tables that take no updates."""
 
 import asyncio
+import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
 
 import coldrow
+from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.manifest import MANIFEST_NAME, Manifest
+from coldrow.clients.updates import update_request
+from coldrow.models.rows_by_id import resolve_ids
+from coldrow.updates.live import LiveModel
 from tests.export.models import Around
 from tests.export.test_modules import hash_zch, managed, mch
 from tests.support.reference import bag_collection, kjt, table
 from tests.support.servers import singles
-from tests.support.updates import DIM, connect, export_items, random_rows, serve
+from tests.support.updates import DIM, InProcess, connect, export_items, random_rows, serve
 
 KNOWN = np.array([500, 7, 10**15, 33, 2, -9])
 PRUNED_ROWS = np.array([3, -1, 0, 2, 2, 1])  # The id 1 is pruned, and the ids 3 and 4 share a row.
+MAPS = np.array([0, 1, 2, 3, -1, -1]), np.array([3, -1, 0, 1, 1, 2])
 
 
 def with_dense_copy(version):
@@ -31,6 +38,10 @@ def folder(tmp_path_factory):
         coldrow.export(managed(remap(KNOWN)), folder / "models" / remap.__name__, example, dtype="fp32")
     pruned = Around(bag_collection(table("raw", 6, DIM, ["a", "b"], num_embeddings_post_pruning=4)))
     coldrow.export(pruned, folder / "models" / "pruned", example, dtype="fp32", index_remapping={"raw": PRUNED_ROWS})
+    for rows in (*MAPS, None):
+        remapping = {} if rows is None else {"index_remapping": {"raw": rows}}
+        model = Around(bag_collection(table("raw", 6, DIM, ["a", "b"]))) if rows is None else pruned
+        coldrow.export(model, folder / "models" / "remapped", example, dtype="fp32", **remapping)
     for name in ("plain", "retied"):
         export_items(folder, np.ones((9, DIM)), name, table={"dtype": "fp32"})
     with_dense_copy(export_items(folder, np.ones((9, DIM)), "tied", table={"dtype": "fp32"}))
@@ -69,6 +80,42 @@ def test_an_id_without_a_row_of_its_own_changes_nothing(server, model, good, bad
                 client.update(rows, deletes, by_id=True)
         after = client.lookup({"a": singles([good])})
     assert after.update_sequence == before.update_sequence and np.array_equal(after["a"], before["a"])
+
+
+def test_each_version_finds_an_ids_row_by_its_own_map(server):
+    """In version 2, the id 1 is pruned and the id 3 shares its row. Version 3 has no map."""
+
+    def rows(version):
+        return client.lookup({"a": singles(range(6))}, version=version)["a"].copy()
+
+    with connect(server, "remapped") as client:
+        expected = {version: rows(version) for version in (1, 2, 3)}
+        client.pin("remapped", 1)
+        client.update({"raw": ([0, 1, 3], np.full((3, DIM), 7))}, {"raw": [2]}, by_id=True)
+        expected[1][[0, 1, 3]] = expected[2][0] = expected[3][[0, 1, 3]] = 7
+        expected[1][2] = expected[2][2] = expected[3][2] = 0
+        client.pin("remapped", 3)
+        client.update({"raw": ([5], np.full((1, DIM), 9))}, by_id=True)
+        expected[2][5] = expected[3][5] = 9
+        for version in expected:
+            np.testing.assert_array_equal(rows(version), expected[version])
+            client.pin("remapped", version)
+            client.compact("remapped")
+            np.testing.assert_array_equal(rows(version), expected[version])
+
+
+def test_a_shard_server_leaves_out_the_rows_of_another_map(folder, caplog):
+    model = ModelFolder.at(folder / "models" / "remapped")
+    request = update_request("", {"raw": ([2], np.full((1, DIM), 7))}, None, None, None, by_id=True)
+    with contextlib.closing(InProcess(folder / "whole", model.open(1), update_index_size="1MiB")) as front:
+        resolve_ids(request, front.loaded)
+    first, second = (dataclasses.replace(model, part=(0, 1)).open(version) for version in (1, 2))
+    with contextlib.closing(LiveModel(folder / "shard", front.settings)) as live:
+        feeds = [live.open(version) for version in (first, second)]
+        live.commit(feeds[0].digest, request)
+        assert [feed.changes.used for feed in feeds] == [1, 0] and "left out" in caplog.text
+    known_before = first.manifest.part.model_copy(update={"id_maps": {}})
+    assert first.manifest.model_copy(update={"part": known_before}).digest() == first.manifest.digest()
 
 
 def test_without_by_id_the_ids_are_row_numbers(server):

@@ -46,7 +46,9 @@ class Bases:
         base, digest, state = origin, origin.manifest.digest(), self._log.state
         if records := [record for record in state.bases if record.origin == digest]:
             path = self.folder / records[-1].folder
-            base = Bundle(origin.name, path, origin.version, Manifest.read(path / MANIFEST_NAME))
+            # The part of a base of format 1 lacks the names of the id maps.
+            manifest = Manifest.read(path / MANIFEST_NAME).model_copy(update={"part": origin.manifest.part})
+            base = Bundle(origin.name, path, origin.version, manifest)
         if base.manifest.update_sequence < (earliest := self._log.earliest_start(origin.manifest)):
             raise BundleError(
                 f"Version {origin.version} contains the updates up to {base.manifest.update_sequence}, but those up to "

@@ -23,6 +23,7 @@ from ...bundle.table_file import bypass_page_cache, write_at
 from ...errors import NotLoadedError, UnavailableError
 from ...system import memory_files
 from ..batch import Batch, TableChange
+from ..id_maps import IdMaps
 from ..missing_files import first_missing
 from .version_copies import VersionCopies
 
@@ -51,11 +52,13 @@ class OverlayFeed:
         self.copies, self.is_compacted = VersionCopies(origin), base.path != origin.path
         self.folder = parent / secrets.token_hex(8)
         self.upserts: Counter[str] = Counter()
+        self.changed_tables: frozenset[str] = frozenset()
         self._tables = {table.name: (number, table) for number, table in enumerate(base.manifest.tables)}
         self._next_row: Counter[str] = Counter()
         self._row_bytes, self._most_row_bytes = 0, ROW_BYTES_AN_INDEX_BYTE * index_bytes
         self._base_files = {MANIFEST_NAME, *base.manifest.files()}
         self._skipped: set[str] = set()
+        self._id_maps = IdMaps(base)
         self.hand_over()
 
         parent.mkdir(exist_ok=True)
@@ -124,6 +127,7 @@ class OverlayFeed:
                 if change := self._fitted(given):
                     by_table[given.table].append((batch.sequence, change))
         entries = []
+        self.changed_tables |= {name for name, changes in by_table.items() if any(c.size for _, c in changes)}
         for name, changes in by_table.items():
             number, table = self._tables[name]
             first = self._append(number, table, np.concatenate([change.rows for _, change in changes]))
@@ -161,7 +165,8 @@ class OverlayFeed:
 
     def _fitted(self, given: TableChange) -> TableChange | None:
         _, table = self._tables.get(given.table, (0, None))
-        change = given.fitted_to(table) if table else None
+        own = self._id_maps.applied(given)
+        change = own.fitted_to(table) if own and table else None
         if change is None and given.table not in self._skipped:
             self._skipped.add(given.table)
             fields = {"model": self.origin.name, "version": self.origin.version, "table": given.table}

@@ -60,8 +60,8 @@ class Upkeep:
         manifest, seconds = feed.base.manifest, self._settings.catalog_lag_seconds
         if not (seconds and manifest.pooled_tables) or self._model.merges.is_pooling(feed.base):
             return False
-        is_written = any(feed.upserts[table] for table in manifest.pooled_tables)
-        if not (manifest.unpooled_runs or (is_written and self._model.settled > manifest.update_sequence)):
+        is_changed = not manifest.pooled_tables.isdisjoint(feed.changed_tables)
+        if not (manifest.unpooled_runs or (is_changed and self._model.settled > manifest.update_sequence)):
             return False
         return time.monotonic() - self._pooled_at.setdefault(feed.digest, time.monotonic()) >= seconds / 2
 

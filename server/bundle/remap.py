@@ -1,13 +1,16 @@
 """From the ids of a request to the rows of a table, for tables where the two differ."""
 
+import hashlib
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from ..bundle.documents import RESTORE
-from ..bundle.manifest import RemapSpec
 from ..errors import BundleError, quoted
+from .documents import RESTORE
+from .manifest import Manifest, RemapSpec
+
+COMPUTED_IDS = "computed"
 
 
 class Remap(Protocol):
@@ -127,3 +130,17 @@ def make_remap(spec: RemapSpec, tensors: dict[str, np.ndarray]) -> Remap:
         return DirectRemap(part("rows"))
     known = SortedRemap(part("ids"), part("rows", "ids"), spec.default_row)
     return known if spec.kind == "sorted" else HashedRemap(spec, known, part("starts"), part("sizes", "starts", 1))
+
+
+def id_map_names(manifest: Manifest) -> dict[str, str]:
+    """Versions with the same name for a table give its ids the same rows. A table whose ids are its rows has none."""
+    if manifest.part and manifest.part.shard is not None:
+        return manifest.part.id_maps
+    computed, names = {feature.name for feature in manifest.features if feature.computed}, {}
+    for embedding in manifest.embeddings:
+        if embedding.feature in computed:
+            names[embedding.table] = COMPUTED_IDS
+        elif embedding.remap and manifest.tensors:
+            described = embedding.remap.model_dump_json() + manifest.tensors.model_dump_json()
+            names.setdefault(embedding.table, hashlib.sha256(described.encode()).hexdigest()[:16])
+    return names
