@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.servers import events, eventually
 
-from .exporter import export
+from .exporter import export, restore
 from .shim import CHANGE, TRACE
 
 # Nothing reads these after a restart, or needs them to be whole.
