@@ -1,4 +1,4 @@
-"""Trains a TorchRec model on MovieLens-100K, serves it from SSD, and asks the server for a user's top ten films.
+"""Trains a TorchRec model on MovieLens-100K, serves it from SSD, and asks the server for a user's top ten movies.
 
 The data is by GroupLens Research, University of Minnesota: https://grouplens.org/datasets/movielens/100k/
 """
@@ -136,7 +136,7 @@ def export(model: Ranker, samples: list[Sample], genres: dict[int, list[int]], f
     )
 
 
-def top_films(client: AdminClient, user: Sample, candidates: list[int]) -> dict[int, float]:
+def top_movies(client: AdminClient, user: Sample, candidates: list[int]) -> dict[int, float]:
     """The request has only the user's features and the candidates' ids."""
     sparse = {"user": coldrow.bags([user.user]), "history": coldrow.bags([user.history])}
     best = client.rank(np.array([user.dense], np.float32), sparse, candidates=candidates, top_k=TOP)
@@ -152,7 +152,7 @@ def serve(
     with ServerProcess(folder, cache_size=cache_bytes) as server, AdminClient(server.target) as client:
         scores = [client.predict(dense, sparse)["default"] for dense, sparse, _ in batches(samples, 64)]
         metrics = client.metrics()
-        best = top_films(client, user, candidates)
+        best = top_movies(client, user, candidates)
     print(
         f"Served {format_size(table_bytes)} of tables with a cache of {format_size(cache_bytes)}: "
         f"hit rate {metrics.total('cache_hits_total') / metrics.total('lookups_total'):.1%}, "
@@ -191,14 +191,14 @@ def main() -> None:
         folder = options.out or Path(scratch, "movielens")
         export(model, held_out, genres, folder, options.dense_dtype)
         served, best = serve(model, folder, held_out, user, unseen)
-    print(f"The top {len(best)} of the {len(unseen):,} films that user {options.user} has not rated:")
+    print(f"The top {len(best)} of the {len(unseen):,} movies that user {options.user} has not rated:")
     for place, (movie, score) in enumerate(best.items(), 1):
         print(f"{place:4}. {score:.3f}  {titles[movie]}")
 
     quantized = quantize_embeddings(model, dtype=torch.qint8, inplace=False)
     expected, liked = scores_of(quantized, held_out), np.array([sample.liked for sample in held_out])
     of_unseen = scores_of(quantized, [user._replace(item=[movie], genres=genres[movie]) for movie in unseen])
-    top = np.array([*best.values()])  # These must be their own films' scores, and the highest of all.
+    top = np.array([*best.values()])  # These must be their own movies' scores, and the highest of all.
     errors = [served - expected, top - of_unseen[[*map(unseen.index, best)]], top - np.sort(of_unseen)[::-1][:TOP]]
     difference = np.abs(np.concatenate(errors)).max()
     print(f"AUC of quantized TorchRec: {auc(expected, liked):.6f}")

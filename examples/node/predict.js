@@ -19,12 +19,15 @@ const floats = ({ data }) => Array.from(new Float32Array(Uint8Array.from(data).b
 
 function makeRequest(metadata) {
   const dense = {};
-  for (const { name, shape } of metadata.denseInputs) {
-    const sizes = [SAMPLES, ...shape.slice(1)];
-    dense[name] = tensor("FLOAT32", new Float32Array(sizes.reduce((a, b) => a * b)).fill(0.5), sizes);
+  for (const { name, dtype, shape } of metadata.denseInputs) {
+    // A size of -1 is ours to choose. The server converts values to the input's type, so ids must be whole.
+    const sizes = shape.map((size) => (size < 0 ? SAMPLES : size));
+    const values = new Float32Array(sizes.reduce((a, b) => a * b, 1)).fill(dtype.includes("FLOAT") ? 0.5 : 1);
+    dense[name] = tensor("FLOAT32", values, sizes);
   }
   // In every feature, the first sample has the ids 0 and 1, and the second has the id 1.
-  const sparse = metadata.features.map(({ name, weighted }) => ({
+  const sent = metadata.features.filter(({ computed }) => !computed);
+  const sparse = sent.map(({ name, weighted }) => ({
     names: [name],
     values: tensor("INT64", BigInt64Array.of(0n, 1n, 1n)),
     lengths: tensor("INT32", Int32Array.of(2, 1)),
