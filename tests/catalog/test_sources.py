@@ -13,7 +13,6 @@ from coldrow.cli import main
 from coldrow.export.catalog import write
 from coldrow.export.write import hash_order
 from tests.catalog.shop import ITEM_COLUMNS, OF_ITEMS, World, catalog_of
-from tests.support.servers import ROOT
 
 
 def table_of(items, **renamed):
@@ -155,10 +154,3 @@ def test_the_commands_export_inspect_verify_and_copy_a_catalog(tmp_path, capsys,
     run("sync", model, tmp_path / "copy")
     with coldrow.load(tmp_path / "copy") as served:
         world.check(served)
-
-
-def test_the_manuals_example_ranks(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec((ROOT / "docs/catalog.md").read_text().split("```python")[1].split("```")[0], names)
-    assert len(names["result"]["candidates"]) == 10 and (np.diff(names["result"]["default"]) <= 0).all()

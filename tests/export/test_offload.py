@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import coldrow
 from coldrow.bundle.encoding import decode, encode
-from tests.export.test_guide import ROOT, follow
 
 ROWS, DIM = 500, 8
 
@@ -225,8 +224,3 @@ def test_a_bad_argument_writes_nothing(tmp_path, arguments, message):
     with pytest.raises(coldrow.ColdrowError, match=message):
         coldrow.offload(Sessions(), tmp_path, **arguments)
     assert not list(tmp_path.iterdir())
-
-
-def test_the_examples_of_the_docs(tmp_path, monkeypatch):
-    names = follow(ROOT / "docs/models.md", tmp_path, monkeypatch)
-    assert names["scores"].shape == (2,) and names["model"].item(ids(3)).shape == (3, 32)

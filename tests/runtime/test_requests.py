@@ -268,13 +268,6 @@ def test_wrong_paths_and_options(shop, tmp_path):
         coldrow.load(shop.path, 2**62)
 
 
-def test_the_first_example_of_the_python_page(tmp_path, monkeypatch, capsys):
-    code = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8").split("```")[1].removeprefix("python")
-    monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    assert capsys.readouterr().out == code.rpartition("# ")[2]
-
-
 def test_the_python_page_lists_every_statistic(model):
     page = (Path(__file__).parents[2] / "docs/python.md").read_text("utf-8")
     assert [key for key in model.stats() if f"`{key}`" not in page] == []

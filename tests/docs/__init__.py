@@ -1,0 +1,1 @@
+"""The manual: its examples run, and its links and names exist."""
