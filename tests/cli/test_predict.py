@@ -135,6 +135,19 @@ def test_score_pads_no_history(run, plain_version):
 
 
 @pytest.mark.long
+def test_score_writes_one_of_a_models_nested_outputs(run):
+    class Nested(torch.nn.Module):
+        def forward(self, dense, embeddings):
+            return {"heads": {"click": embeddings["item"].sum(1), "buy": dense.sum(1)}}
+
+    table = coldrow.Table("item", rows_of(1), dtype="fp32")
+    coldrow.export_tables("nested", [table], dense=Nested(), example_dense=np.ones((2, 1), np.float32))
+    pq.write_table(pa.table({"dense": [1.0, 5.0], "item": [0, 1]}), "in.parquet")
+    run("score in.parquet -o out.parquet --local nested --keep '' --outputs buy=heads.buy")
+    assert pq.read_table("out.parquet").to_pydict() == {"buy": [1, 5]}
+
+
+@pytest.mark.long
 def test_rows_that_would_change_each_others_scores_go_alone(run):
     class Centered(torch.nn.Module):
         def forward(self, dense, embeddings):
