@@ -153,9 +153,10 @@ class LoadRunner:
 
     def _split_notes(self, model: str) -> list[str]:
         try:
-            shares = next((status.split.shares for status in self._admin.models() if status.name == model), {})
+            statuses = [status for status in self._admin.models() if status.name == model]
         except ColdrowError:  # The server is too busy to list its models.
             return []
+        shares = {version: share for status in statuses for version, share in status.split.shares.items()}
         if len(shares) < 2:
             return []
         parts = ", ".join(f"version {version} gets {share:g}%" for version, share in sorted(shares.items()))
