@@ -61,7 +61,8 @@ def warm_up(
         before = admin.metrics()
         while True:
             for call in [look_up.future(request) for request in itertools.islice(requests, 32)]:
-                call.result()
+                if call.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:  # A short queue does not take them all.
+                    call.result()
             metrics = admin.metrics()
             ids_a_row = metrics.since(before).total("lookups_total") / max(1, metrics.total("cache_rows"))
             if ids_a_row >= WARM_UP_IDS_A_CACHED_ROW or time.monotonic() > deadline:

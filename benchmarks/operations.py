@@ -21,31 +21,35 @@ from .workloads import Workload, workload_named
 
 
 def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
-    """Useful requests a second when three times the peak is offered, and memory after each round of it.
+    """Useful requests a second when five times the peak is offered, and memory after each round of it.
 
     Offering that much takes the client most of a core, so the client runs once on the server's cores and once apart.
+    One more server has a short queue, which bounds the latency of what it answers.
     """
     workload, cores = workload_named("rank", scale), sorted(os.sched_getaffinity(0))
     half = max(1, len(cores) // 2)
     return {
         "cores apart": _overload(workload, folder, rounds, cores[:half], cores[-half:]),
+        "cores apart, short queue": _overload(workload, folder, rounds, cores[:half], cores[-half:], max_queue_ms=40),
         "cores shared": _overload(workload, folder, rounds, cores, cores),
     }
 
 
-def _overload(workload: Workload, folder: Path, rounds: int, servers: list[int], clients: list[int]) -> dict[str, Any]:
+def _overload(
+    workload: Workload, folder: Path, rounds: int, servers: list[int], clients: list[int], **settings: Any
+) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         path = workload.export(folder)
         stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         os.sched_setaffinity(0, servers)  # New processes and threads inherit it.
-        server = stack.enter_context(serve(workload, path))
+        server = stack.enter_context(serve(workload, path, **settings))
         os.sched_setaffinity(0, clients)
         load = stack.enter_context(Contender.of(server, workload))
         warm_up(server, workload)
         peak, steps, resident = load.saturate(), [], []
 
         def overloaded() -> float:
-            steps.append(load.at_rate(3 * peak, share=2))
+            steps.append(load.at_rate(5 * peak, share=2))
             resident.append(psutil.Process(load.pid).memory_info().rss / 2**20)
             return steps[-1].throughput
 

@@ -154,8 +154,8 @@ void OwnReads::refill() {
 bool OwnReads::advance(std::chrono::milliseconds patience) {
   if (!queue_) return false;
   if (const size_t in_flight = queue_->in_flight()) {
-    // With nothing more to start, one wake-up does for all.
-    const bool is_last = next_ == job_->reads.size();
+    // With nothing more to start, one wake-up does for all. A long job's last rows are worth pooling as they come.
+    const bool is_last = next_ == job_->reads.size() && next_ <= 4 * reader_->depth_;
     if (!queue_->reap(is_last ? in_flight : std::min(in_flight, kReapedAtOnce), patience)) job_->give_up_after(patience);
     refill();
   }
