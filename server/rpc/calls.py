@@ -133,7 +133,7 @@ class Call:
 
 
 class Calls:
-    """`TracedCalls` in rpc/spans.py overrides `enqueue` and `_finish`, so a server without tracing pays nothing."""
+    """`TracedCalls` in rpc/spans.py overrides a few methods, so that a server without tracing pays nothing."""
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class Calls:
         slow_seconds: float,
     ) -> None:
         self.repository = repository
-        self._batcher = batcher
+        self.batcher = batcher
         self._access = access
         self.admission = admission
         self._metrics = metrics
@@ -168,7 +168,7 @@ class Calls:
             if remaining is not None and remaining < _NO_DEADLINE_SECONDS:
                 call.deadline = call.began + remaining
             if level == "compute":
-                self._batcher.check_room(call.deadline)
+                self.batcher.check_room(call.deadline)
             call.ticket = ticket or self.admission.enter(route.share, context)
         except ColdrowError as error:
             if route.request_type:
@@ -176,6 +176,17 @@ class Calls:
             self.fail(call, error)
             return None
         return call
+
+    def shed(self, route: Route, context: Any, error: ResourceExhaustedError) -> ColdrowError:
+        """Counts a call that an overloaded server turns away, in less time than `admit` takes. Returns its outcome."""
+        outcome: ColdrowError = error
+        try:
+            self._access.check_read(context)
+        except ColdrowError as denial:
+            outcome = type(denial)(*denial.args)
+        self.admission.note_refusal(context)
+        self._metrics.count_call("", 0, route.name, outcome.status, 0, 0, None, None)
+        return outcome
 
     def make_room(self, call: Call, data: bytes, share: Share | None = None) -> bool:
         """Counts a message that will wait or take long to decode, perhaps in another share. False refuses the call."""
@@ -278,7 +289,7 @@ class Calls:
         if (queued_bytes := 2 * call.message_bytes + request.queued_bytes) > SMALL_BYTES or beyond_its_batch > 0:
             self.admission.hold(call.ticket, queued_bytes + max(0, beyond_its_batch))
         request.deadline, request.is_wanted = call.deadline, call.context.is_active
-        self._batcher.submit(request, call.is_followed)
+        self.batcher.submit(request, call.is_followed)
 
     def reply(
         self, call: Call, encode: Encode, request: Request, result: Result | Exception, batch: Batch | None

@@ -10,8 +10,8 @@ It builds on the internals of wire/grpc_internals.py. Without them, the server u
 import functools
 import logging
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 # Calls that the core may hand over at once for each method. Others wait inside it, unseen.
 _OPEN_SLOTS = 256
+_LEAST_LAG_SECONDS = 0.005
+_MEASURED_EVERY = 16  # Of so many refusals, about one measures the lag.
 
 
 class _Context(ServerCall):
@@ -79,17 +81,50 @@ class _Outbox:
                     log.exception("a reply could not be sent")
 
 
+class _Lag:
+    """How long calls wait for an overloaded loop to see them. The batcher's estimate of the wait leaves that out.
+
+    It is the time that an event takes from the end of the loop's queue to its front. While many slots fill in that
+    time, more calls wait inside the core, so the times of successive events add up.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._context: _Context | None = None  # Only a call can ask for an event.
+        self._asked_at, self._arrivals = 0.0, 0
+        self._may_ask = threading.Lock()
+
+    def stop(self) -> None:
+        """gRPC aborts the process if a queue that has been shut down is asked for an event."""
+        self._may_ask.acquire()
+
+    def measure(self, context: _Context) -> None:
+        if self._context is None and self._may_ask.acquire(blocking=False):
+            self._context, self._asked_at, self._arrivals = context, time.monotonic(), context.outbox.arrivals
+            try:
+                context.wake(self)
+            finally:
+                self._may_ask.release()
+
+    def on_event(self) -> None:
+        """It goes on measuring until the loop has caught up."""
+        context, self._context = self._context, None
+        assert context
+        is_full = 2 * (context.outbox.arrivals - self._arrivals) > _OPEN_SLOTS
+        seconds, self.seconds = time.monotonic() - self._asked_at + self.seconds * is_full, 0.0
+        if is_full or seconds > _LEAST_LAG_SECONDS:
+            self.measure(context)
+            self.seconds = seconds
+
+
 class EventLoop:
     """Make it before the server starts, `start` it after, and `stop` it once the server has stopped."""
 
-    def __init__(
-        self, server: grpc.Server, calls: Calls, routes: list[Route], is_backed_up: Callable[[], bool]
-    ) -> None:
-        self._is_backed_up = is_backed_up
-        self._calls, self._admission = calls, calls.admission
+    def __init__(self, server: grpc.Server, calls: Calls, routes: list[Route]) -> None:
+        self._calls, self._admission, self._batcher = calls, calls.admission, calls.batcher
         self._routes = routes
         self._newest: Call | None = None
-        self._outbox = _Outbox()
+        self._outbox, self._lag = _Outbox(), _Lag()
         self._queue = ServerQueue(server, [f"/{route.name}" for route in routes])
         # Their queues are bounded by the routes' share, in which a call stays until it is with the batcher.
         self._decoders = ThreadPoolExecutor(4, "coldrow-decode")
@@ -106,6 +141,7 @@ class EventLoop:
         self._decoders.shutdown()
         self._loaders.shutdown()
         self._outbox.send_all()
+        self._lag.stop()
         self._queue.shutdown()
         self._thread.join()
 
@@ -123,6 +159,8 @@ class EventLoop:
                     tag.send_all()
                 elif type(tag) is _Context:  # The call has ended: answered, cancelled or out of time.
                     tag.active = False
+                elif type(tag) is _Lag:
+                    tag.on_event()
             except Exception:
                 log.exception("the event loop failed on a call")
             del event, tag  # An idle loop must not keep the last call's memory.
@@ -137,6 +175,11 @@ class EventLoop:
         context = _Context(event)
         context.admission, context.outbox, context.ticket = self._admission, self._outbox, None
         context.arrival = self._outbox.arrivals = self._outbox.arrivals + 1
+        if error := self._batcher.overload(None, self._lag.seconds):
+            if not context.arrival % _MEASURED_EVERY:
+                self._lag.measure(context)
+            context.respond_now(self._calls.shed(route, context, error))
+            return
         # Events come in order, so calls pile up in their share when the loop itself is what holds them up.
         call = self._calls.admit(route, context, context.respond)
         if call is None:
@@ -155,8 +198,10 @@ class EventLoop:
             return
         if data is None:
             self._calls.abandon(call)
+        elif error := self._batcher.overload(call.deadline):  # The calls that came with it have filled the queue.
+            self._calls.fail(call, error)
         elif len(data) <= LARGE_MESSAGE_BYTES:
-            if self._is_backed_up():
+            if self._batcher.is_backed_up():
                 call.context.watch()
             self._start(call, data)
         elif self._calls.make_room(call, data):  # Decoded on another thread, it holds nobody up.

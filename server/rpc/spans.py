@@ -18,13 +18,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from ..devices.batch import Batch
 from ..devices.shard_servers import CALL_WATCHER
-from ..errors import ColdrowError
+from ..errors import ColdrowError, ResourceExhaustedError
 from ..result import Result
 from ..runtime.request import Gate, Request, Run
 from ..wire.remote_servers import RemoteServer
 from ..wire.trace_context import Headers, trace_headers
 from .access import header
-from .calls import Call, Calls, Outcome
+from .calls import Call, Calls, Outcome, Route
 
 _POOL = "coldrow.links.v1.Shards/Pool"
 _LONGEST_TEXT = 200
@@ -56,6 +56,16 @@ class TracedCalls(Calls):
         assert request.run
         request.run = functools.partial(self._run, request.run)  # Any request may lead a batch that has a traced one.
         super().enqueue(call, request)
+
+    def shed(self, route: Route, context: Any, error: ResourceExhaustedError) -> ColdrowError:
+        outcome, call = (
+            super().shed(route, context, error),
+            Call(route, context, lambda _: None, self, time.monotonic()),
+        )
+        if trace := self._begin(call):
+            self._describe(trace, call, None)
+            _respond(call.respond, trace.span, outcome)
+        return outcome
 
     def _run(self, run: Run, requests: list[Request], dense_gate: Gate) -> tuple[list[Result], Batch]:
         if not (traces := [trace for request in requests if (trace := self._of_request.get(request))]):

@@ -74,19 +74,24 @@ class Batcher:
 
     def check_room(self, deadline: float | None) -> None:
         """Refuses a request that the queue has no room or no time for. It is cheap, so it can come first."""
-        if not self._queue:
-            return
+        if error := self.overload(deadline):
+            raise error
+
+    def overload(self, deadline: float | None, waited_seconds: float = 0) -> ResourceExhaustedError | None:
+        """Why a request that has already waited so long must be refused, if it must."""
+        if not (self._queue or waited_seconds):
+            return None
         wait_seconds = self._queued_seconds / len(self._threads)
         if len(self._queue) >= self._policy.max_queue_requests:
             cause = f"{len(self._queue)} requests are waiting (--max-queue)"
-        elif wait_seconds > self._policy.max_queue_seconds:
-            cause = f"the wait would be {wait_seconds * 1e3:.0f} ms (--max-queue-ms)"
+        elif waited_seconds + wait_seconds > self._policy.max_queue_seconds:
+            cause = f"the wait would be {(waited_seconds + wait_seconds) * 1e3:.0f} ms (--max-queue-ms)"
         # Half of the time left is kept for the work itself, and for the estimate being wrong.
         elif deadline is not None and len(self._queue) > 1 and 2 * wait_seconds > deadline - time.monotonic():
             cause = f"a wait of {wait_seconds * 1e3:.0f} ms would miss the request's deadline"
         else:
-            return
-        raise ResourceExhaustedError(f"The server is overloaded: {cause}. Send less, or add capacity.")
+            return None
+        return ResourceExhaustedError(f"The server is overloaded: {cause}. Send less, or add capacity.")
 
     def submit(self, request: Request, is_followed: bool = False) -> None:
         """`is_followed` says that another request has arrived and is about to be submitted."""

@@ -238,7 +238,7 @@ class Server:
             else:
                 service, name = route.name.split("/")
                 self._grpc.add_registered_method_handlers(service, {name: calls.threaded_handler(route)})
-        return EventLoop(self._grpc, calls, looped, self._batcher.is_backed_up) if looped else None
+        return EventLoop(self._grpc, calls, looped) if looped else None
 
     def _http_port(self, offered: routes.Services, calls: Calls, capacity: Capacity) -> "HttpPort":
         from ..rpc.http import handlers, paths, port

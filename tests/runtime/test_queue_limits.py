@@ -1,4 +1,4 @@
-"""The batcher's refusal of requests that could not meet their deadline."""
+"""How long the batcher lets requests wait, and which it refuses."""
 
 import math
 import threading
@@ -15,14 +15,14 @@ from tests.support.servers import Gate, eventually
 
 class HeldModel:
     def __init__(self):
-        self.batches, self.may_finish = [], threading.Event()
+        self.batches, self.may_finish, self.dense_seconds = [], threading.Event(), 0
 
     def run(self, requests, dense_gate):
         self.batches.append(requests)
         self.may_finish.wait()
         for request in requests:
             request.reply(request, {}, None)
-        return [], Batch([], [], [], [], 0)
+        return [], Batch([], [], [], [], 0, dense_seconds=self.dense_seconds)
 
 
 def test_a_wait_that_would_miss_the_deadline_is_refused():
@@ -47,3 +47,30 @@ def test_a_wait_that_would_miss_the_deadline_is_refused():
     model.may_finish.set()
     batcher.stop()
     assert answers == [{}] * (Gate.BATCH_THREADS + 5)
+
+
+def test_the_time_that_a_request_has_waited_counts_against_the_bound():
+    batcher = Batcher(BatchPolicy(1, 256, 0, 100, 0.05))
+    assert batcher.overload(None, 0.04) is None
+    assert "the wait would be 60 ms (--max-queue-ms)" in str(batcher.overload(None, 0.06))
+    batcher.stop()
+
+
+@pytest.mark.parametrize(("dense_seconds", "is_followed", "waits"), [(0, False, 1), (0, True, 5), (1e6, False, 20)])
+def test_a_batch_fills_for_longer_behind_a_backlog_or_a_long_dense_part(dense_seconds, is_followed, waits):
+    batcher = Batcher(BatchPolicy(1, 256, 1000, 100, math.inf))
+    model, answers = HeldModel(), []
+    model.dense_seconds = dense_seconds
+    model.may_finish.set()
+    batcher.submit(made_up_request(model.run, answers))
+    eventually(lambda: batcher._slack_seconds and not batcher._running)
+    model.may_finish.clear()
+    batcher.submit(made_up_request(model.run, answers))
+    eventually(lambda: len(model.batches) == 2)
+
+    batcher.submit(request := made_up_request(model.run, answers), is_followed)
+    assert batcher._due_at() == request.queued_at + 1000 * waits
+    model.may_finish.set()
+    batcher.submit(made_up_request(model.run, answers))  # Nothing follows it, so the batch goes once the other is done.
+    eventually(lambda: len(answers) == 4)
+    batcher.stop()

@@ -1,0 +1,64 @@
+"""Who sends a reply, and what the event loop does with a flood."""
+
+from collections import Counter
+from unittest.mock import Mock
+
+import grpc
+import pytest
+
+import coldrow
+from coldrow.process import ServerProcess
+from coldrow.rpc import event_loop
+from tests.support.reference import assert_close
+from tests.support.servers import eventually, export_rows, lookup_request, metrics, rows_of, singles
+
+
+def test_the_outbox_wakes_the_loop_once_and_survives_a_reply_that_fails():
+    outbox, contexts = event_loop._Outbox(), [Mock() for _ in range(4)]
+    contexts[0].respond_now.side_effect = RuntimeError
+    for number, context in enumerate(contexts[:3]):
+        outbox.put(context, bytes(number))
+    outbox.send_all()
+    outbox.put(contexts[3], b"")
+    assert [context.wake.call_count for context in contexts] == [1, 0, 0, 1]
+    assert [context.respond_now.call_args.args for context in contexts[:3]] == [(bytes(n),) for n in range(3)]
+
+
+def test_the_lag_adds_up_while_the_slots_are_full_and_then_ends(monkeypatch):
+    clock, lag, context = Mock(), event_loop._Lag(), Mock()
+    monkeypatch.setattr(event_loop, "time", clock)
+    clock.monotonic.return_value = context.outbox.arrivals = 0
+    lag.measure(context)
+    for seconds, arrivals, expected in [(0.03, 250, 0.03), (0.03, 250, 0.06), (0.01, 20, 0.01), (0.001, 2, 0)]:
+        clock.monotonic.return_value += seconds
+        context.outbox.arrivals += arrivals
+        lag.on_event()
+        assert lag.seconds == pytest.approx(expected)
+    lag.stop()
+    lag.measure(context)
+    assert context.wake.call_count == 4
+
+
+def test_a_flood_is_refused_and_counted_and_leaves_the_server_open(tmp_path):
+    model = export_rows(tmp_path / "items", item=1).parent
+    request = lookup_request("", {"item": ([*range(50)] * 200, [10_000])}).SerializeToString()
+
+    def answer():
+        try:
+            return client.lookup({"item": singles([5])})
+        except coldrow.ResourceExhaustedError:
+            return None
+
+    with (
+        ServerProcess(model, cache_size="8MiB", max_queue_ms=0.01) as server,
+        grpc.insecure_channel(server.target) as channel,
+        coldrow.Client(server.target, retries=0) as client,
+    ):
+        look_up = channel.unary_unary("/coldrow.v1.Inference/Lookup")
+        calls = [look_up.future(request) for _ in range(1000)]
+        statuses = Counter(call.code().name for call in calls)
+        assert statuses.keys() == {"OK", "RESOURCE_EXHAUSTED"}
+        assert metrics(server).total("requests_total", status="RESOURCE_EXHAUSTED") == statuses["RESOURCE_EXHAUSTED"]
+        assert all("overloaded" in call.details() for call in calls if call.exception())
+        assert_close(eventually(answer)["item"], rows_of(1)[5:6])
+        assert server.stop() == 0
