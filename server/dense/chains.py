@@ -5,7 +5,7 @@ and DCNv2's cross network are chains. The kernel multiplies small batches faster
 """
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -143,5 +143,5 @@ def _finish_of(
     return (kind, as_array(other)) if _is_fixed(other) and other.shape == (width,) else None
 
 
-def _is_fixed(value: Any) -> bool:
+def _is_fixed(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.dtype == torch.float32
