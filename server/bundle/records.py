@@ -101,8 +101,19 @@ class RecordFormat:
 
         The records have room for their vectors, unless that would make them too large, and are not pooled yet.
         """
-        count = len(items.ids)
-        words, parts = np.zeros((len(self._types), count), np.int64), [_NO_VALUES] * len(self._types)
+        words, parts = self._without_vectors(items, table_ids)
+        for stored in self.stored:
+            parts[stored.vectors] = np.zeros(words[stored.vectors].sum(), np.uint32)
+        return Sections(self._types, np.full(len(items.ids), UNPOOLED), words, np.concatenate(parts))
+
+    def stored_bytes(self, items: Items, widths: Sequence[int]) -> int:
+        """What the items' records would take in the catalog's tables. It refuses what `pack` refuses."""
+        words, _ = self._without_vectors(items, {})
+        return 4 * int(np.take(widths, np.searchsorted(widths, self.sizes(words))).sum())
+
+    def _without_vectors(self, items: Items, table_ids: Mapping[str, Column]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Returns the lengths of all sections, and the words of those that are not vectors."""
+        words, parts = np.zeros((len(self._types), len(items.ids)), np.int64), [_NO_VALUES] * len(self._types)
         for name, column in (*items.columns.items(), *(((name,), bags) for name, bags in table_ids.items())):
             for kind, values in (("values", column.values), ("weights", column.weights)):
                 if values is not None and (section := self.section.get((kind, name))) is not None:
@@ -122,9 +133,7 @@ class RecordFormat:
                     f"Item {items.ids[sizes.argmax()]} takes {format_size(4 * int(sizes.max()))}, and the limit is "
                     f"{format_size(4 * MAX_DIM)}. Cut its longest bags."
                 )
-        for stored in self.stored:
-            parts[stored.vectors] = np.zeros(words[stored.vectors].sum(), np.uint32)
-        return Sections(self._types, np.full(count, UNPOOLED), words, np.concatenate(parts))
+        return words, parts
 
     def sizes(self, words: np.ndarray) -> np.ndarray:
         """Each record's size in words."""

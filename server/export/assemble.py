@@ -18,6 +18,7 @@ from ..bundle.manifest import Argument, DenseSpec, EmbeddingSpec, FeatureSpec, M
 from ..errors import ExportError, listed, quoted
 from ..graph.merging import merging_of
 from ..graph.stored import InputKind
+from ..graph.wiring import check_shapes
 from ..sizes import format_size
 from ..wire.catalog import Catalog
 from .capture.samples import Samples
@@ -230,7 +231,7 @@ def _wiring(staging: Staging, contents: BundleContents) -> dict[str, Any]:
 def _write_dense(staging: Staging, dense: TracedDense, contents: BundleContents) -> DenseSpec:
     used = {spec.name for spec in dense.inputs}
     given = dict.fromkeys([*contents.example.dense, *(argument.input for argument in contents.arguments)])
-    return DenseSpec(
+    spec = DenseSpec(
         graph=staging.add("dense.json", dense.graph.to_bytes()),
         weights=staging.add("dense.safetensors", safetensors.torch.save(dense.weights)),
         inputs=dense.inputs,
@@ -240,3 +241,8 @@ def _write_dense(staging: Staging, dense: TracedDense, contents: BundleContents)
         merge=False,
         arguments=contents.arguments,
     )
+    try:
+        check_shapes(spec)
+    except ValueError as error:
+        raise ExportError(f"The model cannot be served, as {error}. Reshape that input, or split it.") from None
+    return spec

@@ -71,6 +71,15 @@ class ItemChange(NamedTuple):
             for table, (chosen, rows) in zip(tables, records.by_width(sections, [t.dim for t in tables]), strict=True)
         ]
 
+    def record_bytes(self, manifest: Manifest) -> int:
+        """The size of the rows of `record_changes`, which may be many times the items'. It raises as that does."""
+        if manifest.catalog is None:
+            raise InvalidArgumentError(NO_CATALOG)
+        if not len(self.items.ids):
+            return 0
+        widths = [table.dim for table in manifest.tables if table.holds_records]
+        return RecordFormat(manifest, manifest.catalog).stored_bytes(conformed(self.items, manifest.catalog), widths)
+
     def head(self) -> dict[str, Any]:
         columns = [[name, c.values.dtype.name, len(c.values), c.weights is not None] for name, c in self._columns()]
         sizes = {"count": len(self.items.ids), "deleted": len(self.deleted_ids)}
@@ -109,7 +118,7 @@ def checked_items(request: pb.UpdateRequest, manifest: Manifest) -> ItemChange |
         if manifest.catalog and len(change.items.ids):
             change = change._replace(items=conformed(change.items, manifest.catalog))
             _check_shapes(request.items, manifest.catalog)
-        change.record_changes(manifest)
+        change.record_bytes(manifest)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{error} Nothing was changed.") from None
     return change if change.size else None

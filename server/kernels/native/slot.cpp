@@ -12,17 +12,21 @@ const Slot::Range& range_of(const Ranges& ranges, uint64_t place) {
   return std::upper_bound(ranges.begin() + 1, ranges.end(), place, is_before)[-1];
 }
 
-template <class Test>
-Shard* first_shard(const Slot& slot, Test test) {
-  for (const Slot::Range& range : slot.ranges) {
-    if (test(*range.shard)) return range.shard.get();
-  }
-  for (const Slot::Layer& layer : slot.layers) {
-    for (const Slot::Range& range : layer.ranges) {
-      if (test(*range.shard)) return range.shard.get();
-    }
-  }
-  return nullptr;
+const Slot::Cached& cached_of(const Slot& slot) {
+  Slot::Cached& cached = *slot.cached;
+  std::call_once(cached.is_sorted, [&] {
+    const auto add = [&](const Ranges& ranges) {
+      for (const Slot::Range& range : ranges) {
+        Shard& shard = *range.shard;
+        if (shard.cache) cached.cache = shard.cache.get();
+        if (shard.cache && shard.rows) cached.by_first_key.emplace_back(shard.first_key, &shard);
+      }
+    };
+    add(slot.ranges);
+    for (const Slot::Layer& layer : slot.layers) add(layer.ranges);
+    std::sort(cached.by_first_key.begin(), cached.by_first_key.end());
+  });
+  return cached;
 }
 
 // All ones if row < rows, else zero. Unlike a comparison, baseline x86-64 can vectorize this.
@@ -74,15 +78,14 @@ void locate_id(const Ranges& ranges, int64_t id, const uint8_t*& row, uint64_t& 
 
 }  // namespace
 
-RowCache* Slot::cache() const {
-  const Shard* cached = first_shard(*this, [](const Shard& shard) { return shard.cache != nullptr; });
-  return cached ? cached->cache.get() : nullptr;
-}
+RowCache* Slot::cache() const { return cached_of(*this).cache; }
 
 Shard& Slot::virtual_shard_of(int64_t id) const { return *range_of(ranges, hash_of(id)).shard; }
 
 Shard& Slot::shard_of(uint64_t key) const {
-  return *first_shard(*this, [=](const Shard& shard) { return shard.cache && key - shard.first_key < shard.rows; });
+  const auto& shards = cached_of(*this).by_first_key;
+  const auto is_before = [](uint64_t value, const auto& shard) { return value < shard.first; };
+  return *std::upper_bound(shards.begin() + 1, shards.end(), key, is_before)[-1].second;
 }
 
 bool Slot::has_changed(const int64_t* ids, size_t count, int64_t sequence) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "shard.h"
@@ -32,6 +33,13 @@ struct Slot {
   // If a catalog stores vectors for it: its embedding's number among those, and its first column in a vector.
   int32_t stored_embedding = -1;
   size_t stored_column = 0;
+  // A slot may have thousands of shards and runs. Those in the cache are sorted by key, once it is first used.
+  struct Cached {
+    std::once_flag is_sorted;
+    RowCache* cache = nullptr;
+    std::vector<std::pair<uint64_t, Shard*>> by_first_key;
+  };
+  std::shared_ptr<Cached> cached = std::make_shared<Cached>();
 
   const Shard& shape() const { return *ranges.front().shard; }
   RowCache* cache() const;

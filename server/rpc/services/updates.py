@@ -6,6 +6,7 @@ import random
 import threading
 import time
 
+from ...bundle.manifest import Manifest
 from ...errors import (
     BundleError,
     DeadlineExceededError,
@@ -21,6 +22,7 @@ from ...models.versions import ServedModel
 from ...protos import coldrow_v1_pb2 as pb
 from ...protos import links_pb2, processes_pb2
 from ...system.sockets import Caller, current_caller
+from ...updates.items import checked_items
 from ...updates.writer.client import UPDATE_SECONDS, WriterClient
 from ...wire.remote_servers import RemoteServer, RemoteServers
 from ..calls import Call, Method
@@ -28,6 +30,7 @@ from ..calls import Call, Method
 SERVICE = pb.DESCRIPTOR.services_by_name["Updates"]
 _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 2
+_RECORD_COPIES = 4  # In the writer: as sections, as rows, and twice on their way into the overlay's pages.
 
 
 class Updates:
@@ -108,7 +111,7 @@ class Updates:
         model = call.model_name = served.folder.name
         lineage, skipped = request.lineage, 0
         if request.HasField("items") or any(change.table_by_id for change in request.changes):
-            skipped = _prepare(request, served)
+            skipped = _prepare(request, served, call)
         if (orderer := self._orderer(model)) is None:
             update = processes_pb2.UpdateRequest(batch=request.SerializeToString())
             done = self.commit(model, update, caller_of(call), lineage)
@@ -150,13 +153,14 @@ class Updates:
         return self._snapshots(None, call)
 
 
-def _prepare(request: pb.UpdateRequest, served: ServedModel) -> int:
+def _prepare(request: pb.UpdateRequest, served: ServedModel, call: Call) -> int:
     """The steps that need a loaded version's id maps or dense part. Returns how many ids it has left out."""
     is_by_id = any(change.table_by_id for change in request.changes)
     model = served.hold(served.updated_by(request.lineage).version if request.lineage else 0)
     try:
         if request.lineage in ("", model.manifest.lineage):
             skipped = resolve_ids(request, model) if is_by_id else 0
+            _make_room_for_records(request, model.manifest, call)
             try_items(request, model)
             return skipped
     finally:
@@ -167,6 +171,13 @@ def _prepare(request: pb.UpdateRequest, served: ServedModel) -> int:
             "lineage. Nothing was changed. Load one, or stop that run's updates."
         )
     return 0
+
+
+def _make_room_for_records(request: pb.UpdateRequest, manifest: Manifest, call: Call) -> None:
+    """A record has room for its stored vectors, so a small message can stand for gigabytes."""
+    if call.ticket and (change := checked_items(request, manifest)):
+        record_bytes = _RECORD_COPIES * change.record_bytes(manifest)
+        call.calls.admission.hold(call.ticket, call.ticket.held_bytes + record_bytes)
 
 
 def caller_of(call: Call | None) -> Caller:

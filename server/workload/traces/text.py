@@ -149,8 +149,8 @@ class TextColumns:
 
     def _lines(self, file: Any) -> Iterator[Line]:
         reader = text_of(file)
-        for number, text in enumerate(iter(lambda: reader.readline(_MAX_LINE), ""), 1):
-            if len(text) == _MAX_LINE:
+        for number, text in enumerate(iter(lambda: reader.readline(_MAX_LINE + 1), ""), 1):
+            if len(text) > _MAX_LINE:
                 raise InvalidArgumentError(f"{self._label}, line {number} is over 16 MiB. Give each sample a line.")
             if text.strip(_BLANK):
                 yield number, text.strip("\n\ufeff")
