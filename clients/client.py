@@ -14,8 +14,7 @@ from ..wire.arrow_tables import has_table, read_tables
 from ..wire.catalog import Catalog
 from ..wire.inputs import gather_inputs
 from ..wire.lineage import add_lineage
-from ..wire.messages import write_ranking
-from ..wire.outputs import Outputs, output_names, take_outputs
+from ..wire.outputs import Outputs, take_outputs
 from ..wire.ranking import Unknown, gather_ranking
 from .connection import Connection, result_of
 from .updates import Acknowledgement, add_items, update_request
@@ -33,8 +32,7 @@ class Client(Connection):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
         """Takes the arguments that the exported model takes, and gives its outputs in their order."""
         outputs = take_outputs(kwargs)
-        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), None)
-        request.outputs.extend(outputs)
+        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), outputs or None)
         response = self._call(next(self._inference).Predict, request, None)
         return result_of(response, response.output_order)
 
@@ -53,8 +51,8 @@ class Client(Connection):
     ) -> Result:
         if has_table(dense, sparse):
             dense, sparse = read_tables(self.metadata(version=version, timeout=timeout), "predict", dense, sparse)
-        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version, min_update_sequence)
-        request.outputs.extend(output_names(outputs))
+        inputs = gather_inputs(dense, sparse, shared)
+        request = self._request(pb.PredictRequest, inputs, outputs, version, min_update_sequence)
         response = self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key)
         return result_of(response, request.outputs)
 
@@ -77,9 +75,8 @@ class Client(Connection):
         """Scores items of the catalog for one user. See `Model.rank`."""
         if has_table(dense, sparse):
             dense, sparse = read_tables(self.metadata(version=version, timeout=timeout), "rank", dense, sparse)
-        request = pb.RankRequest(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
-        request.outputs.extend(output_names(outputs))
-        write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
+        ranking = gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown)
+        request = self._request(pb.RankRequest, ranking, outputs, version, min_update_sequence)
         response = self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
 
@@ -97,8 +94,8 @@ class Client(Connection):
     ) -> Result:
         if has_table(None, sparse):
             _, sparse = read_tables(self.metadata(version=version, timeout=timeout), "lookup", None, sparse)
-        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version, min_update_sequence)
-        request.outputs.extend(output_names(outputs))
+        inputs = gather_inputs(None, sparse, shared)
+        request = self._request(pb.LookupRequest, inputs, outputs, version, min_update_sequence)
         response = self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key)
         return result_of(response, request.outputs)
 
@@ -166,8 +163,7 @@ class AsyncClient(Connection):
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Result:
         outputs = take_outputs(kwargs)
-        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), None)
-        request.outputs.extend(outputs)
+        request = self._request(pb.PredictRequest, inputs_of_call(args, kwargs), outputs or None)
         response = await self._call(next(self._inference).Predict, request, None)
         return result_of(response, response.output_order)
 
@@ -186,8 +182,8 @@ class AsyncClient(Connection):
     ) -> Result:
         if has_table(dense, sparse):
             dense, sparse = read_tables(await self.metadata(version=version, timeout=timeout), "predict", dense, sparse)
-        request = self._request(pb.PredictRequest, gather_inputs(dense, sparse, shared), version, min_update_sequence)
-        request.outputs.extend(output_names(outputs))
+        inputs = gather_inputs(dense, sparse, shared)
+        request = self._request(pb.PredictRequest, inputs, outputs, version, min_update_sequence)
         response = await self._call(next(self._inference).Predict, request, timeout, request_id, split_key=split_key)
         return result_of(response, request.outputs)
 
@@ -209,9 +205,8 @@ class AsyncClient(Connection):
     ) -> Result:
         if has_table(dense, sparse):
             dense, sparse = read_tables(await self.metadata(version=version, timeout=timeout), "rank", dense, sparse)
-        request = pb.RankRequest(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
-        request.outputs.extend(output_names(outputs))
-        write_ranking(request, gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown))
+        ranking = gather_ranking(gather_inputs(dense, sparse, None), candidates, top_k, by, unknown)
+        request = self._request(pb.RankRequest, ranking, outputs, version, min_update_sequence)
         response = await self._call(next(self._inference).Rank, request, timeout, request_id, split_key=split_key)
         return result_of(response, response.output_order)
 
@@ -229,8 +224,8 @@ class AsyncClient(Connection):
     ) -> Result:
         if has_table(None, sparse):
             _, sparse = read_tables(await self.metadata(version=version, timeout=timeout), "lookup", None, sparse)
-        request = self._request(pb.LookupRequest, gather_inputs(None, sparse, shared), version, min_update_sequence)
-        request.outputs.extend(output_names(outputs))
+        inputs = gather_inputs(None, sparse, shared)
+        request = self._request(pb.LookupRequest, inputs, outputs, version, min_update_sequence)
         response = await self._call(next(self._inference).Lookup, request, timeout, request_id, split_key=split_key)
         return result_of(response, request.outputs)
 

@@ -14,7 +14,9 @@ from ..protos import coldrow_v1_pb2_grpc as stubs
 from ..result import Result
 from ..wire.channels import SPLIT_KEY_HEADER, Tls, credentials_of, error_type, open_channel, typed_error
 from ..wire.inputs import Inputs
-from ..wire.messages import read_tensor, write_inputs
+from ..wire.messages import read_tensor, write_inputs, write_ranking
+from ..wire.outputs import Outputs, output_names
+from ..wire.ranking import Ranking
 from ..wire.trace_context import trace_headers
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -60,9 +62,20 @@ class Connection:
         self._updates = stubs.UpdatesStub(self._channels[0])
         self._admin = stubs.AdminStub(self._channels[0])
 
-    def _request(self, kind: Any, inputs: Inputs, version: int | None, min_update_sequence: int | None = None) -> Any:
+    def _request(
+        self,
+        kind: Any,
+        inputs: Inputs | Ranking,
+        outputs: Outputs,
+        version: int | None = None,
+        min_update_sequence: int | None = None,
+    ) -> Any:
         request = kind(model=self._model, version=version or 0, min_update_sequence=min_update_sequence)
-        write_inputs(request, inputs)
+        request.outputs.extend(output_names(outputs))
+        if isinstance(inputs, Ranking):
+            write_ranking(request, inputs)
+        else:
+            write_inputs(request, inputs)
         return request
 
     def _attempts(
