@@ -3,9 +3,10 @@
 import contextlib
 from pathlib import Path
 
-from ..bundle.documents import RESTORE, Document, Record, file_name_for, make_folder, sync_folder, write_file
+from ..bundle.documents import Document, Record
 from ..bundle.folder import ModelFolder
-from ..errors import BundleError, ColdrowError, ResourceExhaustedError, quoted
+from ..errors import ColdrowError
+from .kept_choices import KeptChoices
 
 
 class RolledBack(Record):
@@ -30,31 +31,9 @@ class Pins(Document):
         return [entry for entry in self.rolled_back if entry.version != version]
 
 
+_KEPT = KeptChoices(Pins, "pins", "The pin and the rollbacks", "Mend that, or serve with --pin.")
+write_pins = _KEPT.write
+
+
 def read_pins(state_dir: Path | None, model: str) -> Pins:
-    if state_dir is None or not (path := _path_of(state_dir, model)).exists():
-        return Pins()
-    try:
-        return Pins.read(path)
-    except BundleError as error:
-        raise type(error)(
-            f"The pin and the rollbacks of model {quoted(model)} cannot be read: "
-            f"{str(error).removesuffix(RESTORE)}To go on without them, delete that file."
-        ) from None
-
-
-def write_pins(state_dir: Path, model: str, pins: Pins) -> None:
-    path = _path_of(state_dir, model)
-    try:
-        make_folder(path.parent)
-        write_file(draft := path.with_suffix(".tmp"), pins.to_bytes())
-        draft.replace(path)
-        sync_folder(path.parent)
-    except OSError as error:
-        raise ResourceExhaustedError(
-            f"The change is serving, but a restart would forget it: {path} cannot be written ({error.strerror}). "
-            "Mend that, or serve with --pin."
-        ) from None
-
-
-def _path_of(state_dir: Path, model: str) -> Path:
-    return state_dir / "pins" / f"{file_name_for(model)}.json"
+    return _KEPT.read(state_dir, model) or Pins()

@@ -4,11 +4,11 @@ import hashlib
 import math
 import random
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Self
 
-from ..bundle.documents import RESTORE, Document, Record, file_name_for, make_folder, sync_folder, write_file
-from ..errors import BundleError, InvalidArgumentError, ResourceExhaustedError, quoted
+from ..bundle.documents import Document, Record
+from ..errors import InvalidArgumentError
+from .kept_choices import KeptChoices
 
 
 class VersionShare(Record):
@@ -64,34 +64,5 @@ def _place_of(model: str, key: str) -> float:
     return int.from_bytes(digest[:6], "big") / 2**48
 
 
-def read_split(state_dir: Path | None, model: str) -> Split | None:
-    if state_dir is None or not (path := _path_of(state_dir, model)).exists():
-        return None
-    try:
-        return Split.read(path)
-    except BundleError as error:
-        raise type(error)(
-            f"The split of model {quoted(model)} cannot be read: "
-            f"{str(error).removesuffix(RESTORE)}To go on without it, delete that file."
-        ) from None
-
-
-def write_split(state_dir: Path, model: str, split: Split | None) -> None:
-    path = _path_of(state_dir, model)
-    try:
-        make_folder(path.parent)
-        if split:
-            write_file(draft := path.with_suffix(".tmp"), split.to_bytes())
-            draft.replace(path)
-        else:
-            path.unlink(missing_ok=True)
-        sync_folder(path.parent)
-    except OSError as error:
-        raise ResourceExhaustedError(
-            f"The change is serving, but a restart would forget it: {path} cannot be written ({error.strerror}). "
-            "Mend that, and run the command again."
-        ) from None
-
-
-def _path_of(state_dir: Path, model: str) -> Path:
-    return state_dir / "splits" / f"{file_name_for(model)}.json"
+_KEPT = KeptChoices(Split, "splits", "The split", "Mend that, and run the command again.")
+read_split, write_split = _KEPT.read, _KEPT.write
