@@ -130,6 +130,21 @@ def symbol_of(size: torch.SymInt) -> Any:
     return size.node._expr
 
 
+def evaluated(expression: Any, values: dict[Any, Any]) -> Any:
+    """Works out an expression of a trace's sizes by applying Python's operators to the values of its symbols."""
+    from torch.utils._sympy.interp import sympy_interp  # A server has no need of SymPy.
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+
+def symbolic_extremes() -> tuple[type, type]:
+    """The classes of a minimum and a maximum in such an expression, which are not SymPy's own."""
+    from torch.utils._sympy.functions import Max, Min
+
+    return Min, Max
+
+
 @contextlib.contextmanager
 def trace_placed_by(find_frame: Callable[[], FrameType | None]) -> Iterator[None]:
     """Makes a trace note that frame's line with each node and assumption. By itself it notes only a `forward`'s."""
@@ -186,4 +201,10 @@ def has_cuda_kernel(operator_name: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator_name, "CUDA")
 
 
+def _is_for_users(record: logging.LogRecord) -> bool:
+    """TorchRec's modules call `is_fx_tracing` whenever they run, and PyTorch's warning about that is for TorchRec."""
+    return not str(record.msg).startswith("is_fx_tracing will return true")
+
+
+logging.getLogger("torch.fx._symbolic_trace").addFilter(_is_for_users)
 check_version()

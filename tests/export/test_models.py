@@ -50,6 +50,13 @@ def test_torchrec_models(tmp_path, name):
             assert_same(served.predict(dense, sparse), run(reference, dense, kjt(sparse)))
 
 
+def test_pytorchs_notice_to_torchrec_is_not_shown(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(torch.fx._symbolic_trace.log, "handlers", [caplog.handler])
+    torch.fx._symbolic_trace.is_fx_tracing_warning.cache_clear()  # It warns once in a process.
+    coldrow.export(Around(two_tables()), tmp_path, kjt(bags()))
+    assert torch.fx._symbolic_trace.is_fx_tracing_warning.cache_info().misses and "is_fx_tracing" not in caplog.text
+
+
 class TwoTower(torch.nn.Module):
     """Two collections, one of them weighted, and each with a table named "id"."""
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...system.torch_internals import numpy_in_torch
+from ...system.torch_internals import numpy_in_torch, tree_leaves, tree_map_only
 
 # These take the sizes of their result. Others, such as np.prod(x.shape), compute with sizes as they are.
 _SIZED = frozenset({"arange", "broadcast_to", "eye", "full", "identity", "ones", "repeat", "tile", "tri", "zeros"})

@@ -7,12 +7,10 @@ from typing import Any, cast
 
 import sympy
 import torch
-from torch.utils._sympy import functions
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from ...errors import ExportError
 from ...graph.stored import Graph, GraphInput, InputKind
+from ...system.torch_internals import evaluated, symbolic_extremes
 from .lowering import arguments_of, graph_node
 from .samples import Samples
 
@@ -171,7 +169,7 @@ class InputSizes:
         for condition in conditions:
             text = str(condition.xreplace(titles))
             try:
-                holds = sympy_interp(PythonReferenceAnalysis, sizes, condition).node
+                holds = evaluated(condition, sizes).node
             except Exception as error:
                 raise ExportError(f"The model's trace holds only if {text}, which a server cannot check.") from error
             message = f"{SIZE_REFUSAL} {text}. Pad the request, or export with such an example."
@@ -289,7 +287,7 @@ def _bound_of_exceptions(condition: Any) -> int:
 
 def _has_few_exceptions(condition: Any) -> bool:
     """Tells whether the condition is about one size, and holds for all sizes from `_bound_of_exceptions` on."""
-    linear = (sympy.Rel, sympy.Add, sympy.Mul, sympy.Symbol, sympy.Integer, functions.Min, functions.Max)
+    linear = (sympy.Rel, sympy.Add, sympy.Mul, sympy.Symbol, sympy.Integer, *symbolic_extremes())
     if len(condition.free_symbols) != 1 or not all(isinstance(x, linear) for x in sympy.preorder_traversal(condition)):
         return False
     (symbol,), bound = condition.free_symbols, _bound_of_exceptions(condition)
