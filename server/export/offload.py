@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..bundle.folder import ModelFolder
-from ..errors import ExportError, InvalidArgumentError, quoted
+from ..errors import ExportError, InvalidArgumentError, listed, quoted
 from ..models.local import DEFAULT_CACHE_SIZE, load
 from ..sizes import parse_size
 from .arrays import Table, export_tables
@@ -30,6 +30,7 @@ def offload(
     tables: Sequence[str],
     dtype: str = "int8",
     cache_size: int | str = DEFAULT_CACHE_SIZE,
+    **unknown: object,
 ) -> Module:
     """Returns a copy of the model, in eval mode on the CPU, whose named tables read their rows from SSD.
 
@@ -37,6 +38,12 @@ def offload(
     the next version under the folder `path`. If they are all on the meta device, nothing is written, and the copy
     reads the newest version there. The files are closed when the copy is freed. docs/models.md has the rest.
     """
+    if unknown:
+        raise ExportError(
+            f"coldrow.offload has no option {listed(unknown)}. It takes tables=, dtype= and cache_size=, and leaves "
+            "the rest of the model to PyTorch, so convert the copy's layers yourself for a lower precision. "
+            "Options such as dense_dtype= and catalog= belong to coldrow.export."
+        )
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     cache_bytes, inner = parse_size(cache_size), unwrapped(model)
