@@ -100,6 +100,7 @@ def export(
         options = TableOptions(
             [name for params in all_params for name in ssd_table_names(params)],
             choices_of(plan),
+            [table.name for table in history.base.manifest.tables] if history.base else [],
             dtype=dtype,
             sharding=torchrec.sharding_by_table(sharding) if torchrec else sharding,
             storage=storage,

@@ -31,7 +31,10 @@ def value_for(values: Mapping[str, Any], names: Sequence[str]) -> Any:
 class TableOptions:
     """Options are dicts by a table's name or by a pattern. A table may have several names: the bundle's comes first."""
 
-    def __init__(self, on_ssd: Sequence[str], plan: Choices, *, dtype: Any, **options: Any) -> None:
+    def __init__(
+        self, on_ssd: Sequence[str], plan: Choices, in_base: Collection[str], *, dtype: Any, **options: Any
+    ) -> None:
+        self._in_base = in_base
         self._dtype = None if isinstance(dtype, Mapping) else dtype
         options |= {
             "dtype": dtype if isinstance(dtype, Mapping) else None,
@@ -45,7 +48,9 @@ class TableOptions:
                 raise ExportError(f"{option}= must be a dict by table name, not {quoted(values)}.{advice}")
 
     def places(self, names: Sequence[str], by_pattern: bool = True) -> bool:
-        """Tells whether the SSD list, `storage` or the plan has one of the names."""
+        """Tells whether the SSD list, `storage`, the plan or a delta's base has one of the names."""
+        if names[0] in self._in_base:
+            return True
         if not by_pattern:
             return any(name in self._options[option] for option in _PLACING for name in names)
         return any(self.get(option, names) is not None for option in _PLACING)

@@ -225,3 +225,12 @@ def test_plain_tables_beside_a_torchrec_collection(tmp_path):
 
     manifest = assert_exports(Model(head, tables=two_tables(), seen=table()), tmp_path, make)
     assert {spec.name: spec.storage for spec in manifest.tables} == dict.fromkeys(["user", "item", "seen"], "ssd")
+
+
+def test_a_delta_needs_no_storage_to_find_its_bases_tables(tmp_path):
+    model, ids = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 1)), torch.arange(9)
+    coldrow.export(model, tmp_path, (ids,), dtype="fp32", storage={"0": "ssd"})
+    model[0].weight.data[3] += 1
+    with coldrow.load(coldrow.export(model, tmp_path, (ids,), dtype="fp32", base=1, changed={"0": [3]})) as served:
+        torch.testing.assert_close(torch.from_numpy(served(ids)["default"]), model(ids))
+        assert served.stats()["tables"]["0"]["ssd_reads"]
