@@ -15,6 +15,7 @@ from ..errors import BundleError, StorageError, listed, quoted
 from ..reports.progress import byte_progress
 from ..reports.terminal import show, show_table
 from ..sizes import format_size
+from ..system.imports import lasting_objects
 
 ModelPath = Annotated[Path, typer.Argument(help="A model's folder, or one version in it.")]
 Version = Annotated[int | None, typer.Option(help="The version, instead of the newest.")]
@@ -94,11 +95,12 @@ def _show_catalog(catalog: CatalogSpec, tables: list[TableSpec]) -> None:
 
 def _show_graph(bundle: Bundle) -> None:
     """Shows the stages, their back ends and whether requests merge. Only this part of the command needs PyTorch."""
-    import torch
+    with lasting_objects():
+        import torch
 
-    from ..dense.dense_part import DensePart
-    from ..dense.made_up import compile_ahead
-    from ..system.torch_internals import named_arguments
+        from ..dense.dense_part import DensePart
+        from ..dense.made_up import compile_ahead
+        from ..system.torch_internals import named_arguments
 
     part = DensePart.load(bundle, torch.device("cpu"), is_quiet=True)
     spec, obstacle, rows = part.spec, part.obstacle, []

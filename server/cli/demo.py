@@ -8,6 +8,7 @@ import typer
 
 from ..reports.terminal import show
 from ..sizes import format_size, parse_size
+from ..system.imports import lasting_objects
 
 
 def demo(
@@ -24,7 +25,8 @@ def demo(
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
-    from ..demo.run import CALLERS, CANDIDATES, SAMPLES, run_demo
+    with lasting_objects():
+        from ..demo.run import CALLERS, CANDIDATES, SAMPLES, run_demo
 
     report = run_demo(size_bytes, seconds, folder, keep, show)
     memory = format_size(report.memory_bytes) if report.memory_bytes else "an unknown amount"

@@ -10,6 +10,7 @@ from ..config.settings import read_config
 from ..errors import InvalidArgumentError, quoted
 from ..reports.terminal import show, show_table
 from ..sizes import format_size
+from ..system.imports import lasting_objects
 from .export import build_model, by_table, dtype_of
 from .loadtest import (
     BagLength,
@@ -70,8 +71,9 @@ def plan(
         name: flag for name, flag in flags.items() if flag is not None
     }
     is_folder = ":" not in source or os.path.exists(os.path.expanduser(source))
-    from ..export.sharding import SSD_TABLES_KEY
-    from ..planner.plan import plan as make_plan
+    with lasting_objects():
+        from ..export.sharding import SSD_TABLES_KEY
+        from ..planner.plan import plan as make_plan
 
     made = make_plan(
         source if is_folder else build_model(source)[0],
@@ -112,7 +114,8 @@ def layout(
     item_column: ItemColumn = "",
 ) -> None:
     """Put rows that a trace reads together on the same pages, and seed the cache for a first start."""
-    from ..planner.layout import lay_out
+    with lasting_objects():
+        from ..planner.layout import lay_out
 
     made = lay_out(
         path,

@@ -12,6 +12,7 @@ from ..clients.client import Client
 from ..errors import InvalidArgumentError, UnavailableError, quoted
 from ..protos import coldrow_v1_pb2 as pb
 from ..reports.terminal import show
+from ..system.imports import lasting_objects
 from .loadtest import check_writable, items_of
 from .remote import Remote, remote_command
 
@@ -117,7 +118,8 @@ def _opened(
         return Client(**remote.keywords(), model=model, retries=retries)
     if model:
         raise InvalidArgumentError("--model names a server's model. With --local, give the model's own folder.")
-    from ..models.local import load
+    with lasting_objects():
+        from ..models.local import load
 
     return load(local.expanduser(), version=version, **loading)
 

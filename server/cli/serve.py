@@ -13,6 +13,7 @@ import typer
 
 from ..config.settings import Settings, gather_settings, unknown_variables
 from ..errors import InvalidArgumentError
+from ..system.imports import lasting_objects
 from ..system.limits import raise_file_limit
 from ..system.logs import configure_logging
 from ..system.signals import exit_at_once_on_sigterm
@@ -49,8 +50,9 @@ def command(config: Path | None, **flags: Any) -> None:
 
 
 def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
-    from ..planner.serving import provide
-    from ..updates.writer.client import running_writer
+    with lasting_objects():
+        from ..planner.serving import provide
+        from ..updates.writer.client import running_writer
 
     settings, provision = provide(settings)
     with running_writer(settings) as writer:
@@ -59,7 +61,8 @@ def _serve(settings: Settings, report_ready: Callable[[bool], None]) -> None:
 
             supervise(settings, writer, provision, report_ready)
         else:
-            from ..serve.server import Server
+            with lasting_objects():
+                from ..serve.server import Server
 
             Server(settings, writer, provision).run(report_ready)
 

@@ -8,6 +8,7 @@ import typer
 
 from ..protos import coldrow_v1_pb2 as pb
 from ..reports.terminal import show, show_table
+from ..system.imports import lasting_objects
 from .models import ModelName, discard_updates
 from .remote import Remote, remote_command
 
@@ -86,8 +87,9 @@ def stage(path: SnapshotPath) -> None:
 @snapshot.command()
 def publish(path: SnapshotPath, model: ModelPath) -> None:
     """Write a snapshot as a version that contains its updates."""
-    from ..export import from_snapshot
-    from ..updates.snapshots.snapshot import open_snapshot
+    with lasting_objects():
+        from ..export import from_snapshot
+        from ..updates.snapshots.snapshot import open_snapshot
 
     print(from_snapshot.publish(open_snapshot(path), model))
 
@@ -99,8 +101,9 @@ def restore(
     state_dir: Annotated[Path, typer.Option(help="The new server's state folder.")],
 ) -> None:
     """Set a server up to go on from a snapshot, with its update log and its publishers."""
-    from ..export import from_snapshot
-    from ..updates.snapshots.snapshot import open_snapshot
+    with lasting_objects():
+        from ..export import from_snapshot
+        from ..updates.snapshots.snapshot import open_snapshot
 
     print(from_snapshot.restore(open_snapshot(path), model, state_dir.expanduser()))
 

@@ -7,6 +7,7 @@ import pickle
 import sys
 
 from .. import errors
+from ..system.imports import lasting_objects
 from .probe import Probe, resident
 
 
@@ -16,7 +17,8 @@ def main() -> None:
     from ..updates.writer import process  # noqa: F401
 
     probe = Probe(helper_bytes=resident().anonymous)
-    from .trials import measure
+    with lasting_objects():
+        from .trials import measure
 
     try:
         measure(task, probe)

@@ -15,6 +15,7 @@ from ..errors import ColdrowError, InvalidArgumentError, UnavailableError, Unusa
 from ..models.footprint import Provision
 from ..protos import processes_pb2 as pb
 from ..system.error_messages import error_from_message, error_to_message
+from ..system.imports import lasting_objects
 from ..system.logs import configure_logging
 from ..system.restarts import RestartBackoff
 from ..system.scratch import scratch_folder
@@ -137,7 +138,8 @@ def _work(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to all; the supervisor decides.
     configure_logging(settings.log_format, settings.log_level, worker=index)
-    from .worker import Worker
+    with lasting_objects():
+        from .worker import Worker
 
     has_started = False
 
