@@ -11,6 +11,7 @@ RELEASES = sorted(path.parent for path in HERE.glob("*/answers.json"))
 CATALOG_RELEASES = sorted(path.parent for path in HERE.glob("*/ranks.json"))
 LOG_RELEASES = sorted(path.parent for path in HERE.glob("*/lineages.json"))
 TIERED_RELEASES = sorted(path.parent for path in HERE.glob("*/tiers.json"))
+FEED_RELEASES = sorted(path.parent for path in HERE.glob("*/feed.json"))
 PLAIN_RELEASES = sorted(path.parent for path in HERE.glob("*/calls.json"))
 
 

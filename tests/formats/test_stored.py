@@ -18,14 +18,17 @@ from coldrow.bundle.parts import part_of
 from coldrow.bundle.plan_file import choices_of
 from coldrow.bundle.warm_up_batch import WarmUpBatch
 from coldrow.clients.admin import AdminClient
+from coldrow.export import from_snapshot
 from coldrow.models.hot_set import HotSet
 from coldrow.models.metadata import metadata_of
 from coldrow.process import ServerProcess
 from coldrow.updates.log import UpdateLog
 from coldrow.workload.traffic import Requests, Traffic
 from tests.export.models import opened_as_a_server
+from tests.formats.make_feed import held_rows, shard_of
 from tests.formats.stored import (
     CATALOG_RELEASES,
+    FEED_RELEASES,
     HERE,
     PLAIN_RELEASES,
     RELEASES,
@@ -35,6 +38,7 @@ from tests.formats.stored import (
     calls,
 )
 from tests.fuzz.bundles import Copy
+from tests.support.bundles import rewrite
 from tests.support.updates import InProcess
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -99,6 +103,39 @@ def test_a_catalog_and_its_updated_items(release, tmp_path):
         assert_ranks(client, cases["updated"])
         client.compact("catalog")
         assert_ranks(client, cases["updated"])
+
+
+@pytest.mark.parametrize("release", FEED_RELEASES, ids=lambda path: path.name)
+def test_a_rollout_of_a_catalog_with_its_plan_and_its_snapshot(release, tmp_path):
+    cases, model = json.loads((release / "feed.json").read_text()), release / "models/feed"
+    state = shutil.copytree(release / "feed-state", tmp_path / "state")
+
+    def assert_ranks(served, case, **keywords):
+        result = served.rank(case["user"], None, np.arange(200), unknown="skip", **keywords)
+        assert result["candidates"].tolist() == case["candidates"]
+        np.testing.assert_allclose(result["default"], case["scores"], atol=1e-4)
+
+    published = from_snapshot.publish(coldrow.open_snapshot(state / "snapshots/kept"), tmp_path / "published")
+    for path, case in ((model, cases["delta"]), (published, cases["snapshot"])):
+        with coldrow.load(path, "1MiB") as loaded:
+            assert_ranks(loaded, case)
+    settings = {"state_dir": state, "plan": release / "feed-plan.json", "update_index_size": "1MiB"}
+    server = ServerProcess(shutil.copytree(model, tmp_path / "feed"), **settings)
+    with server, AdminClient(server.target) as client:
+        assert dict(client.models()[0].split.shares) == {1: 25, 2: 75}
+        assert_ranks(client, cases["state"], version=2)
+        metrics = client.metrics()
+        assert metrics.total("cache_size_bytes") == 3 << 20
+        on_ssd = metrics.by("table", "lookups_total")
+        assert on_ssd["@catalog"] and on_ssd["words"] and not on_ssd.get("user")
+
+
+@pytest.mark.parametrize("release", FEED_RELEASES, ids=lambda path: path.name)
+def test_a_shard_servers_state_folder(release, tmp_path):
+    shutil.copytree(release / "shard-state", tmp_path / "state")
+    with shard_of(shutil.copytree(release / "models/halves", tmp_path / "halves"), tmp_path) as served:
+        assert served.base.path.is_relative_to(tmp_path / "state") and not served.base.verify()
+        assert held_rows(served) == json.loads((release / "feed.json").read_text())["shard"]
 
 
 @each_release
@@ -241,9 +278,17 @@ def test_newer_files_outside_a_bundle(copied, caplog):
 
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("*/precisions/*.json")), ids=lambda file: file.stem)
-def test_a_lower_precision_gives_its_stored_scores(file):
-    call, folder = json.loads(file.read_text()), file.with_suffix("")
-    assert ModelFolder.at(folder).open().manifest.dense.dtype == file.stem
-    with coldrow.load(folder) as model:
-        scores = model(np.float32(call["user"]), np.array(call["items"]))["default"]
-    np.testing.assert_allclose(scores, call["scores"], atol=1e-3)  # On another CPU, a rounding may tip the other way.
+def test_a_lower_precision_gives_its_stored_scores(file, tmp_path):
+    """How a release multiplies may change, within what the export has measured. The stored weights stay the model's."""
+    call, folder = json.loads(file.read_text()), shutil.copytree(file.with_suffix(""), tmp_path / "model")
+    dense = ModelFolder.at(folder).open().manifest.dense
+
+    def scores():
+        with coldrow.load(folder) as model:
+            return model(np.float32(call["user"]), np.array(call["items"]))["default"]
+
+    lower = scores()
+    rewrite(folder / "1/manifest.json", lambda manifest: manifest["dense"].update(dtype="fp32"))
+    np.testing.assert_allclose(exact := scores(), call["model's scores"], atol=1e-5)
+    np.testing.assert_allclose(lower, call["scores"], atol=2 * dense.changes[0].largest_change)
+    assert dense.dtype == file.stem and not np.array_equal(lower, exact)
