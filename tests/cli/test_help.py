@@ -8,6 +8,8 @@ import contextlib, sys, typer
 from coldrow import cli
 
 def show(words, command):
+    cli.app.registered_commands.clear()  # Each start registers them all.
+    cli.app.registered_groups.clear()
     sys.argv[1:] = [*words, "--help"]
     with contextlib.suppress(SystemExit):
         cli.main()

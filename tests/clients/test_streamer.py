@@ -38,16 +38,17 @@ def test_two_ranks_keep_a_server_level_with_them(tmp_path):
         assert client.metrics().total("update_upserts_total") < sum(ranks.LIMITS.values())  # In three steps.
 
 
-def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
+def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(folder, keyed):
     configs = [EmbeddingConfig(name=n, num_embeddings=20, embedding_dim=DIM, feature_names=["seen"]) for n in "ab"]
     configs[1].use_virtual_table = True
     model = EmbeddingCollection(configs).eval()  # As for fine-tuning with frozen statistics.
     weights = {name: table.weight for name, table in model.embeddings.items()}
     coldrow.export_tables(
-        tmp_path / "models/m", [coldrow.Table("a", weights["a"]), coldrow.Table("b", weights["b"], ids=np.arange(20))]
+        folder / "models/m", [coldrow.Table("a", weights["a"]), coldrow.Table("b", weights["b"], ids=np.arange(20))]
     )
-    with serve(tmp_path) as server, connect(server) as client:
-        with coldrow.Streamer(server.target).follow(model) as streamer:
+    with connect(server := keyed[0], "m") as client:
+        client.load("m")
+        with coldrow.Streamer(server.target, "m").follow(model) as streamer:
             rows = model(reference.kjt({"seen": (np.array([3, 3, 7]), np.array([3]))}))
             sum(jagged.values().square().sum() for jagged in rows.values()).backward()
             torch.optim.SGD(model.parameters(), 0.3).step()
@@ -55,13 +56,19 @@ def test_an_unsharded_sequence_model_with_two_tables_on_one_feature(tmp_path):
             streamer.step()
         for name, weight in weights.items():
             Mirror(range(20), weight.detach().numpy()).assert_served(client, name, range(20))
-        assert client.metrics().total("update_upserts_total") == 4
+        assert client.metrics().total("update_upserts_total", model="m") == 4
 
 
 @pytest.fixture(scope="module")
-def keyed(tmp_path_factory):
+def folder(tmp_path_factory):
+    """That of the shared server, to which a test may add a model of its own."""
+    return tmp_path_factory.mktemp("keyed")
+
+
+@pytest.fixture(scope="module")
+def keyed(folder):
     """A server of models with managed collisions or virtual tables. The exported id maps know the ids in KNOWN."""
-    folder, example = tmp_path_factory.mktemp("keyed"), reference.kjt({"a": singles([1]), "b": singles([2])})
+    example = reference.kjt({"a": singles([1]), "b": singles([2])})
     models = {remap.__name__: managed(remap(KNOWN)) for remap in (mch, hash_zch)}
     for name, model in models.items():
         coldrow.export(model, folder / "models" / name, example, dtype="fp32")
@@ -169,11 +176,12 @@ def test_it_waits_for_a_restart_with_a_bounded_queue_and_keeps_the_order(tmp_pat
         mirror.assert_served(client, "item", ids)
 
 
-def test_bad_rows_are_refused_at_once_and_a_refused_batch_stops_it(tmp_path):
+def test_bad_rows_are_refused_at_once_and_a_refused_batch_stops_it(folder, keyed):
     rows = random_rows(np.random.default_rng(0), 3)
-    export_items(tmp_path, rows)
-    with serve(tmp_path) as server, connect(server) as client:
-        streamer = coldrow.Streamer(server.target)
+    export_items(folder, rows)
+    with connect(server := keyed[0], "items") as client:
+        client.load("items")
+        streamer = coldrow.Streamer(server.target, "items")
         for table, bad, message in (
             ("iten", rows, "Did you mean"),
             ("item", rows[:2], "shape"),
@@ -212,12 +220,13 @@ def test_it_outlasts_a_small_batch_limit_and_a_version_of_another_row_type(tmp_p
         Mirror(ids[:-3], rows[:-3]).assert_served(client, "item", ids)
 
 
-def test_a_row_type_of_the_same_size_is_not_mistaken(tmp_path):
+def test_a_row_type_of_the_same_size_is_not_mistaken(folder, keyed):
     rows = random_rows(np.random.default_rng(0), 3, dim=4)  # 8 bytes as fp16 and as int8.
-    export_items(tmp_path, rows * 0, table={"dtype": "fp16"})
-    with serve(tmp_path) as server, connect(server) as client, coldrow.Streamer(server.target) as streamer:
-        export_items(tmp_path, rows * 0)
-        client.load("items")
-        streamer.send({"item": ([0, 1, 2], rows)})
-        streamer.flush()
+    export_items(folder, rows * 0, "retyped", table={"dtype": "fp16"})
+    with connect(server := keyed[0], "retyped") as client:
+        client.load("retyped")
+        with coldrow.Streamer(server.target, "retyped") as streamer:
+            export_items(folder, rows * 0, "retyped")
+            assert client.load("retyped").serving_version == 2
+            streamer.send({"item": ([0, 1, 2], rows)})
         Mirror(range(3), rows.astype(np.float16).astype(np.float32)).assert_served(client, "item", range(3))

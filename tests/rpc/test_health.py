@@ -1,5 +1,6 @@
 """Health, metadata and SIGTERM work whatever else is stuck."""
 
+import os
 import signal
 import threading
 
@@ -96,8 +97,10 @@ def _is_healthy(server):
         return False
 
 
-def test_a_stopped_worker_does_not_hang_the_shutdown(model):
-    with ServerProcess(model, cache_size="8MiB", workers=2, drain_seconds=0) as server:
+def test_a_stopped_worker_does_not_hang_the_shutdown(model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("from coldrow.system import signals\nsignals.STOPPING_SECONDS = 1\n")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with ServerProcess(model, cache_size="8MiB", workers=2, drain_seconds=0, environment=environment) as server:
         worker = psutil.Process(server.process.pid).children()[-1]
         worker.send_signal(signal.SIGSTOP)
         assert server.stop() == 1

@@ -55,6 +55,18 @@ class Mirror:
         np.testing.assert_allclose(client.lookup({feature: singles(ids)}, **keywords)[feature], self.of(ids), atol=1e-6)
 
 
+def mirrored_tables(random, options_by_table, rows):
+    """Returns the tables, and their ids and mirrors by name. `virtual` stores half of its ids, and `empty` none."""
+    tables, ids, mirrors = [], {}, {}
+    for name, options in options_by_table.items():
+        stored = {"virtual": rows // 2, "empty": 0}.get(name, rows)
+        ids[name] = np.arange(rows) if stored == rows else random_ids(random, rows)
+        values = random_rows(random, stored)
+        tables.append(coldrow.Table(name, values, ids=None if stored == rows else ids[name][:stored], **options))
+        mirrors[name] = Mirror(ids[name][:stored], values, options.get("dtype", "int8"))
+    return tables, ids, mirrors
+
+
 def serve(folder, **settings):
     defaults = {"state_dir": folder / "state", "cache_size": "1MiB", "update_index_size": "1MiB", "poll_seconds": 0}
     return ServerProcess(folder / "models", **defaults | settings)

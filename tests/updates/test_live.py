@@ -14,7 +14,17 @@ from coldrow.clients.updates import update_request
 from coldrow.process import ServerProcess
 from coldrow.protos.coldrow_v1_pb2_grpc import UpdatesStub
 from tests.support.servers import command, eventually, singles
-from tests.support.updates import DIM, Mirror, connect, export_items, random_ids, random_rows, serve, writer_of
+from tests.support.updates import (
+    DIM,
+    Mirror,
+    connect,
+    export_items,
+    mirrored_tables,
+    random_ids,
+    random_rows,
+    serve,
+    writer_of,
+)
 
 ROWS = 600
 TABLE_OPTIONS = {
@@ -31,13 +41,8 @@ class Everything:
     """A model with a table of each kind."""
 
     def __init__(self, folder):
-        self.random, self.mirrors, self.ids, tables = np.random.default_rng(0), {}, {}, []
-        for name, options in TABLE_OPTIONS.items():
-            stored = {"virtual": ROWS // 2, "empty": 0}.get(name, ROWS)
-            ids = self.ids[name] = np.arange(ROWS) if stored == ROWS else random_ids(self.random, ROWS)
-            rows = random_rows(self.random, stored)
-            tables.append(coldrow.Table(name, rows, ids=None if stored == ROWS else ids[:stored], **options))
-            self.mirrors[name] = Mirror(ids[:stored], rows, options.get("dtype", "int8"))
+        self.random = np.random.default_rng(0)
+        tables, self.ids, self.mirrors = mirrored_tables(self.random, TABLE_OPTIONS, ROWS)
         coldrow.export_tables(folder / "models/all", tables)
 
     def change(self, client, **keywords):
@@ -54,7 +59,7 @@ class Everything:
             mirror.assert_served(client, name, self.ids[name])
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_every_update_is_seen_through_compactions_and_kills(workers, tmp_path):
     model = Everything(tmp_path)
     settings = {"update_index_size": "64KiB", "update_log_size": "64KiB", "cache_size": "32KiB", "workers": workers}

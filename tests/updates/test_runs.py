@@ -23,7 +23,7 @@ from coldrow.updates.compaction import merged, merges, tiers
 from coldrow.updates.snapshots import store
 from coldrow.updates.writer.upkeep import Upkeep
 from tests.support.servers import singles
-from tests.support.updates import InProcess, Mirror, export_items, random_ids, random_rows
+from tests.support.updates import InProcess, Mirror, export_items, mirrored_tables, random_ids, random_rows
 
 ROWS = 400
 TABLES = {
@@ -57,13 +57,8 @@ class World:
     """A table of each kind. `history` has the rows and the scores after each update that a discard could go back to."""
 
     def __init__(self, folder, seed):
-        self.random, self.mirrors, self.ids, tables = np.random.default_rng(seed), {}, {}, []
-        for name, options in TABLES.items():
-            stored = {"virtual": ROWS // 2, "empty": 0}.get(name, ROWS)
-            ids = self.ids[name] = np.arange(ROWS) if stored == ROWS else random_ids(self.random, ROWS)
-            rows = random_rows(self.random, stored)
-            tables.append(coldrow.Table(name, rows, ids=None if stored == ROWS else ids[:stored], **options))
-            self.mirrors[name] = Mirror(ids[:stored], rows, options.get("dtype", "int8"))
+        self.random = np.random.default_rng(seed)
+        tables, self.ids, self.mirrors = mirrored_tables(self.random, TABLES, ROWS)
         self.scores, self.history = dict.fromkeys(self.mirrors["virtual"].rows, 1), {}
         self.origin = ModelFolder.at(coldrow.export_tables(folder / "models/all", tables)).open()
 
@@ -182,6 +177,7 @@ def test_hot_rows_stay_cached_through_flushes_and_both_kinds_of_merge(is_virtual
 def test_flushes_go_on_beside_a_long_merge_until_updates_must_slow_down(tmp_path, monkeypatch):
     may_end, merge = threading.Event(), merges._merged
     monkeypatch.setattr(merges, "_merged", lambda *arguments: may_end.wait() and merge(*arguments))
+    monkeypatch.setattr(merges, "_MOST_DELAY_SECONDS", 0.05)  # The next update waits for the delays asked about.
     with one_table(tmp_path, 5000) as (served, _, flush), contextlib.ExitStack() as ending:
         ending.callback(may_end.set)
         delays = []
