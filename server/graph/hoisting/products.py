@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 _LEAST_SAVED_COLUMNS = 24  # Below this, or this share of a layer, adding the two parts costs more than they save.
-_LEAST_SAVED_SHARE = 1 / 8
+_LEAST_SAVED_SHARE = 1 / 4
 
 
 class SplitWeights:
