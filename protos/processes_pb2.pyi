@@ -100,7 +100,7 @@ class WriterStats(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelStats, _Mapping]]] = ...) -> None: ...
 
 class ModelStats(_message.Message):
-    __slots__ = ("model", "batches", "duplicates", "upserts", "deletes", "compactions", "sequence", "log_bytes", "overlay_fullness", "queued", "evicted_rows", "skipped", "lag_messages", "lag_seconds", "unclaimed", "older_than_export")
+    __slots__ = ("model", "batches", "duplicates", "upserts", "deletes", "compactions", "sequence", "log_bytes", "overlay_fullness", "queued", "evicted_rows", "skipped", "lag_messages", "lag_seconds", "copied_bytes", "unclaimed", "older_than_export")
     class EvictedRowsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class ModelStats(_message.Message):
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
     LAG_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNCLAIMED_FIELD_NUMBER: _ClassVar[int]
     OLDER_THAN_EXPORT_FIELD_NUMBER: _ClassVar[int]
     model: bytes
@@ -138,9 +139,10 @@ class ModelStats(_message.Message):
     skipped: int
     lag_messages: int
     lag_seconds: float
+    copied_bytes: int
     unclaimed: int
     older_than_export: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model: _Optional[bytes] = ..., batches: _Optional[int] = ..., duplicates: _Optional[int] = ..., upserts: _Optional[int] = ..., deletes: _Optional[int] = ..., compactions: _Optional[int] = ..., sequence: _Optional[int] = ..., log_bytes: _Optional[int] = ..., overlay_fullness: _Optional[float] = ..., queued: _Optional[int] = ..., evicted_rows: _Optional[_Mapping[str, int]] = ..., skipped: _Optional[int] = ..., lag_messages: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., unclaimed: _Optional[int] = ..., older_than_export: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, model: _Optional[bytes] = ..., batches: _Optional[int] = ..., duplicates: _Optional[int] = ..., upserts: _Optional[int] = ..., deletes: _Optional[int] = ..., compactions: _Optional[int] = ..., sequence: _Optional[int] = ..., log_bytes: _Optional[int] = ..., overlay_fullness: _Optional[float] = ..., queued: _Optional[int] = ..., evicted_rows: _Optional[_Mapping[str, int]] = ..., skipped: _Optional[int] = ..., lag_messages: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., copied_bytes: _Optional[int] = ..., unclaimed: _Optional[int] = ..., older_than_export: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Metrics(_message.Message):
     __slots__ = ("families",)

@@ -39,6 +39,7 @@ _UPDATE_COUNTERS = {
     "upserts": "Rows written.",
     "deletes": "Rows deleted.",
     "compactions": "Compactions, those that evict included.",
+    "copied_bytes": "Unchanged files that compactions copied, as the state disk has no hard links.",
 }
 _UPDATE_GAUGES = {
     "sequence": "The last update.",

@@ -54,12 +54,12 @@ class LiveModel:
         except BaseException:
             self.log.close()
             raise
-        self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, Tiers.of(settings))
+        self.counts: Counter[str] = Counter()
+        self._bases = Bases(folder / "bases", self.log, settings.compaction_rate, Tiers.of(settings), self.counts)
         self.merges = self._bases.merges
         self._lock = PatientLock("A write to the state folder")  # For the log's changes, and all that follows.
         self._version_locks = NamedLocks("A compaction")  # By version.
         self._log_alarm, self._base_alarm = MissingFileAlarm(), MissingFileAlarm()
-        self.counts: Counter[str] = Counter()
         self._builds = Builds(self.log, self._bases, self._overlays, index_bytes, self._writing, lambda: self.settled)
         self.upkeep_error = ""
         with contextlib.suppress(OSError, StorageError):

@@ -244,7 +244,8 @@ def test_merges_are_taken_in_on_a_disk_without_hard_links(tmp_path, monkeypatch,
         served.finish_merges()
         assert len(served.base.manifest.tables[0].runs) == 1 and not served.base.verify()
         np.testing.assert_array_equal(served.lookup({"item": singles(ids)})["item"], before)
-    assert "has no hard links" in caplog.text
+    copied = [record.bytes for record in caplog.records if "has no hard links" in record.message]
+    assert served.model.counts["copied_bytes"] == sum(copied) > 0
 
 
 @pytest.mark.parametrize(("rows_a_flush", "flushes"), [(1000, 4), (2000, 2)])

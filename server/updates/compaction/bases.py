@@ -5,6 +5,7 @@ import logging
 import secrets
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -37,9 +38,9 @@ class Fold(NamedTuple):
 class Bases:
     """A base counts once the log records it. Any other folder here is a leftover, or is still being made."""
 
-    def __init__(self, folder: Path, log: UpdateLog, bytes_a_second: int, tiers: Tiers) -> None:
+    def __init__(self, folder: Path, log: UpdateLog, bytes_a_second: int, tiers: Tiers, counts: Counter[str]) -> None:
         self.folder, self._log, self._pace, self._tiers = folder, log, Pace(bytes_a_second), tiers
-        self.merges = Merges(folder, self._pace, tiers)
+        self.merges, self._counts = Merges(folder, self._pace, tiers), counts
 
     def newest_of(self, origin: Bundle) -> Bundle:
         """The version itself, if it has none."""
@@ -98,6 +99,7 @@ class Bases:
         sync_folder(path)
         sync_folder(self.folder)
         if base.path.parent == self.folder and (copied := _copied_bytes(base, manifest, path)):
+            self._counts["copied_bytes"] += copied
             fields = {"path": str(self.folder), "bytes": copied}
             log.warning("a compaction copied unchanged files, as the state disk has no hard links", extra=fields)
         return Bundle(base.name, path, base.version, manifest), evicted
