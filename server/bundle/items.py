@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..wire.catalog import Column, Items, check_lengths, column_for, weights_column, weights_names
 from ..wire.inputs import LONE_DENSE_NAME, as_integers, as_weights, changed_values, whole_numbers
-from .manifest import CatalogSpec, ItemFeature, ItemInput
+from .catalog_spec import CatalogSpec, ItemFeature, ItemInput
 
 
 def conformed(items: Items, catalog: CatalogSpec) -> Items:

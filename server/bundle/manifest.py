@@ -2,8 +2,7 @@
 
 import hashlib
 import itertools
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_serializer, model_validator
@@ -11,24 +10,23 @@ from pydantic import Field, model_serializer, model_validator
 from .. import _native
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..wire.lineage import MOST_LINEAGE_BYTES
+from .catalog_spec import CatalogSpec, StoredEmbedding
+from .catalog_spec import FlatBags as FlatBags
+from .catalog_spec import ItemInput as ItemInput
 from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
+from .fields import Count, Name, Pooling, TensorSpec, TensorType
 from .recipe import Recipe
 
 MANIFEST_NAME = "manifest.json"
 BUCKETS = 1 << 16  # A virtual table's ids are hashed into this many buckets, and each shard has a range of them.
 MOST_RUN_KEYS = 2**32 - 1
-MOST_VALUES_A_SAMPLE = 1 << 24  # Of one dense input or output.
 
 Storage = Literal["ssd", "cpu", "cuda"]
-Pooling = Literal["sum", "mean", "none"]
-TensorType = Literal["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 STORAGES: tuple[Storage, ...] = get_args(Storage)
 POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
 TENSOR_TYPES: tuple[TensorType, ...] = get_args(TensorType)
 
-Name = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=0, lt=2**48)]
 Width = Annotated[int, Field(gt=0, le=MAX_DIM)]
 
 
@@ -274,11 +272,6 @@ class TableSpec(Record):
     def files(self) -> list[str]:
         return [*(shard.file for shard in self.row_files()), *(spec.file for spec in self.small_files())]
 
-    def shards_id(self) -> str:
-        """Names the contents of the table's shards and of its pooled runs, without its other runs and its deltas."""
-        ids = [*(shard.file_id for shard in self.shards), *(run.file_id for run in self.runs if run.pooled)]
-        return hashlib.sha256("".join(ids).encode()).hexdigest()[:32]
-
     def band_spans(self) -> list[tuple[int, int]]:
         """The first column and the width of each band."""
         return [(band[0].first_column, band[0].columns) for band in self.column_bands()]
@@ -367,13 +360,11 @@ class EmbeddingSpec(Record):
     position_weights: Name | None = None  # This is a key in the tensors file.
     remap: RemapSpec | None = None
 
-
-class TensorSpec(Record):
-    name: Name
-    dtype: TensorType
-    # In an input, -1 is the batch size and comes first, if at all. -2 and below are free sizes, such as a padded
-    # length: in one request, each of those numbers stands for one size. In an output, -1 is any size that varies.
-    shape: list[Annotated[int, Field(ge=-(2**16))]]
+    def as_stored(self, feature: str | None) -> StoredEmbedding:
+        weighted = self.weighted or self.position_weights is not None
+        return StoredEmbedding(
+            embedding=self.name, table=self.table, pooling=self.pooling, weighted=weighted, feature=feature
+        )
 
 
 class Argument(Record):
@@ -438,75 +429,6 @@ class DenseSpec(Record):
     changes: list[ScoreChange] = []
 
 
-class ItemFeature(Record):
-    name: Name
-    id_limit: Count | None  # With None, any 64-bit id is valid.
-    max_length: Count | None = None
-    weighted: bool = False
-
-
-class ItemInput(Record):
-    """A dense input that the items give, in whole or in some `columns` of its last axis."""
-
-    name: Name
-    dtype: TensorType
-    shape: list[Count] | None  # Of one item's values. It is None for the values or weights of `FlatBags`.
-    columns: list[Count] | None = None
-    width: Count = 0  # With `columns`, that of the whole input. The model itself may take others too.
-
-    def fits(self, spec: TensorSpec) -> bool:
-        if self.shape is None:
-            return self.dtype == spec.dtype and self.columns is None
-        shape = self.shape if self.columns is None else [*self.shape[:-1], self.width]
-        if self.columns is not None and not (
-            self.shape[-1:] == [len(self.columns)] == [len(set(self.columns))]
-            and max(self.columns, default=self.width) < self.width
-        ):
-            return False
-        return (
-            (self.dtype, spec.shape[:1], len(shape)) == (spec.dtype, [-1], len(spec.shape) - 1)
-            and all(size == wanted or wanted < 0 for size, wanted in zip(shape, spec.shape[1:], strict=True))
-            and math.prod(filter(None, shape)) <= MOST_VALUES_A_SAMPLE
-        )
-
-
-class FlatBags(Record):
-    """Dense inputs that hold a bag for each sample, as an nn.EmbeddingBag takes them. Edges are offsets and an end."""
-
-    values: Name
-    weights: Name | None
-    boundaries: Name
-    kind: Literal["offsets", "edges", "lengths"]
-
-
-class StoredEmbedding(Record):
-    """An embedding whose vectors the records hold. A shard server's view lacks the embedding, so this repeats it."""
-
-    embedding: Name
-    table: Name
-    pooling: Pooling
-    weighted: bool  # By the request or by position.
-    # The item feature whose bags are pooled as they are. With None, a record has the ids that reach the table too.
-    feature: Name | None
-
-    @classmethod
-    def of(cls, embedding: EmbeddingSpec, feature: str | None) -> Self:
-        weighted = embedding.weighted or embedding.position_weights is not None
-        name, table, pooling = embedding.name, embedding.table, embedding.pooling
-        return cls(embedding=name, table=table, pooling=pooling, weighted=weighted, feature=feature)
-
-
-class CatalogSpec(Record):
-    tables: Annotated[list[Name], Field(min_length=1)]  # Narrowest first. A record is in the first that it fits.
-    features: list[ItemFeature] = []
-    inputs: list[ItemInput] = []
-    flat_bags: list[FlatBags] = []  # Both the user's and the items'.
-    stored: list[StoredEmbedding] = []
-    usual_ids: Count = 0  # The mean number of ids that an item had at export. Memory is reserved by it.
-    # For each table, the `shards_id` that its stored vectors were pooled from. They hold for no other shards.
-    pooled_from: dict[Name, str] = {}
-
-
 class Manifest(Document, _Viewed):
     FORMAT_VERSION: ClassVar[int] = 2
 
@@ -544,35 +466,9 @@ class Manifest(Document, _Viewed):
         return {stored.table for stored in self.catalog.stored} if self.catalog and not self.part else set()
 
     @property
-    def outdated_tables(self) -> set[str]:
-        """Those of them for which the vectors were pooled from other shards."""
-        names, pooled_from = self.pooled_tables, self.catalog.pooled_from if self.catalog else {}
-        return {t.name for t in self.tables if t.name in names and pooled_from.get(t.name) != t.shards_id()}
-
-    @property
     def unpooled_runs(self) -> list[RunSpec]:
         names = self.pooled_tables
         return [run for table in self.tables if table.name in names for run in table.runs if not run.pooled]
-
-    def as_pooled(self, runs: Collection[str] | None = None, but: Collection[str] = ()) -> Self:
-        """Records that the catalog's vectors hold for the shards as they are, `but` for those of some tables.
-
-        The vectors have taken in the `runs` with these file ids, or else all runs.
-        """
-
-        def marked(shard: ShardSpec) -> ShardSpec:
-            is_new = [runs is None or run.file_id in runs for run in shard.runs]
-            new = [
-                run.model_copy(update={"pooled": run.pooled or n}) for run, n in zip(shard.runs, is_new, strict=True)
-            ]
-            return shard.model_copy(update={"runs": new})
-
-        if not (self.catalog and (names := self.pooled_tables.difference(but))):
-            return self
-        tables = [t.with_shards(list(map(marked, t.shards))) if t.name in names else t for t in self.tables]
-        pooled_from = self.catalog.pooled_from | {t.name: t.shards_id() for t in tables if t.name in names}
-        catalog = self.catalog.model_copy(update={"pooled_from": pooled_from})
-        return self.model_copy(update={"tables": tables, "catalog": catalog})
 
     def digest(self) -> str:
         """State folders know a version by this. Defaults are left out, so that a new field does not change it."""
@@ -653,11 +549,12 @@ class Manifest(Document, _Viewed):
             and item_features <= {feature.name for feature in self.features}
             and {*(spec.name for spec in catalog.inputs), *flat} <= inputs
             and all(s.embedding in embeddings and s.feature in {None, *item_features} for s in catalog.stored)
-            and all(s == StoredEmbedding.of(embeddings[s.embedding], s.feature) for s in catalog.stored)
+            and all(s == embeddings[s.embedding].as_stored(s.feature) for s in catalog.stored)
             and all(f.weighted for s in catalog.stored for f in catalog.features if s.weighted and s.feature == f.name)
         ):
             raise ValueError("the catalog names a missing table, feature, input or embedding")
-        widths, names = [table.dim for table in records], [spec.name for spec in (*catalog.features, *catalog.inputs)]
+        widths = [table.dim for table in records]
+        names = [feature.name for feature in catalog.features] + [spec.name for spec in catalog.inputs]
         if widths != sorted({*widths, MAX_DIM}):
             raise ValueError(f"the catalog's tables do not grow wider, up to {MAX_DIM} words")
         if len(set(names)) < len(names) or len({s.embedding for s in catalog.stored}) < len(catalog.stored):

@@ -11,9 +11,10 @@ from .. import _native
 from ..errors import BundleError, InvalidArgumentError
 from ..sizes import format_size
 from ..wire.catalog import Column, Items
+from .catalog_spec import CatalogSpec
 from .documents import RESTORE
 from .encoding import MAX_DIM
-from .manifest import CatalogSpec, Manifest, Pooling, TableSpec
+from .manifest import Manifest, Pooling, TableSpec
 
 # A record's state. An id without a record reads as zeros.
 ABSENT, UNPOOLED, POOLED = 0, 1, 2

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from ..bundle.catalog_spec import CatalogSpec
 from ..bundle.folder import Bundle, ModelFolder, geometry_of
-from ..bundle.manifest import STORAGES, CatalogSpec, EmbeddingSpec, MergeRule, TableSpec
+from ..bundle.manifest import STORAGES, EmbeddingSpec, MergeRule, TableSpec
 from ..bundle.warm_up_batch import WarmUpBatch
 from ..errors import BundleError, StorageError, listed, quoted
 from ..reports.progress import byte_progress

@@ -16,6 +16,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import STORAGES, Storage
 from ..bundle.overlay import Overlay
 from ..bundle.parts import Piece, pieces_of
+from ..bundle.pooling import outdated_tables
 from ..kernels.slot import POOLED_OUTPUT, Slot
 from ..kernels.store import RowStore
 from .batch import LATEST, Batch
@@ -225,11 +226,8 @@ def _stored_embeddings(bundle: Bundle) -> tuple[dict[str, int], str]:
     manifest, catalog = bundle.manifest, bundle.manifest.catalog
     if catalog is None or manifest.part:  # A front cannot see which rows have changed, so it asks for every row.
         return {}, "pooled_on_shards" if catalog and catalog.stored else ""
-    tables = {
-        table.name: table for table in manifest.tables if catalog.pooled_from.get(table.name) == table.shards_id()
-    }
-    holding = {embedding.name for embedding in manifest.embeddings if embedding.table in tables}
-    numbers = {spec.embedding: number for number, spec in enumerate(catalog.stored) if spec.embedding in holding}
+    outdated = outdated_tables(manifest)
+    numbers = {spec.embedding: number for number, spec in enumerate(catalog.stored) if spec.table not in outdated}
     if len(numbers) == len(catalog.stored):
         return numbers, ""
     log.warning("the catalog's vectors are of other rows, and are pooled afresh", extra={"model": bundle.name})

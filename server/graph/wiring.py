@@ -4,7 +4,8 @@ import math
 import operator
 from typing import Any
 
-from ..bundle.manifest import MOST_VALUES_A_SAMPLE, DenseSpec, Manifest, TensorSpec
+from ..bundle.fields import MOST_VALUES_A_SAMPLE
+from ..bundle.manifest import DenseSpec, Manifest, TensorSpec
 from ..errors import quoted
 from ..system.torch_internals import is_operator, named_arguments, schema_of
 from .lookups import EMBEDDING, LOOKUPS

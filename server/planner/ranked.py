@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..bundle.manifest import EmbeddingSpec, Manifest
+from ..bundle.pooling import outdated_tables
 from ..bundle.recipe import DenseInputs, IdField
 from ..errors import InvalidArgumentError
 from ..workload.ids import IdSampler
@@ -53,7 +54,7 @@ def ids_a_request(manifest: Manifest, embedding: EmbeddingSpec, length: float, c
     share = items_share(manifest, embedding.feature)
     is_stored = (
         any(stored.embedding == embedding.name for stored in catalog.stored)
-        and catalog.pooled_from.get(table.name) == table.shards_id()
+        and table.name not in outdated_tables(manifest)
         and not manifest.part
         and (embedding.pooling == "none" or share == 1)  # A vector cannot stand for a bag that has the user's ids too.
     )

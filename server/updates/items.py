@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ..bundle.catalog_spec import CatalogSpec
 from ..bundle.items import conformed
-from ..bundle.manifest import CatalogSpec, Manifest, TableSpec
+from ..bundle.manifest import Manifest, TableSpec
 from ..bundle.records import RecordFormat
 from ..errors import InvalidArgumentError, quoted
 from ..protos import coldrow_v1_pb2 as pb

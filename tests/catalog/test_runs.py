@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.pooling import outdated_tables
 from coldrow.updates.compaction import tiers
 from coldrow.wire.inputs import gather_inputs
 from coldrow.wire.ranking import gather_ranking
@@ -45,7 +46,7 @@ def test_rank_stays_exact_through_flushes_merges_and_new_vectors(tmp_path, monke
             world.check(served)
         served.model.flush(served.origin, pools=True)
         served.finish_merges()
-        assert stale_vectors(world, served) == 0 and not served.base.manifest.outdated_tables
+        assert stale_vectors(world, served) == 0 and not outdated_tables(served.base.manifest)
     merged = {(record.table, record.into) for record in caplog.records if record.message == "merged"}
     assert merged >= {("@catalog", "shard"), ("tags", "run"), ("tags", "shard")}
     assert not [record for record in caplog.records if record.levelname == "ERROR"]

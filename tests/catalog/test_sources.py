@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import coldrow
+from coldrow.bundle.catalog_spec import CatalogSpec, ItemFeature, ItemInput
 from coldrow.bundle.items import conformed
-from coldrow.bundle.manifest import CatalogSpec, ItemFeature, ItemInput
 from coldrow.cli import main
 from coldrow.export.catalog import write
 from coldrow.export.write import hash_order

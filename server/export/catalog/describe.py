@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from ...bundle.manifest import CatalogSpec, DenseSpec, FlatBags, ItemFeature, ItemInput, Manifest, TensorSpec
+from ...bundle.catalog_spec import CatalogSpec, FlatBags, ItemFeature, ItemInput
+from ...bundle.manifest import DenseSpec, Manifest, TensorSpec
 from ...devices.streams import Streams
 from ...errors import ExportError, listed, quoted, suggestion
 from ...graph.flat_bags import bag_inputs

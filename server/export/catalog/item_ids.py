@@ -4,7 +4,8 @@ import contextlib
 
 import numpy as np
 
-from ...bundle.manifest import CatalogSpec, EmbeddingSpec, StoredEmbedding
+from ...bundle.catalog_spec import CatalogSpec
+from ...bundle.manifest import EmbeddingSpec
 from ...bundle.records import RecordFormat
 from ...errors import ExportError, InvalidArgumentError
 from ...models.loaded_model import LoadedModel
@@ -35,7 +36,7 @@ class ItemIdFinder:
         self._embeddings = {e.name: e for e in model.manifest.embeddings if e.table in on_ssd}
         self._features = {feature.name for feature in catalog.features}
         self.stored = [
-            StoredEmbedding.of(e, None if e.remap or e.position_weights else e.feature)
+            e.as_stored(None if e.remap or e.position_weights else e.feature)
             for e in self._embeddings.values()
             if e.feature in self._features
         ]
@@ -43,7 +44,7 @@ class ItemIdFinder:
         self._positions: dict[str, np.ndarray | None] = {}
         if len(first.ids):
             self._find_computed(_part(first, 0))
-        self.stored += [StoredEmbedding.of(self._embeddings[name], None) for name in self._positions]
+        self.stored += [self._embeddings[name].as_stored(None) for name in self._positions]
 
     def of(self, items: Items) -> dict[str, Column]:
         """By embedding, for those whose ids are not a feature's as they are."""

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ...bundle.catalog_spec import CatalogSpec
 from ...bundle.encoding import MAX_DIM
 from ...bundle.folder import Bundle
 from ...bundle.items import conformed
-from ...bundle.manifest import BUCKETS, CatalogSpec, FeatureSpec, Manifest, ShardSpec, TableSpec, record_embedding
+from ...bundle.manifest import BUCKETS, FeatureSpec, Manifest, ShardSpec, TableSpec, record_embedding
+from ...bundle.pooling import as_pooled
 from ...bundle.records import RecordFormat, Sections
 from ...bundle.virtual import TAIL, VirtualWriter, records_of
 from ...errors import ExportError, InvalidArgumentError, listed
@@ -106,7 +108,7 @@ class _Writer:
                 for number, (width, sorter) in enumerate(zip(widths, sorters, strict=True))
             ]
         settled = {"usual_ids": math.ceil(self._ids / max(1, self._count))}
-        return _with_tables(self._draft.manifest, self._spec.model_copy(update=settled), tables).as_pooled()
+        return as_pooled(_with_tables(self._draft.manifest, self._spec.model_copy(update=settled), tables))
 
     def _packed(self, items: Items) -> tuple[np.ndarray, Sections]:
         table_ids = self._id_finder.of(items)

@@ -9,6 +9,7 @@ import numpy as np
 from ... import _native
 from ...bundle.folder import Bundle
 from ...bundle.manifest import ShardSpec, TableSpec
+from ...bundle.pooling import outdated_tables
 from ...bundle.records import RecordFormat
 from ...bundle.runs import RunKeys, key_range, keys_of
 from ...kernels.record_pooling import HasChanged, RecordPooler
@@ -33,7 +34,7 @@ class CatalogRefresh:
         pooler = RecordPooler(folded, RecordFormat(folded.manifest, catalog), 0, POOLING_CACHE_BYTES, owner)
         changed: dict[str, HasChanged] = {}
         for table in (table for table in base.manifest.tables if table.name in base.manifest.pooled_tables):
-            if table.name in evicted or table.name in base.manifest.outdated_tables:
+            if table.name in evicted or table.name in outdated_tables(base.manifest):
                 changed[table.name] = functools.partial(np.ones_like, dtype=bool)
             elif table.name in changes or any(not run.pooled for run in table.runs):
                 changed[table.name] = functools.partial(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...bundle.folder import Bundle
 from ...bundle.manifest import Manifest, ShardSpec, TableSpec
+from ...bundle.pooling import as_pooled
 from ..changes import NetChange
 from .catalog import CatalogRefresh
 from .eviction import EvictionPass
@@ -64,7 +65,7 @@ class Folding:
             spool.check()
         for spec in base.manifest.non_table_files():
             base.link_or_copy(spec.file, self._target / spec.file)
-        return Folded(manifest.as_pooled() if refresh else manifest, evicted)
+        return Folded(as_pooled(manifest) if refresh else manifest, evicted)
 
     def _table(
         self,

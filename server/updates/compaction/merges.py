@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ...bundle.folder import Bundle
 from ...bundle.manifest import Manifest, RunSpec, ShardSpec
+from ...bundle.pooling import as_pooled, outdated_tables
 from ...system.patience import rest
 from ..os_errors import explained
 from .catalog import CatalogRefresh
@@ -237,13 +238,13 @@ def _merged(job: _Job, rewriter: Rewriter) -> list[ShardSpec | RunSpec]:
 
 def _with_results(manifest: Manifest, job: _Job) -> Manifest:
     """A merge changes no row, so the vectors that held before it hold after it."""
-    tables, outdated = {table.name: table for table in manifest.tables}, manifest.outdated_tables
+    tables, outdated = {table.name: table for table in manifest.tables}, outdated_tables(manifest)
     for merge, result in zip(job.merges, job.future.result(), strict=True):
         table = tables[merge.table.name]
         shards = [_with_result(s, merge, result) if s.file == merge.shard.file else s for s in table.shards]
         tables[table.name] = table.with_shards(shards)
     manifest = manifest.model_copy(update={"tables": list(tables.values())})
-    return manifest.as_pooled(job.pooled_runs or (), outdated if job.pooled_runs is None else ())
+    return as_pooled(manifest, job.pooled_runs or (), outdated if job.pooled_runs is None else ())
 
 
 def _with_result(shard: ShardSpec, merge: Merge, result: ShardSpec | RunSpec) -> ShardSpec:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple, Self
 
 from ...bundle.manifest import MOST_RUN_KEYS, Manifest, RunSpec, ShardSpec, TableSpec
+from ...bundle.pooling import outdated_tables
 from ...config.settings import Settings
 
 FAN_IN = 6
@@ -73,7 +74,7 @@ class Tiers(NamedTuple):
             if is_waiting and keys_in(runs) >= self.share_of(table) * shard.rows:
                 return True
         catalog_bytes = sum(table.size_bytes for table in manifest.tables if table.holds_records)
-        return changed_bytes > _POOLED_FROM * catalog_bytes or manifest.outdated_tables != set()
+        return changed_bytes > _POOLED_FROM * catalog_bytes or bool(outdated_tables(manifest))
 
     def most_run_keys(self, manifest: Manifest, table: TableSpec, shard: ShardSpec) -> int:
         """What a plan allows for: the limit, and one more flush. A larger one would rewrite the shard."""
