@@ -218,6 +218,7 @@ def test_the_files_are_closed_with_the_copy(tmp_path):
         ({"tables": ["gru"]}, "no table of this model"),
         ({"tables": ["*"], "dtype": "int3"}, "int3"),
         ({"tables": ["*"], "cache_size": "much"}, "much"),
+        ({"tables": ["*"], "dense_dtype": "int8"}, "no option 'dense_dtype'.*belong to coldrow.export"),
     ],
 )
 def test_a_bad_argument_writes_nothing(tmp_path, arguments, message):

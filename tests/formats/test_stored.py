@@ -39,6 +39,7 @@ from tests.formats.stored import (
 )
 from tests.fuzz.bundles import Copy
 from tests.support.bundles import rewrite
+from tests.support.servers import singles
 from tests.support.updates import InProcess
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -136,6 +137,15 @@ def test_a_shard_servers_state_folder(release, tmp_path):
     with shard_of(shutil.copytree(release / "models/halves", tmp_path / "halves"), tmp_path) as served:
         assert served.base.path.is_relative_to(tmp_path / "state") and not served.base.verify()
         assert held_rows(served) == json.loads((release / "feed.json").read_text())["shard"]
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/mapped.json")), ids=lambda file: file.parent.name)
+def test_an_update_by_id_reaches_each_version_through_its_own_map(file, tmp_path):
+    shutil.copytree(file.with_name("mapped-state"), tmp_path / "state")
+    for version, rows in json.loads(file.read_text()).items():
+        origin = ModelFolder.at(file.parent / "models/mapped").open(int(version))
+        with contextlib.closing(InProcess(tmp_path, origin, update_index_size="64KiB")) as served:
+            assert served.lookup({"raw": singles(range(4))})["raw"].tolist() == rows
 
 
 @each_release
