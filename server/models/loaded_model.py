@@ -139,6 +139,7 @@ class LoadedModel:
                     cache_hits=max(0, counts["lookups"] - counts["misses"] - counts["unknown"]),
                     cache_misses=counts["misses"],
                     unknown_ids=counts["unknown"],
+                    repeated_lookups=counts["repeated"],
                     ssd_reads=counts["reads"],
                     ssd_rows_read=counts["rows_read"],
                 )

@@ -29,6 +29,7 @@ _TABLE_COUNTERS = {
     "cache_hits": "Of those, the ones that the cache held.",
     "cache_misses": "Of those, the ones that it did not.",
     "unknown_ids": "Of those, the ones that a virtual table has no row for.",
+    "repeated_lookups": "Of those, the ones pooled again from copies, as their cached rows may have been replaced.",
     "ssd_reads": "Pages read, warm-ups included.",
 }
 _UPDATE_COUNTERS = {

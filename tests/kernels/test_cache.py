@@ -176,6 +176,7 @@ def test_concurrent_callers_on_a_tiny_cache(path, look_up, cache_bytes, io):
         stats = model.stats()
     assert stats["lookups"] == stats["cache_hits"] + stats["cache_misses"] == 6 * 25 * 2000 * 2
     assert stats["cache_hits"] > 0 and stats["cache_evictions"] > 0
+    assert all(counts["repeated_lookups"] <= counts["lookups"] for counts in stats["tables"].values())
 
 
 def test_pread_takes_over_where_direct_io_is_refused(path, look_up, monkeypatch, caplog):

@@ -186,7 +186,7 @@ void bind_storage(py::module_& module) {
       }, py::keep_alive<1, 2>())
       .def("counters", [](const Shard& shard) {
         return py::dict("lookups"_a = shard.lookups.load(), "misses"_a = shard.misses.load(),
-                        "unknown"_a = shard.unknown.load(),
+                        "unknown"_a = shard.unknown.load(), "repeated"_a = shard.repeated.load(),
                         "rows_read"_a = shard.rows_read.load(), "reads"_a = shard.reads.load());
       })
       .def("warm", [](Shard& shard, const Array<int64_t>& rows, const Array<uint8_t>& uses,

@@ -149,6 +149,7 @@ void Lookup::run_chunk(Chunk& chunk) {
   term_offsets_.resize(terms);
   term_weights_.resize(terms);
   held_rows_.resize(held_bytes);
+  chunk.slot.ranges.front().shard->repeated.fetch_add(chunk.id_count, std::memory_order_relaxed);
   pool_copies(chunk);
 }
 

@@ -44,6 +44,7 @@ struct Shard {
 
   // Each lookup is a hit, a miss or unknown.
   std::atomic<uint64_t> lookups{0}, misses{0}, unknown{0}, rows_read{0}, reads{0};
+  std::atomic<uint64_t> repeated{0};  // Lookups that were made again on copies of their rows.
 };
 
 }  // namespace coldrow
