@@ -31,6 +31,7 @@ from . import (
     visible,
 )
 from .measure import MedianRange, hardware
+from .workloads import Paced
 
 BENCHMARKS: dict[str, Callable[..., dict[str, Any]]] = {
     **{
@@ -85,7 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--movielens", type=Path, help="MovieLens-100K, as a folder or a zip file, for `layout`")
     parser.add_argument("--rounds", type=int, help="how often each system is measured, in turns with the others")
-    parser.add_argument("--step-seconds", type=float, help="of each step of load against a peer or a catalog (4)")
+    parser.add_argument("--step-seconds", type=float, default=Paced.usual_seconds, help="of each step of load (4)")
     parser.add_argument(
         "--candidates", action="append", choices=catalog.CANDIDATE_KINDS, help="for `catalog`: all by default"
     )
@@ -97,6 +98,7 @@ def main(arguments: list[str] | None = None) -> None:
         if not Path(trace.rpartition(":")[0]).is_file():
             parser.error(f"--trace takes a file and its keys' numpy type, as in keys.xz:>i8, not {trace!r}")
 
+    Paced.usual_seconds = options.step_seconds
     for folder in (options.dir, options.out):
         folder.mkdir(parents=True, exist_ok=True)
     file = options.out / "results.json"
@@ -112,7 +114,7 @@ def main(arguments: list[str] | None = None) -> None:
         for name in options.names or BENCHMARKS:
             taken = inspect.signature(BENCHMARKS[name]).parameters
             given = {"traces": options.trace, "movielens": options.movielens}
-            settings = ("rounds", "step_seconds", "candidates", "lag_seconds")
+            settings = ("rounds", "candidates", "lag_seconds")
             given |= {key: getattr(options, key) for key in settings if getattr(options, key)}
             started, extra = time.monotonic(), {key: value for key, value in given.items() if key in taken}
             results[name] = BENCHMARKS[name](Path(models).resolve(), options.scale, **extra)

@@ -38,10 +38,9 @@ def against_peers(
     traces: Sequence[str] = (),
     candidates: Sequence[str] = CANDIDATE_KINDS,
     rounds: int = 3,
-    step_seconds: float | None = None,
 ) -> dict[str, Any]:
     """The peer with pooled items runs on Zipf candidates only."""
-    workload = CatalogWorkload(scale=scale, seconds=step_seconds)
+    workload = CatalogWorkload(scale=scale)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(serve(workload, workload.export(folder)))
         results: dict[str, Any] = {"reads an uncached candidate": _reads_a_miss(server, workload)}
@@ -73,11 +72,9 @@ def against_peers(
         return results
 
 
-def under_updates(
-    folder: Path, scale: float = 1.0, lag_seconds: float = 600, rounds: int = 3, step_seconds: float | None = None
-) -> dict[str, Any]:
+def under_updates(folder: Path, scale: float = 1.0, lag_seconds: float = 600, rounds: int = 3) -> dict[str, Any]:
     """Three servers take turns: a quiet one, and two that get updates during their own turns."""
-    workload = CatalogWorkload(scale=scale, seconds=step_seconds)
+    workload = CatalogWorkload(scale=scale)
     with contextlib.ExitStack() as stack:
         quiet = stack.enter_context(serve(workload, workload.export(folder)))
         updated = {
@@ -106,11 +103,9 @@ def under_updates(
         return results
 
 
-def under_a_compaction(
-    folder: Path, scale: float = 1.0, lag_seconds: float = 600, rounds: int = 3, step_seconds: float | None = None
-) -> dict[str, Any]:
+def under_a_compaction(folder: Path, scale: float = 1.0, lag_seconds: float = 600, rounds: int = 3) -> dict[str, Any]:
     """A saturated server with the lag and with updates, before a compaction and for the whole of one."""
-    workload = CatalogWorkload(scale=scale, seconds=step_seconds)
+    workload = CatalogWorkload(scale=scale)
     with _updated_load(workload, folder, lag_seconds) as load, ThreadPoolExecutor(1) as background:
         load.settle()
         before, during = [load.saturate() for _ in range(rounds)], []

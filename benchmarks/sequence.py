@@ -92,10 +92,8 @@ def _services(workload: SequenceWorkload, metadata: bytes) -> dict[str, Service]
     return {name: _Eager(model, metadata, name == BY_HAND) for name in (AS_WRITTEN, BY_HAND)}
 
 
-def against_eager(
-    folder: Path, scale: float = 1.0, rounds: int = 3, step_seconds: float | None = None
-) -> dict[str, Any]:
-    workload = SequenceWorkload(scale, seconds=step_seconds)
+def against_eager(folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
+    workload = SequenceWorkload(scale)
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(serve(workload, workload.export(folder)))
         metadata, makers = metadata_of(server), {"eager": functools.partial(_services, workload)}

@@ -35,11 +35,9 @@ _CHECKED_REQUESTS = 50
 _FULL_WARM_UP_SECONDS = 200
 
 
-def against_baseline(
-    name: str, folder: Path, scale: float = 1.0, rounds: int = 3, step_seconds: float | None = None
-) -> dict[str, Any]:
+def against_baseline(name: str, folder: Path, scale: float = 1.0, rounds: int = 3) -> dict[str, Any]:
     """With a lower precision, the peers have it too, and coldrow in float32 is one more of them."""
-    workload = dataclasses.replace(workload_named(name, scale), seconds=step_seconds)
+    workload = workload_named(name, scale)
     with contextlib.ExitStack() as stack:
         server = exact = stack.enter_context(serve(workload, workload.export(folder)))
         peers = stack.enter_context(_tuned_peers(workload, server, results := dict[str, Any]()))
@@ -62,11 +60,9 @@ def against_baseline(
         return results
 
 
-def on_real_ids(
-    folder: Path, scale: float = 1.0, traces: Sequence[str] = (), rounds: int = 3, step_seconds: float | None = None
-) -> dict[str, Any]:
+def on_real_ids(folder: Path, scale: float = 1.0, traces: Sequence[str] = (), rounds: int = 3) -> dict[str, Any]:
     """`rank`, with the ids of its SSD tables from public logs."""
-    workload = dataclasses.replace(workload_named("rank", scale), seconds=step_seconds)
+    workload = workload_named("rank", scale)
     results: dict[str, Any] = {"logs": {}}
     with serve(workload, workload.export(folder)) as server, _tuned_peers(workload, server, results) as peers:
         warm_up(server, workload)  # The cache is then full of rows that the log does not want.

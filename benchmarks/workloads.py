@@ -36,10 +36,11 @@ class Paced:
     in_flight: int = 16  # At saturation. Small requests get more.
     ramp_seconds: float = 0  # Of saturation before a step, so that it starts with requests half done, as it ends.
     p99_ms = 60
+    usual_seconds = 4.0
 
     @property
     def step_seconds(self) -> float:
-        return self.seconds or (4 if self.scale == 1 else 0.15)
+        return self.seconds or (self.usual_seconds if self.scale == 1 else 0.15)
 
 
 @dataclasses.dataclass(frozen=True)
