@@ -11,8 +11,6 @@ from .. import _native
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..wire.lineage import MOST_LINEAGE_BYTES
 from .catalog_spec import CatalogSpec, StoredEmbedding
-from .catalog_spec import FlatBags as FlatBags
-from .catalog_spec import ItemInput as ItemInput
 from .documents import Document, FileName, Record
 from .encoding import MAX_DIM, RowType, codes_per_byte, row_bytes
 from .fields import Count, Name, Pooling, TensorSpec, TensorType

@@ -3,7 +3,8 @@
 import numpy as np
 
 from .. import _native
-from ..bundle.manifest import CatalogSpec, DenseSpec, FlatBags, ItemInput
+from ..bundle.catalog_spec import CatalogSpec, FlatBags, ItemInput
+from ..bundle.manifest import DenseSpec
 from ..bundle.records import POOLED, RecordFormat, Sections
 from ..errors import InvalidArgumentError, listed, quoted
 from ..wire.inputs import LONE_DENSE_NAME, FeatureGroup, Inputs, changed_values

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, NoReturn
 import numpy as np
 
 from .. import _native
-from ..bundle.manifest import Manifest
+from ..bundle.manifest import Manifest, MergeRule
 from ..dense.dense_part import DensePart
 from ..dense.user_side import Shared, UserSide
 from ..devices.engine import SparseEngine
@@ -44,6 +44,14 @@ class _Shape(NamedTuple):
     shared: Shared
 
 
+class _Conditions(NamedTuple):
+    """Those of a proof that samples stay apart."""
+
+    merge_rules: list[MergeRule]
+    fewest_samples: int
+    smallest_free_size: int
+
+
 class RequestChecker:
     def __init__(
         self,
@@ -61,9 +69,7 @@ class RequestChecker:
         self._flat_bags = part.flat_bags if part else ()
         self._conditions = None  # For merging.
         if (spec := self._dense) and spec.batchable:
-            self._conditions = Proof(
-                None, None, spec.merge_rules, spec.fewest_merged_samples, spec.smallest_merged_size, {}
-            )
+            self._conditions = _Conditions(spec.merge_rules, spec.fewest_merged_samples, spec.smallest_merged_size)
         self._engine = engine
         self._limits = limits
         self.zeros_allowed = out_of_range == "zeros"
@@ -178,7 +184,7 @@ class RequestChecker:
                 saved += array.nbytes - array[0].nbytes
         return saved
 
-    def _meets(self, proof: Proof, samples: int, free_sizes: dict[int, int], bags: _native.Bags) -> bool:
+    def _meets(self, proof: Proof | _Conditions, samples: int, free_sizes: dict[int, int], bags: _native.Bags) -> bool:
         """Tells whether the request meets the conditions of the proof that samples stay apart."""
         if samples < proof.fewest_samples:
             return False
