@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _OPEN_SLOTS = 256
 _LEAST_LAG_SECONDS = 0.005
 _MEASURED_EVERY = 16  # Of so many refusals, about one measures the lag.
+_MOST_LAG_FACTOR = 4  # Of the longest wait that is allowed.
 
 
 class _Context(ServerCall):
@@ -86,32 +87,28 @@ class _Lag:
 
     It is the time that an event takes from the end of the loop's queue to its front. While many slots fill in that
     time, more calls wait inside the core, so the times of successive events add up.
+
+    Callers that answer each refusal with a new call keep the slots full for ever, although their calls wait no longer.
+    So the sum starts again at `most_seconds`, when refusing every call has had time to clear a real backlog.
     """
 
-    def __init__(self) -> None:
-        self.seconds = 0.0
+    def __init__(self, most_seconds: float) -> None:
+        self.seconds, self._most_seconds = 0.0, most_seconds
         self._context: _Context | None = None  # Only a call can ask for an event.
         self._asked_at, self._arrivals = 0.0, 0
-        self._may_ask = threading.Lock()
-
-    def stop(self) -> None:
-        """gRPC aborts the process if a queue that has been shut down is asked for an event."""
-        self._may_ask.acquire()
 
     def measure(self, context: _Context) -> None:
-        if self._context is None and self._may_ask.acquire(blocking=False):
+        if self._context is None:
+            context.wake(self)
             self._context, self._asked_at, self._arrivals = context, time.monotonic(), context.outbox.arrivals
-            try:
-                context.wake(self)
-            finally:
-                self._may_ask.release()
 
     def on_event(self) -> None:
         """It goes on measuring until the loop has caught up."""
         context, self._context = self._context, None
         assert context
         is_full = 2 * (context.outbox.arrivals - self._arrivals) > _OPEN_SLOTS
-        seconds, self.seconds = time.monotonic() - self._asked_at + self.seconds * is_full, 0.0
+        earlier = self.seconds if is_full and self.seconds < self._most_seconds else 0
+        seconds, self.seconds = time.monotonic() - self._asked_at + earlier, 0.0
         if is_full or seconds > _LEAST_LAG_SECONDS:
             self.measure(context)
             self.seconds = seconds
@@ -124,11 +121,13 @@ class EventLoop:
         self._calls, self._admission, self._batcher = calls, calls.admission, calls.batcher
         self._routes = routes
         self._newest: Call | None = None
-        self._outbox, self._lag = _Outbox(), _Lag()
+        self._outbox, self._lag = _Outbox(), _Lag(_MOST_LAG_FACTOR * self._batcher.max_queue_seconds)
         self._queue = ServerQueue(server, [f"/{route.name}" for route in routes])
         # Their queues are bounded by the routes' share, in which a call stays until it is with the batcher.
         self._decoders = ThreadPoolExecutor(4, "coldrow-decode")
         self._loaders = ThreadPoolExecutor(4, "coldrow-load")  # For calls that name a version not yet loaded.
+        # gRPC aborts the process if an operation starts on a queue that has been shut down.
+        self._handling, self._is_stopped = threading.Lock(), False
         self._thread = threading.Thread(target=self._run, name="coldrow-calls", daemon=True)
 
     def start(self) -> None:
@@ -138,10 +137,11 @@ class EventLoop:
 
     def stop(self) -> None:
         """Nothing may respond to a call after this, so the batcher stops first."""
+        with self._handling:
+            self._is_stopped = True
         self._decoders.shutdown()
         self._loaders.shutdown()
         self._outbox.send_all()
-        self._lag.stop()
         self._queue.shutdown()
         self._thread.join()
 
@@ -149,18 +149,22 @@ class EventLoop:
         while (event := self._queue.poll()).completion_type != self._queue.last_event_type:
             tag = event.tag
             try:
-                if type(tag) is Route:
-                    self._on_call(tag, event)
-                elif type(tag) is Call:
-                    self._on_message(tag, event.batch_operations[0].message())
-                elif type(tag) is Ticket:  # The reply has been sent, or never will be.
-                    self._admission.leave(tag)
-                elif type(tag) is _Outbox:
-                    tag.send_all()
-                elif type(tag) is _Context:  # The call has ended: answered, cancelled or out of time.
-                    tag.active = False
-                elif type(tag) is _Lag:
-                    tag.on_event()
+                with self._handling:
+                    if self._is_stopped:  # The events that are left are of calls whose connections have closed.
+                        if type(tag) is Call and tag.ticket:
+                            self._admission.stop_expecting(tag.ticket)
+                    elif type(tag) is Route:
+                        self._on_call(tag, event)
+                    elif type(tag) is Call:
+                        self._on_message(tag, event.batch_operations[0].message())
+                    elif type(tag) is Ticket:  # The reply has been sent, or never will be.
+                        self._admission.leave(tag)
+                    elif type(tag) is _Outbox:
+                        tag.send_all()
+                    elif type(tag) is _Context:  # The call has ended: answered, cancelled or out of time.
+                        tag.active = False
+                    elif type(tag) is _Lag:
+                        tag.on_event()
             except Exception:
                 log.exception("the event loop failed on a call")
             del event, tag  # An idle loop must not keep the last call's memory.

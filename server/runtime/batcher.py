@@ -45,6 +45,7 @@ class BatchPolicy:
 class Batcher:
     def __init__(self, policy: BatchPolicy) -> None:
         self._policy, self.max_queue_requests = policy, policy.max_queue_requests
+        self.max_queue_seconds = policy.max_queue_seconds
         self._queue: deque[Request] = deque()
         self._changed = threading.Condition(lock := threading.Lock())
         self._filled = threading.Condition(lock)  # For the one thread that is gathering a batch.

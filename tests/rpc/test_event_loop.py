@@ -1,7 +1,8 @@
 """Who sends a reply, and what the event loop does with a flood."""
 
+import queue
 from collections import Counter
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import grpc
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import coldrow
 from coldrow.process import ServerProcess
 from coldrow.rpc import event_loop
+from coldrow.rpc.calls import Call, Route
 from tests.support.reference import assert_close
 from tests.support.servers import eventually, export_rows, lookup_request, metrics, rows_of, singles
 
@@ -25,7 +27,7 @@ def test_the_outbox_wakes_the_loop_once_and_survives_a_reply_that_fails():
 
 
 def test_the_lag_adds_up_while_the_slots_are_full_and_then_ends(monkeypatch):
-    clock, lag, context = Mock(), event_loop._Lag(), Mock()
+    clock, lag, context = Mock(), event_loop._Lag(1), Mock()
     monkeypatch.setattr(event_loop, "time", clock)
     clock.monotonic.return_value = context.outbox.arrivals = 0
     lag.measure(context)
@@ -34,9 +36,33 @@ def test_the_lag_adds_up_while_the_slots_are_full_and_then_ends(monkeypatch):
         context.outbox.arrivals += arrivals
         lag.on_event()
         assert lag.seconds == pytest.approx(expected)
-    lag.stop()
-    lag.measure(context)
     assert context.wake.call_count == 4
+
+
+def test_callers_that_keep_the_slots_full_are_not_refused_for_ever(monkeypatch):
+    clock, lag, context = Mock(), event_loop._Lag(0.1), Mock()
+    monkeypatch.setattr(event_loop, "time", clock)
+    clock.monotonic.return_value = context.outbox.arrivals = 0
+    lag.measure(context)
+    for expected in [0.03, 0.06, 0.09, 0.12] * 3:
+        clock.monotonic.return_value += 0.03
+        context.outbox.arrivals += 250
+        lag.on_event()
+        assert lag.seconds == pytest.approx(expected)
+
+
+def test_a_stopped_loop_starts_no_operation_for_the_events_that_are_left(monkeypatch):
+    """gRPC would abort the process."""
+    events, calls, route = queue.SimpleQueue(), Mock(), Route("a/b", None, None, None, False)
+    calls.batcher.max_queue_seconds, call = 1, Call(route, Mock(), Mock(), calls, 0, Mock())
+    left = [MagicMock(tag=route), MagicMock(tag=call), Mock(completion_type="last")]
+    grpc_queue = Mock(poll=events.get, last_event_type="last", shutdown=lambda: [events.put(event) for event in left])
+    monkeypatch.setattr(event_loop, "ServerQueue", Mock(return_value=grpc_queue))
+    loop = event_loop.EventLoop(Mock(), calls, [route])
+    loop.start()
+    loop.stop()
+    assert events.empty() and left[0].call.mock_calls == []
+    assert [name for name, *_ in calls.mock_calls] == ["admission.stop_expecting"]
 
 
 def test_a_flood_is_refused_and_counted_and_leaves_the_server_open(tmp_path):
