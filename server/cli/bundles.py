@@ -116,7 +116,7 @@ def _show_graph(bundle: Bundle) -> None:
         warm_up_batch = WarmUpBatch.of(bundle)
     compile_ahead(part, bundle.manifest, warm_up_batch)
     if found := part.back_ends():
-        native = f", coldrow's interaction kernel {found.native}," if found.native else ""
+        native = f", coldrow's native kernels {found.native}," if found.native else ""
         show(f"On a CPU, ONNX Runtime runs {found.onnx_runtime} operator(s){native} and PyTorch {found.pytorch}.")
         for reason in found.reasons[:_MOST_REASONS]:
             show(f"  {reason}.")

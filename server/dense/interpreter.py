@@ -49,9 +49,10 @@ def as_tensor(value: Any) -> Any:
 
 
 def as_array(value: Any) -> np.ndarray:
+    """A view is copied here, under the limit on tensors. A back end would copy it with NumPy, which has no limit."""
     if type(value) is np.ndarray:
         return value
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.array(value)
+    return value.contiguous().numpy(force=True) if isinstance(value, torch.Tensor) else np.array(value)
 
 
 def _type_of(value: Any) -> Any:

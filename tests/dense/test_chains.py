@@ -1,5 +1,6 @@
 """Chains of linear layers on the native kernel."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -87,6 +88,29 @@ def test_rows_of_another_width_get_pytorchs_error(layers, monkeypatch):
     monkeypatch.setattr(chains, "_FEWEST_WEIGHTS", 1)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         run(compiled(layers, lambda m, x: m.a(x)), torch.ones(2, 4, 7))
+
+
+def test_what_feeds_a_chain_stays_on_onnx_runtime_before_a_comparison(layers, monkeypatch):
+    monkeypatch.setattr(chains, "_FEWEST_WEIGHTS", 1)
+    program = compiled(layers, lambda m, x: [m.a(x.sigmoid().exp().tanh().softmax(-1)) > 0])
+    assert program.native == 1 and not any(program.left.values())
+
+
+@pytest.mark.parametrize("fewest_weights", [1, 1 << 30])
+def test_the_copy_of_a_view_is_under_the_limit_on_tensors(layers, monkeypatch, fewest_weights):
+    """PyTorch makes the view, as `unfold` has no rule. The chain or ONNX Runtime then needs a copy of 10 MB."""
+    monkeypatch.setattr(chains, "_FEWEST_WEIGHTS", fewest_weights)
+    program = compiled(layers, lambda m, x: [m.down(x.flatten(1).unfold(1, 8, 1))])
+    x = torch.ones(12_500, 4, 8)
+    assert "unfold" in program.left
+    assert _native.meter_tensors()
+    _native.limit_tensors(8 << 20)
+    try:
+        with contextlib.suppress(MemoryError, RuntimeError):  # PyTorch may then manage without the copy.
+            run(program, x)
+    finally:
+        wanted_bytes = _native.unlimit_tensors()
+    assert wanted_bytes >= 10**7
 
 
 class Tower(nn.Module):

@@ -9,6 +9,8 @@ import torch
 from ...graph.operators import name_of
 from ...graph.program import Program, Ref, Step
 from ...system.torch_internals import is_operator, named_arguments
+from ..chains import run_chain
+from ..interaction import interaction
 from ..interpreter import ValueType
 from . import rules
 from .builder import NUMPY_TYPES, RULES, Builder, Node, Unsupported, Value
@@ -41,7 +43,7 @@ def lowered(program: Program, types: Mapping[str, Any]) -> dict[str, Builder | s
 
 
 def is_product(step: Step) -> bool:
-    return _short_name(step) in rules.layers.PRODUCTS
+    return step.operator in (interaction, run_chain) or _short_name(step) in rules.layers.PRODUCTS
 
 
 def _write(step: Step, builder: Builder, types: Mapping[str, Any], must_be_exact: bool, readers: list[Any]) -> None:

@@ -45,6 +45,13 @@ constexpr auto kSetLanes = [] {
   return lanes;
 }();
 
+// GCC lacks `_mm_loadu_si32` before version 11, and fills the wrong lane with it before 11.3.
+inline int32_t word_at(const void* place) {
+  int32_t word;
+  std::memcpy(&word, place, sizeof word);
+  return word;
+}
+
 BEGIN_TARGET("avx2,fma")
 namespace avx2 {
 
@@ -57,7 +64,7 @@ inline Floats splat(const float* value) { return _mm256_set1_ps(*value); }
 inline Floats load(const float* values) { return _mm256_loadu_ps(values); }
 inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm256_fmadd_ps(a, b, sum); }
 inline Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
-inline Ints splat(const Code* group) { return _mm256_broadcastd_epi32(_mm_loadu_si32(group)); }
+inline Ints splat(const Code* group) { return _mm256_set1_epi32(word_at(group)); }
 inline Ints load(const int8_t* codes) { return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)codes)); }
 inline Ints add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
 inline Ints add_product(Ints sum, Ints a, Ints b) {
@@ -83,7 +90,7 @@ inline Floats splat(const float* value) { return _mm512_set1_ps(*value); }
 inline Floats load(const float* values) { return _mm512_loadu_ps(values); }
 inline Floats add_product(Floats sum, Floats a, Floats b) { return _mm512_fmadd_ps(a, b, sum); }
 inline Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
-inline Ints splat(const Code* group) { return Ints(_mm512_broadcastd_epi32(_mm_loadu_si32(group))); }
+inline Ints splat(const Code* group) { return Ints(_mm512_set1_epi32(word_at(group))); }
 inline Ints load(const int8_t* codes) { return Ints(_mm512_loadu_si512(codes)); }
 inline Ints add(Ints a, Ints b) { return a + b; }
 inline Ints add_product(Ints sum, Ints a, Ints b) {
