@@ -17,7 +17,7 @@ from ..system.torch_internals import named_arguments
 from .interpreter import Array, as_array
 
 aten = torch.ops.aten
-_FINISHES = {
+_FINISHES: dict[Any, _native.Finish] = {
     aten.add.Tensor: _native.Finish.add,
     aten.mul.Tensor: _native.Finish.multiply,
     aten.relu.default: _native.Finish.relu,
