@@ -1,4 +1,4 @@
-"""python -m tests.faults.campaign [--seeds 1-40] [--processes 2]"""
+"""python -m tests.faults.campaign [--seeds 1-41] [--processes 2]"""
 
 import argparse
 import multiprocessing
@@ -13,13 +13,13 @@ from .seeds import run_seeds
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults.campaign")
-    parser.add_argument("--seeds", default="1-40", help="One seed, or FIRST-LAST. Each has 25 kills.")
+    parser.add_argument("--seeds", default="1-41", help="Such as 7, 1-20 or 3,8-9. Each has 25 kills.")
     parser.add_argument("--processes", type=int, default=2, help="How many seeds run at once.")
     parser.add_argument("--folder", default="/var/tmp", help="Where to work. It should be on a disk.")
     parser.add_argument("--verbose", action="store_true", help="Print every step.")
     arguments = parser.parse_args()
-    first, _, last = arguments.seeds.partition("-")
-    seeds, started = range(int(first), int(last or first) + 1), time.monotonic()
+    spans = [[int(end) for end in span.split("-")] for span in arguments.seeds.split(",")]
+    seeds, started = [seed for span in spans for seed in range(span[0], span[-1] + 1)], time.monotonic()
     os.environ["OMP_NUM_THREADS"] = "1"  # Idle threads of PyTorch and NumPy would spin.
     count, context = min(arguments.processes, len(seeds)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:

@@ -11,7 +11,6 @@ import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
 
 from ..exporter import publish
-from ..shim import CHANGE, READ
 from .choice import Choice
 from .contents import Contents, Version
 from .library import copy_version
@@ -23,8 +22,8 @@ _MOST_VERSIONS, _MOST_SNAPSHOTS = 4, 2
 
 
 class Operation:
-    # The system calls that show it under way, where they go, and about how many it makes.
-    work = (CHANGE, "/state/", 12)
+    # The files whose changes show it under way, and about how many system calls it makes on them.
+    work = ("/state/", 12)
     admits_updates = True  # Whether the outcome is known if updates come at the same time.
     is_always_repeated = False  # After a fault, so that timing does not decide the later operations.
 
@@ -69,7 +68,7 @@ class Operation:
 class Ask(Operation):
     """Of the versions that answer, or of any version on disk."""
 
-    work = (CHANGE, "/overlays/", 20)
+    work = ("/overlays/", 20)
 
     def draw(self):
         return {"version": self.pick(versions_in(self.model.folder))} if self.random.random() < 0.5 else {}
@@ -108,7 +107,7 @@ class UpdateItems(UpdateRows):
 class UpdateUntilFlushed(UpdateRows):
     """The overlay fills, and the runs bring merges on."""
 
-    work = (CHANGE, "/bases/", 150)
+    work = ("/bases/", 150)
     batches, sizes = 16, {"rows": 30, "items": 4}
 
 
@@ -130,7 +129,7 @@ class SendBadUpdate(Operation):
 
 
 class Compact(Operation):
-    work = (CHANGE, "/bases/", 80)
+    work = ("/bases/", 80)
 
     def send(self):
         self.model.client.compact(self.model.name)
@@ -156,13 +155,13 @@ class Discard(Operation):
     def send(self):
         self.arguments = after = max(self.arguments, self.oracle.versions[self.oracle.choice.serving].update_sequence)
         with self.unless_trimmed():
-            expected = None if self.is_repeated else self.oracle.count_after(after)
+            expected = self.oracle.counts_after(after)
             with self.oracle.discarding(after):
-                assert expected in (self.model.client.discard_updates(self.model.name, after), None)
+                assert self.model.client.discard_updates(self.model.name, after) in expected
 
 
 class Snapshot(Operation):
-    work = (CHANGE, "/state/snapshots", 70)
+    work = ("/state/snapshots", 70)
     is_always_repeated = True
 
     def draw(self):
@@ -196,7 +195,7 @@ class Snapshot(Operation):
 class Command(Operation):
     """A change of the versions that answer."""
 
-    work = (CHANGE, "/state/", 30)
+    work = ("/state/", 30)
     is_always_repeated = True
 
     def pin(self, version, keep):
@@ -261,8 +260,7 @@ class Reload(Operation):
 class Release(Command):
     """Adds a version, and has the server look for it."""
 
-    work = (READ, "/models/", 60)
-    export_work = (CHANGE, "/models/", 25)
+    export_work = ("/models/", 25)
 
     def draw(self):
         self._number = versions_in(self.model.folder)[-1] + 1
@@ -312,7 +310,7 @@ class ReleaseAhead(Release):
 
 
 class ReleaseDelta(Release):
-    export_work = (CHANGE, "/models/", 70)
+    export_work = ("/models/", 70)
 
     def draw_version(self):
         kind, number = self.model.kind, self.pick(versions_in(self.model.folder))
@@ -337,7 +335,7 @@ class ReleaseDelta(Release):
 
 
 class PublishSnapshot(Release):
-    export_work = (CHANGE, "/models/", 60)
+    export_work = ("/models/", 60)
 
     @staticmethod
     def suits(model):

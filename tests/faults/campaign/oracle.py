@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from typing import NamedTuple
 
+import coldrow
 from coldrow.bundle.folder import ModelFolder, versions_in
 
 from .choice import Choice, Shelf
@@ -58,9 +59,8 @@ class Oracle:
     def kept_updates(self, discards):
         return [u for u in self.updates if not any(after < u.sequence <= through for after, through in discards)]
 
-    def count_after(self, sequence):
-        (discards,) = self._beliefs[-1][DISCARDS]
-        return sum(update.sequence > sequence for update in self.kept_updates(discards))
+    def counts_after(self, sequence):
+        return {sum(u.sequence > sequence for u in self.kept_updates(each)) for each in self._beliefs[-1][DISCARDS]}
 
     def choosing(self, command, *arguments):
         return self._changing({CHOICE: lambda choice: command(choice, self.shelf(choice), *arguments)})
@@ -117,7 +117,11 @@ class Oracle:
         before = {key: self._beliefs[-1].get(key, _NO_EVICTION) for key in outcomes}
         after = {key: frozenset().union(*map(outcomes[key], before[key])) for key in outcomes}
         self._believe({key: before[key] | after[key] for key in outcomes})
-        yield
+        try:
+            yield
+        except coldrow.InvalidArgumentError:  # A refusal changes nothing.
+            self._believe(before)
+            raise
         self._believe(after)
 
     def _believe(self, changes):

@@ -22,7 +22,7 @@ from ..caller import patiently
 from ..leftovers import assert_no_leftovers
 from ..mounts import Disk
 from ..processes import family_of, kill, spawned_by, wait_for_workers
-from ..shim import FAIL, GROWTH, HOLD
+from ..shim import CHANGE, FAIL, GROWTH, HOLD
 from . import models, operations
 from .choice import Choice
 from .contents import Version
@@ -30,7 +30,7 @@ from .deployment import Deployment
 from .library import copy_version
 from .served_model import ServedModel
 
-QUIET, BUSY, RUDE, FULL_DISK = "no fault", "busy server", "rude clients", "full disk"
+QUIET, BUSY, RUDE, FULL_DISK = "no fault", "other calls", "rude clients", "a full disk"
 WRITER, WORKER, SERVER, EXPORT, POWER = "writer", "worker", "server", "export", "power"
 _VICTIMS = (WRITER, WORKER, SERVER, EXPORT, POWER)
 _OTHER_STEPS = {QUIET: 30, BUSY: 4, RUDE: 1, FULL_DISK: 2}
@@ -43,7 +43,7 @@ class Setup(NamedTuple):
 
     @classmethod
     def of(cls, seed):
-        """Every seed has 25 kills. In every fifth, 7 of them are power cuts."""
+        """Every seed has 25 kills, unless an export ends too soon. In every fifth, 7 of them are power cuts."""
         workers = 2 if seed % 3 == 0 else 1
         kills = Counter({EXPORT: 2} | ({POWER: 7} if seed % 5 == 0 else {SERVER: 3 - workers}))
         kills += Counter({WORKER: 3 * (workers - 1)})
@@ -98,8 +98,8 @@ class Campaign:
         model, kind = self._draw_kind(fault, random)
         operation = kind(model, np.random.default_rng(random.integers(2**32)), is_alone=fault == QUIET)
         self._say(f"{title}: {fault}, {model.name}, {kind.__name__} {operation.arguments or ''}")
-        self.counts.update([f"operation {kind.__name__}", "operations", _label(fault)])
-        self.counts["kills"] += fault in _VICTIMS
+        self.counts.update([f"operation {kind.__name__}", "operations"])
+        self.counts[f"steps with {fault}"] += fault not in _VICTIMS
         if fault == QUIET:
             operation.send()
         else:
@@ -203,22 +203,25 @@ class Campaign:
             assert model.embeddings and set(versions_in(model.folder)) <= set(model.oracle.versions)
 
     def _kill_during(self, begin, work, fault, random):
-        """The kill comes at a random one of the operation's system calls, or just after the operation."""
-        (calls, part, most), server = work, self.deployment.server
+        """The kill comes at a random one of the operation's system calls, or up to 50 ms after it, or at the end."""
+        (part, most), server, is_held = work, self.deployment.server, fault == EXPORT or random.random() < 0.7
         writer, workers = spawned_by(server)
         everyone = family_of(server)
-        with self._shim.doing(HOLD, calls, part, after=int(most * random.random() ** 1.5), times=1) as is_reached:
+        after = int(most * random.random() ** 1.5)
+        with self._shim.doing(HOLD, CHANGE, part, after=after, times=int(is_held)) as is_reached:
             futures = begin()
             eventually(lambda: is_reached() or all(future.done() for future in futures), pause=0.002)
-            self.counts["kills at a held system call"] += is_reached()
+            time.sleep(0 if is_held else 0.05 * random.random() ** 2)
+            self.counts["kills in the middle of a call"] += not all(future.done() for future in futures)
             exports = self.deployment.workshop.exports()
             victims = {WRITER: [writer], WORKER: workers and [workers[random.integers(len(workers))]], EXPORT: exports}
-            kill(victims.get(fault, everyone + exports))
+            kill(killed := victims.get(fault, everyone + exports))
+        self.counts.update(["kills", "power cuts" if fault == POWER else f"kills of the {fault}"] * bool(killed))
         return futures
 
     def _fill_the_disk_during(self, begin, work, random):
         """An update may wait for a compaction that cannot succeed, so the disk does not stay full until all return."""
-        with self._shim.doing(FAIL, GROWTH, self.deployment.state, errno.ENOSPC, int(random.integers(work[2] // 2))):
+        with self._shim.doing(FAIL, GROWTH, self.deployment.state, errno.ENOSPC, int(random.integers(work[1] // 2))):
             futures, end = begin(), time.monotonic() + 2
             eventually(lambda: all(future.done() for future in futures) or time.monotonic() > end)
             time.sleep(random.uniform(0, 1))
@@ -249,11 +252,6 @@ class Campaign:
         return self.deployment.workshop.exporter(
             functools.partial(models.export, folder, kind, kind.LAYOUTS[0], contents.rows, None)
         )
-
-
-def _label(fault):
-    labels = {POWER: "power cuts", QUIET: "steps without a fault"}
-    return labels.get(fault, f"kills of the {fault}" if fault in _VICTIMS else f"steps with {fault}")
 
 
 def _require_excused(error, fault, operation):
