@@ -151,13 +151,13 @@ class DensePart:
                 if type(output) is np.ndarray
                 else isinstance(output, torch.Tensor) and output.dtype == dtype and output.layout == torch.strided
             ):
-                _blame_bundle(spec)
+                blame_bundle(spec)
             if not self.spec.batchable:
                 continue
             varies = -1 in spec.shape[1:]
             if not (output.shape[:1] == (samples,) if varies else math.prod(output.shape) == samples * values_a_sample):
                 if not (varies or list(output.shape[1:]) == spec.shape[1:]):
-                    _blame_bundle(spec)
+                    blame_bundle(spec)
                 raise RuntimeError(
                     f"its output {quoted(spec.name)} has the shape {list(output.shape)} for {samples} sample(s). "
                     "Check that the bags' lengths are as the model expects them."
@@ -180,7 +180,7 @@ def stored_dense_part(bundle: Bundle) -> Iterator[tuple[Graph, dict[str, torch.T
         raise BundleError(f"The dense part of {bundle.path} is not valid: {error!r}. {RESTORE}") from None
 
 
-def _blame_bundle(spec: TensorSpec) -> NoReturn:
+def blame_bundle(spec: TensorSpec) -> NoReturn:
     raise BundleError(
         f"The dense part's output {quoted(spec.name)} is not {spec.dtype} of the shape {spec.shape}. {RESTORE}"
     )

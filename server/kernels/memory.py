@@ -32,10 +32,11 @@ class PrivateMemory:
     """Private memory, in huge pages where the system allows. Untouched pages cost nothing."""
 
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
+        alignment = HUGE_PAGE_BYTES if size_bytes >= HUGE_PAGE_BYTES else 1
         with _refusal_explained(size_bytes, purpose):
-            mapping = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, size_bytes + alignment, mmap.MAP_PRIVATE)
         memory = np.frombuffer(mapping, np.uint8)
-        start = -memory.ctypes.data % HUGE_PAGE_BYTES
+        start = -memory.ctypes.data % alignment
         # Only whole huge pages are asked for, as a partial one would take memory beyond the requested size.
         if whole_bytes := size_bytes - size_bytes % HUGE_PAGE_BYTES:
             with contextlib.suppress(OSError, AttributeError):
@@ -57,9 +58,7 @@ class SharedMemory:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._symlinks: dict[
-            int, tuple[Path, int]
-        ] = {}  # Each mapping's address maps to its symlink and its descriptor.
+        self._symlinks: dict[int, tuple[Path, int]] = {}  # Each mapping's symlink and descriptor, by its address.
 
     def obtain(self, key: str, size_bytes: int, purpose: str, fill: Fill) -> np.ndarray:
         name = f"coldrow-{key}-{size_bytes}"

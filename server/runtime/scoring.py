@@ -12,7 +12,7 @@ import torch
 
 from .. import _native
 from ..bundle.manifest import Manifest, TensorSpec
-from ..dense.dense_part import DensePart
+from ..dense.dense_part import DensePart, blame_bundle
 from ..dense.interpreter import Array, as_array, as_tensor
 from ..dense.user_side import UserSide
 from ..devices.batch import Batch
@@ -100,7 +100,7 @@ class Scorer:
 
         whole = {}
         for spec, array in zip(outputs, scores, strict=True):
-            whole[spec.name] = array.reshape(spec.shape) if self._is_by_sample and spec.shape.count(-1) == 1 else array
+            whole[spec.name] = _in_shape(array, spec) if self._is_by_sample else array
             batch.nan_scores += count_nans(array)
         if len(requests) == 1:
             return [whole]
@@ -155,8 +155,7 @@ class Scorer:
                 except TooLarge:
                     size = count // 2
                     continue
-                named = zip(scores, self.part.spec.outputs, strict=True)
-                parts.append([x.reshape(spec.shape) if spec.shape.count(-1) == 1 else x for x, spec in named])
+                parts.append(list(map(_in_shape, scores, self.part.spec.outputs)))
                 first += count
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
@@ -243,6 +242,13 @@ class Scorer:
         except (RuntimeError, IndexError):
             return InternalError("The dense part fails even on inputs that it has run before. See the server's log.")
         return DenseInputError(f"The dense part cannot run on this request: {error}")
+
+
+def _in_shape(scores: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    try:
+        return scores.reshape(spec.shape) if spec.shape.count(-1) == 1 else scores
+    except ValueError:
+        blame_bundle(spec)
 
 
 def count_nans(array: np.ndarray) -> int:
