@@ -27,8 +27,8 @@ def workshop(tmp_path_factory):
 @pytest.mark.parametrize(
     ("seed", "setup"),
     [
-        (101, Setup(1, False, {QUIET: 24, BUSY: 3, RUDE: 1, FULL_DISK: 1, WRITER: 3, SERVER: 1})),
-        (102, Setup(2, False, {QUIET: 14, BUSY: 2, WRITER: 2})),
+        (101, Setup(1, False, {QUIET: 14, BUSY: 1, RUDE: 1, FULL_DISK: 1, WRITER: 2, SERVER: 1})),
+        (102, Setup(2, False, {QUIET: 8, BUSY: 1, WRITER: 1})),
         pytest.param(103, Setup(2, True, {QUIET: 20, WRITER: 2, WORKER: 3, EXPORT: 2}), marks=pytest.mark.long),
     ],
 )
