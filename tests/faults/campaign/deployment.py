@@ -29,6 +29,7 @@ class Workshop:
         self.temporary = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="campaign-")))
         self.shim, self.library, self._exporter = Shim(self.folder), Library(self.folder / "library"), None
         self.environment = os.environ | self.shim.environment | {"TMPDIR": str(self.temporary)}
+        self.environment["OMP_NUM_THREADS"] = "1"  # An export that is forked would wait for threads that it lacks.
         return self
 
     def __exit__(self, *_):
