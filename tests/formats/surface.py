@@ -21,7 +21,6 @@ from coldrow.clients.updates import Acknowledgement
 from coldrow.config.settings import Settings
 from coldrow.planner import estimate, layout
 from coldrow.process import ServerProcess
-from coldrow.rpc.http import paths
 from coldrow.updates.snapshots.handles import SnapshotTable
 from coldrow.updates.snapshots.snapshot import Snapshot
 from tests.formats.stored import RELEASES
@@ -127,6 +126,8 @@ def protocols():
 
 
 def http_paths():
+    from coldrow.rpc.http import paths  # KServe's messages clash with tritonclient's, which other tests import.
+
     yield from (f"http {verb} {path}" for verb, path in paths._PATHS.values())
 
 
