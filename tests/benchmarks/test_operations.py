@@ -36,6 +36,7 @@ def test_the_full_model_is_checked_and_removed(folder):
     assert not list(folder.glob("dcn-1-*"))
 
 
+@pytest.mark.long
 def test_the_full_model_is_skipped_on_a_full_disk(folder, monkeypatch):
     usage = shutil.disk_usage(folder)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

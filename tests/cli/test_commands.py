@@ -92,6 +92,7 @@ def test_the_demo_reports_and_keeps_its_model_when_asked(tmp_path):
             demo.check_scores(made_up, 5, model.predict(dense, sparse)["default"])
 
 
+@pytest.mark.long
 def test_an_interrupted_demo_leaves_nothing_behind(tmp_path):
     arguments = command("demo", "--size", "1MB", "--seconds", 60, "--dir", tmp_path)
     # A test runner in the background passes on an ignored SIGINT. The demo treats this signal as that one.

@@ -23,6 +23,7 @@ from . import keyed_ranks, ranks
 KNOWN = np.array([500, 7, 10**6, 33, 2])
 
 
+@pytest.mark.long
 def test_two_ranks_keep_a_server_level_with_them(tmp_path):
     model = ranks.Model()
     bags = reference.random_bags(np.random.default_rng(0), ranks.LIMITS, 4)

@@ -14,6 +14,7 @@ from tests.examples.test_movielens import grouplens, write
 from tests.support.reference import assert_close, on_ssd
 
 
+@pytest.mark.long
 def test_the_example_learns_an_order_and_serves_the_models_scores(tmp_path, monkeypatch, capsys):
     # Each user goes round the movies from a start of their own, so popularity tells little and the last movie all.
     ratings = [f"{user}\t{(user + step) % 40 + 1}\t4\t{step}" for user in range(40) for step in range(3 + user % 9)]

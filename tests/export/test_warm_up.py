@@ -76,6 +76,7 @@ def batch_of(path):
     return WarmUpBatch.of(ModelFolder.at(path).open())
 
 
+@pytest.mark.long
 def test_a_server_serves_them_all(models, folder):
     with ServerProcess(folder, cache_size="1MiB") as server:
         for name, model in models.items():

@@ -125,6 +125,7 @@ def rows_on(deployment, place, ids):
     return np.frombuffer(reply.outputs[0], np.float32).reshape(len(ids), DIM)
 
 
+@pytest.mark.long
 def test_a_front_is_alive_but_not_ready_until_its_shards_are(deployment):
     assert deployment.first_health == ["NOT_SERVING", "SERVING"]
     assert health(deployment.probe_port) == health(deployment.front.port) == "SERVING"
@@ -260,6 +261,7 @@ def test_a_hung_replica_fails_no_call(deployment):
         process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.long
 def test_killing_and_restarting_replicas_under_load_fails_no_call_and_leaves_no_stale_row(deployment):
     ids, numbers = np.arange(ROWS), itertools.count(100)
     dense, sparse = mixed_batch(np.random.default_rng(4), 8)

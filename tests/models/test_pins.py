@@ -101,6 +101,7 @@ def test_a_file_of_format_1_is_read():
     assert pins == Pins(pinned=2, rolled_back=[RolledBack(version=3, digest="0123456789abcdef")])
 
 
+@pytest.mark.long
 def test_through_the_commands_and_two_workers(model):
     settings = {"cache_size": "1MiB", "state_dir": model.with_name("state")}
     with ServerProcess(model, workers=2, **settings) as server:

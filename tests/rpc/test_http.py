@@ -88,6 +88,7 @@ def tensor(name, datatype, data):
     return {"name": name, "datatype": datatype, "shape": [len(data)], "data": data}
 
 
+@pytest.mark.long
 def test_without_the_port_nothing_of_it_is_imported(server):
     imported = {event["event"].rpartition("|")[2].strip() for event in server.events}
     assert "coldrow.rpc.calls" in imported and not imported & {"aiohttp", "orjson", "coldrow.rpc.http"}

@@ -40,6 +40,7 @@ def guarded(tmp_path):
         yield broker
 
 
+@pytest.mark.long
 def test_a_late_replica_starts_from_a_snapshot_and_both_outlast_the_broker(tmp_path, guarded):
     random, ids = np.random.default_rng(0), np.arange(ROWS)
     mirror = Mirror(ids, rows := random_rows(random, ROWS))

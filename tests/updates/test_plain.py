@@ -78,6 +78,7 @@ def test_updates_reach_both_rounds_a_snapshot_and_a_compaction(folder, admin, tm
         plain.assert_serves(published, model)
 
 
+@pytest.mark.long
 def test_a_delta_from_a_checkpoint_on_the_command_line(folder, running, admin, tmp_path):
     model, path = plain.ranker(), folder / "models/plain"
     with torch.no_grad():
