@@ -46,14 +46,18 @@ def _overload(
         os.sched_setaffinity(0, clients)
         load = stack.enter_context(Contender.of(server, workload))
         warm_up(server, workload)
-        peak, steps, resident = load.saturate(), [], []
+
+        def saturated() -> float:  # A stall of the machine makes a short queue refuse a few requests even here.
+            return load.measure(concurrency=workload.in_flight, seconds=workload.step_seconds).throughput
+
+        peak, steps, resident = saturated(), [], []
 
         def overloaded() -> float:
             steps.append(load.at_rate(5 * peak, share=2))
             resident.append(psutil.Process(load.pid).memory_info().rss / 2**20)
             return steps[-1].throughput
 
-        speeds = compared(interleaved({"overloaded": overloaded, "peak": load.saturate}, rounds), ours="overloaded")
+        speeds = compared(interleaved({"overloaded": overloaded, "peak": saturated}, rounds), ours="overloaded")
     return speeds | {
         "offered": MedianRange.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
         "statuses": sorted({status for step in steps for status in step.errors}),
