@@ -21,7 +21,8 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
     for change in request.changes:
         if not (table := change.table_by_id):
             continue
-        _check_takes_request_ids(table, model)
+        id_map = id_map_names(model.manifest).get(table, "")
+        _check_takes_request_ids(table, id_map, model)
         change.table = table
         remap, sent = model.engine.streams.remap_of_table.get(table), []
         for tensor, companions in ((change.ids, (change.rows, change.scores)), (change.deleted_ids, ())):
@@ -44,7 +45,7 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
                 )
             tensor.Clear()
             write_tensor(tensor, rows, flat=True)
-        change.id_map = id_map_names(model.manifest).get(table, "")
+        change.id_map = id_map
         change.request_ids.Clear()
         write_tensor(change.request_ids, np.concatenate(sent), flat=True)
     return skipped
@@ -62,13 +63,13 @@ def _keep(tensor: pb.Tensor, kept: np.ndarray, table: str) -> None:
     write_tensor(tensor, array)
 
 
-def _check_takes_request_ids(table: str, model: LoadedModel) -> None:
+def _check_takes_request_ids(table: str, id_map: str, model: LoadedModel) -> None:
     manifest = model.manifest
     if table not in (tables := [spec.name for spec in manifest.embedding_tables]):
         raise InvalidArgumentError(
             f"The model has no table {quoted(table)}.{suggestion(table, tables)} Its tables are {listed(tables)}."
         )
-    if id_map_names(manifest).get(table) == COMPUTED_IDS:
+    if id_map == COMPUTED_IDS:
         raise InvalidArgumentError(
             f"The model computes the ids that it looks up in table {quoted(table)}, so the id in a request does not "
             "tell the row. Nothing was changed. Update this table by row number, without `by_id`."
