@@ -12,7 +12,14 @@ from coldrow.process import ServerProcess
 from coldrow.rpc import event_loop
 from coldrow.rpc.calls import Call, Route
 from tests.support.reference import assert_close
-from tests.support.servers import eventually, export_rows, lookup_request, metrics, rows_of, singles
+from tests.support.servers import (
+    eventually,
+    export_rows,
+    lookup_request,
+    lookup_unless_overloaded,
+    metrics,
+    rows_of,
+)
 
 
 def test_the_outbox_wakes_the_loop_once_and_survives_a_reply_that_fails():
@@ -69,12 +76,6 @@ def test_a_flood_is_refused_and_counted_and_leaves_the_server_open(tmp_path):
     model = export_rows(tmp_path / "items", item=1).parent
     request = lookup_request("", {"item": ([*range(50)] * 200, [10_000])}).SerializeToString()
 
-    def answer():
-        try:
-            return client.lookup({"item": singles([5])})
-        except coldrow.ResourceExhaustedError:
-            return None
-
     with (
         ServerProcess(model, cache_size="8MiB", max_queue_ms=0.01) as server,
         grpc.insecure_channel(server.target) as channel,
@@ -86,5 +87,5 @@ def test_a_flood_is_refused_and_counted_and_leaves_the_server_open(tmp_path):
         assert statuses.keys() == {"OK", "RESOURCE_EXHAUSTED"}
         assert metrics(server).total("requests_total", status="RESOURCE_EXHAUSTED") == statuses["RESOURCE_EXHAUSTED"]
         assert all("overloaded" in call.details() for call in calls if call.exception())
-        assert_close(eventually(answer)["item"], rows_of(1)[5:6])
+        assert_close(eventually(lambda: lookup_unless_overloaded(client, [5]))["item"], rows_of(1)[5:6])
         assert server.stop() == 0

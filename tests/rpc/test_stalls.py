@@ -8,7 +8,17 @@ import pytest
 import coldrow
 from coldrow.process import ServerProcess
 from tests.support.reference import assert_close
-from tests.support.servers import Gate, events, eventually, export_rows, lookup_request, metrics, rows_of, singles
+from tests.support.servers import (
+    Gate,
+    events,
+    eventually,
+    export_rows,
+    lookup_request,
+    lookup_unless_overloaded,
+    metrics,
+    rows_of,
+    singles,
+)
 
 LOOKUP = "/coldrow.v1.Inference/Lookup"
 ROOM_FOR_ARRIVALS = 256
@@ -26,12 +36,6 @@ def test_stalled_uploads_give_way_and_are_counted_as_their_clients_fault(model):
         over.wait()
         yield from ()
 
-    def answer():
-        try:
-            return client.lookup({"item": singles([5])})
-        except coldrow.ResourceExhaustedError:
-            return None
-
     with (
         ServerProcess(model, cache_size="8MiB") as server,
         grpc.insecure_channel(server.target) as channel,
@@ -39,8 +43,8 @@ def test_stalled_uploads_give_way_and_are_counted_as_their_clients_fault(model):
     ):
         try:
             stalled = [channel.stream_unary(LOOKUP).future(nothing()) for _ in range(ROOM_FOR_ARRIVALS)]
-            eventually(lambda: answer() and any(call.done() for call in stalled))
-            assert_close(answer()["item"], rows_of(1)[5:6])
+            eventually(lambda: lookup_unless_overloaded(client, [5]) and any(call.done() for call in stalled))
+            assert_close(lookup_unless_overloaded(client, [5])["item"], rows_of(1)[5:6])
             assert {call.code() for call in stalled if call.done()} == {grpc.StatusCode.DEADLINE_EXCEEDED}
             cancelled = sum(call.cancel() for call in stalled)
         finally:

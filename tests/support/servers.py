@@ -42,6 +42,11 @@ def lookup_request(model, sparse):
     return request
 
 
+def lookup_unless_overloaded(client, ids):
+    with contextlib.suppress(coldrow.ResourceExhaustedError):
+        return client.lookup({"item": singles(ids)})
+
+
 def table_file(version):
     return max(version.iterdir(), key=lambda path: path.stat().st_size)
 
