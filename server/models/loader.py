@@ -13,6 +13,7 @@ from ..bundle.folder import Bundle
 from ..bundle.manifest import ShardSpec, TableSpec
 from ..devices.remote import require_version
 from ..errors import StorageError, UnavailableError
+from ..updates.log_hold import LogHold
 from ..updates.writer.client import WriterClient
 from .hot_set import HotSet, hot_set_path
 from .loaded_model import Host, LoadedModel
@@ -57,6 +58,9 @@ class Loader:
             model.release()
             raise
         return model
+
+    def log_hold(self, name: str) -> LogHold | None:
+        return self._writer.log_hold(name) if self._writer else None
 
     def check_pages(self, model: LoadedModel, old: LoadedModel | None) -> None:
         """Reads the new SSD files, or an even sample of them if they are larger than the budget.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import time
 import weakref
@@ -78,6 +79,8 @@ class ServedModel:
         self._prepared: weakref.WeakSet[LoadedModel] = weakref.WeakSet()  # Side versions that have been warmed.
         self._after_switch: tuple[LoadedModel, Callable[[], None]] | None = None
         self._refresh_at = 0.0
+        self._log_hold = loader.log_hold(folder.name)
+        self._awaits_fronts_since = -math.inf
         self._changing = PatientLock(f"Another change of model {quoted(folder.name)}")
         # Not `_changing`: a request must not wait for the minutes that a swap may take.
         self._opening_side = PatientLock(f"Loading a version of model {quoted(folder.name)}")
@@ -239,7 +242,7 @@ class ServedModel:
             )
         )
         self.refresh_if_due(only_beside=not self._loader.is_leader)
-        if self.policy.split:
+        if self.policy.split or (self._log_hold and self._log_hold.is_taken):
             with self._changing.held():
                 self._settle_split()
         after_switch, self._after_switch = self._after_switch, None
@@ -262,12 +265,19 @@ class ServedModel:
         self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
         self.drop_stale_side_versions()
         wanted = policy or self.policy
+        # A shard server cannot know which of its versions the fronts serve, until they ask.
+        awaits_fronts = self._is_shard and not self.serving and len(on_disk) > 1
+        awaits_split = wanted.split and (wanted.unloaded or wanted.split.versions - self._split_sides)
+        if self._log_hold and (awaits_fronts or awaits_split):
+            self._log_hold.take()
         try:
             if policy and policy.split and not policy.unloaded:
                 self._require_sides(policy.split)
             self._serve(wanted, policy is not None, starting)
             self.policy = wanted
         finally:
+            if awaits_fronts:
+                self._awaits_fronts_since = time.monotonic()
             self._settle_split()
         newer_than = self.serving.version if self.serving else 0
         for version in set(self.waiting_versions()) - self._versions.kept:
@@ -308,6 +318,19 @@ class ServedModel:
         self._split_sides &= kept
         self._versions.drop(lambda side, _: side.version in before - kept)
         self._split_sides = frozenset(v for v in sorted(kept) if self.serving and self._load_beside(v, insist=False))
+        if self._log_hold and not self._awaits_versions():
+            self._log_hold.release()
+
+    def _awaits_versions(self) -> bool:
+        """A version that has failed is not awaited, or the log would grow for as long as nobody mends it."""
+        if time.monotonic() - self._awaits_fronts_since < _SIDE_VERSION_IDLE_SECONDS:
+            return True
+        split = self.policy.split
+        return split is not None and (self.policy.unloaded or not split.versions.isdisjoint(self.waiting_versions()))
+
+    @property
+    def _is_shard(self) -> bool:
+        return self.folder.part is not None and self.folder.part[0] is not None
 
     def _load_beside(self, version: int, insist: bool) -> bool:
         for model in self.loaded():

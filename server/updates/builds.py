@@ -11,6 +11,7 @@ from ..system.patience import rest
 from .batch import Batch
 from .compaction.bases import Bases, Fold
 from .log import UpdateLog
+from .log_hold import LogHold
 from .overlay.feed import OverlayFeed
 from .overlay.overlays import Overlays
 
@@ -43,13 +44,18 @@ class Builds:
     index_bytes: int
     writing: Callable[[], contextlib.AbstractContextManager[None]]
     settled: Callable[[], int]  # The last update that may be folded in.
+    hold: LogHold | None
 
     def __post_init__(self) -> None:
         self.running: list[Build] = []  # A build may leave this list without the lock.
 
+    def awaits_versions(self) -> bool:
+        """Whether a worker has yet to say which versions it needs: it reads an orphan, or has taken the hold."""
+        return bool(self.overlays.orphans) or (self.hold is not None and self.hold.is_taken_by_any())
+
     def loaded(self) -> set[str]:
-        """The digests of the versions that have an overlay, or are about to. An orphan's reader may have any."""
-        unknown = {base.origin for base in self.log.state.bases if self.overlays.orphans}
+        """The digests of the versions that have an overlay, or may be about to."""
+        unknown = {base.origin for base in self.log.state.bases} if self.awaits_versions() else set()
         return {feed.digest for feed in self.overlays.feeds} | {build.digest for build in list(self.running)} | unknown
 
     @contextlib.contextmanager

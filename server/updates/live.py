@@ -22,6 +22,7 @@ from .builds import MOST_A_BATCH, Build, Builds
 from .compaction.bases import Bases, require_files
 from .compaction.tiers import Tiers
 from .log import BaseRecord, Offset, UpdateLog
+from .log_hold import LogHold
 from .missing_files import LogFiles, MissingFileAlarm
 from .named_locks import NamedLocks
 from .overlay.feed import OverlayFeed
@@ -39,7 +40,9 @@ _POLL_SECONDS = 0.02
 class LiveModel:
     """Reading its figures, and opening a version that has an overlay, take no lock."""
 
-    def __init__(self, folder: Path, settings: Settings, witness: Witness | None = None) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, witness: Witness | None = None, hold: LogHold | None = None
+    ) -> None:
         self.folder, index_bytes = folder, settings.update_index_size
         self._is_replicated = settings.replicates and not settings.update_log
         self.on_all_shards: int | None = None  # With a shared log: the last update that every other shard has.
@@ -60,7 +63,9 @@ class LiveModel:
         self._lock = PatientLock("A write to the state folder")  # For the log's changes, and all that follows.
         self._version_locks = NamedLocks("A compaction")  # By version.
         self._log_alarm, self._base_alarm = MissingFileAlarm(), MissingFileAlarm()
-        self._builds = Builds(self.log, self._bases, self._overlays, index_bytes, self._writing, lambda: self.settled)
+        self._builds = Builds(
+            self.log, self._bases, self._overlays, index_bytes, self._writing, lambda: self.settled, hold
+        )
         self.upkeep_error = ""
         with contextlib.suppress(OSError, StorageError):
             self.tidy()  # The first overlay may need the space.
@@ -269,8 +274,7 @@ class LiveModel:
         """Drops the oldest batches that every loaded version has folded in, if the log is too large."""
         with self._writing():
             excess = self.log.state.size_bytes - most_bytes
-            # Whoever holds an orphan has yet to say which version it needs.
-            if excess <= 0 or self.has_orphans or not self.feeds or self._needed_after() <= self.log.state.trimmed:
+            if excess <= 0 or not self.feeds or self._needed_after() <= self.log.state.trimmed:
                 return
             build = Build(set(), self._needed_after())
             self._builds.running.append(build)
@@ -310,6 +314,8 @@ class LiveModel:
 
     def _needed_after(self) -> int:
         """After a discard, a version may start from an older base than its overlay has."""
+        if self._builds.awaits_versions():
+            return self.log.state.trimmed
         starts = (self._bases.start_of(feed.digest, feed.origin) for feed in self.feeds)
         return min([self.settled, *starts, *(build.after for build in list(self._builds.running))])
 

@@ -27,6 +27,7 @@ from ...system.patience import StuckError
 from ...system.restarts import RestartBackoff
 from ...system.scratch import scratch_folder
 from ...system.sockets import Caller
+from ..log_hold import LogHold
 from .messages import SERVICE, bundle_from_message, bundle_to_message
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,9 @@ class WriterClient:
     def stats(self) -> dict[str, processes_pb2.ModelStats]:
         response = self.ask("GetStats", processes_pb2.Empty(), _STATS_SECONDS)
         return {os.fsdecode(stats.model): stats for stats in response.models}
+
+    def log_hold(self, model: str) -> LogHold:
+        return LogHold(self.socket.parent, model)
 
     def open_overlay(self, origin: Bundle, stopping: threading.Event) -> Overlay:
         """The caller must close the overlay. This waits for a writer that is restarting."""

@@ -30,6 +30,7 @@ from ...system.patience import PatientLock
 from ...wire.remote_servers import RemoteServers
 from ..compaction.pace import yield_the_cpu
 from ..live import LiveModel
+from ..log_hold import LogHold
 from ..missing_files import gone
 from ..named_locks import NamedLocks
 from ..os_errors import explained
@@ -267,7 +268,7 @@ class Writer:
         copy = self._run_dir / f"{folder.name}.acknowledged"
         if Witness.read(copy) and not (folder / "log").exists():
             raise gone(folder / "log")
-        live = LiveModel(folder, self._settings, Witness(folder, copy))
+        live = LiveModel(folder, self._settings, Witness(folder, copy), LogHold(self._run_dir, name))
         try:
             record_name(folder, name)
             replica: Replica | Subscriber | None
