@@ -12,6 +12,8 @@ from .arrow_columns import Ragged, ragged
 from .parquet_files import Paths, column_named
 from .parquet_rows import dataset_at
 
+_NAME_THE_IDS = "Name the column of the items' ids with id_column=, or with --catalog-id-column."
+
 
 class ParquetItems:
     def __init__(self, path: Paths, id_column: str) -> None:
@@ -19,7 +21,7 @@ class ParquetItems:
         self.rows, names = sum(file.rows for file in self._files), dict[str, None]()
         folded: set[str] = set()
         for file in self._files:
-            column_named(id_column, file.schema.names, file.path)
+            column_named(id_column, file.schema.names, file.path, _NAME_THE_IDS)
             for name in file.schema.names:
                 if name.lower() not in folded or file is self._files[0]:
                     names[name] = None

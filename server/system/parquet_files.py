@@ -56,12 +56,10 @@ def damaged(path: Path, cause: object) -> ExportError:
     return ExportError(f"{path} is damaged: {cause}. Write or copy it again.")
 
 
-def column_named(name: str, names: list[str], path: Path) -> str:
+def column_named(name: str, names: list[str], path: Path, remedy: str = "Name the one that is meant.") -> str:
     found = [column for column in names if column == name] or [
         column for column in names if column.strip().lower() == name.lower()
     ]
     if len(found) != 1:
-        raise ExportError(
-            f"{path} needs one column {quoted(name)}, and has {listed(names)}. Name the one that is meant."
-        )
+        raise ExportError(f"{path} needs one column {quoted(name)}, and has {listed(names)}. {remedy}")
     return found[0]

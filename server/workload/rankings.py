@@ -76,19 +76,29 @@ class Rankings(Requests):
 
 def item_ids(path: Path, column: str = "") -> np.ndarray:
     """Reads a .npy array, or one column of a trace or of a folder of them, such as a catalog's Parquet files."""
-    from ..system.parquet_files import files_in
-    from .traces.reader import Trace
-
     path = path.expanduser()
-    if path.suffix == ".npy":
-        ids = _array_in(path)
-    else:
-        traces = (Trace(file, [_ITEM_ID], columns=column and f"{_ITEM_ID}={column}") for file in files_in(path))
-        blocks = [block[_ITEM_ID].values for trace in traces for block in trace.blocks()]
-        ids = np.concatenate([np.empty(0, np.int64), *blocks])
+    ids = _array_in(path) if path.suffix == ".npy" else _column_in(path, column)
     if not len(ids):
         raise InvalidArgumentError(f"{path} has no item ids. Give --items a file with the ids of the catalog's items.")
     return ids
+
+
+def _column_in(path: Path, column: str) -> np.ndarray:
+    from ..system.parquet_files import files_in
+    from .traces.reader import Trace
+
+    traces = (Trace(file, [_ITEM_ID], columns=column and f"{_ITEM_ID}={column}") for file in files_in(path))
+    try:
+        blocks = [block[_ITEM_ID].values for trace in traces for block in trace.blocks()]
+    except InvalidArgumentError as error:
+        before, flag, _ = str(error).partition("--trace-")
+        if not flag:
+            raise
+        cause = before.rsplit(". ", 1)[0]  # The flags of a trace do nothing for --items, so their sentence goes.
+        raise InvalidArgumentError(
+            f"{cause}. Name the column of the items' ids with --item-column, or give --items a .npy array of them."
+        ) from None
+    return np.concatenate([np.empty(0, np.int64), *blocks])
 
 
 def _array_in(path: Path) -> np.ndarray:

@@ -87,6 +87,12 @@ def test_a_catalog_in_text_is_refused_with_the_way_out(tmp_path):
         coldrow.Catalog.from_parquet(tmp_path / "items.csv")
 
 
+def test_a_catalog_without_the_id_column_is_refused_with_the_option_that_names_it(tmp_path):
+    pq.write_table(pa.table({"sku": [8], "tags": [[1]]}), tmp_path / "items")
+    with pytest.raises(coldrow.ExportError, match=r"has 'sku', 'tags'.*id_column=.*--catalog-id-column"):
+        coldrow.Catalog.from_parquet(tmp_path / "items")
+
+
 def twice(items):
     """The two have bags of such different sizes that they go to different tables."""
     sparse = {name: coldrow.bags([[1]] * 40 + [[1] * 300]) for name in OF_ITEMS}

@@ -118,3 +118,19 @@ def test_what_cannot_be_ranked_is_refused(metadata, tmp_path):
     ):
         with pytest.raises(InvalidArgumentError, match=message):
             Rankings(model, Traffic(candidates=Candidates(tmp_path / file)))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("sku,price\n1,2\n", "has the columns 'sku', 'price'"),
+        ("item_id,item_id\n1,2\n", "has 2 columns named 'item_id'"),
+        ("item_id\n1\n2\nshoe\n", "'shoe' is not an integer id"),
+        ("item_id\n1\n2\nab\n", "'ab' is not a decimal id"),
+    ],
+)
+def test_a_file_of_items_is_refused_with_the_flags_that_apply_to_it(text, cause, metadata, tmp_path):
+    (tmp_path / "items.csv").write_text(text)
+    with pytest.raises(InvalidArgumentError, match=f"{cause}.* with --item-column") as refused:
+        Rankings(metadata, Traffic(candidates=Candidates(tmp_path / "items.csv")))
+    assert "--trace" not in str(refused.value)
