@@ -12,6 +12,7 @@ CATALOG_RELEASES = sorted(path.parent for path in HERE.glob("*/ranks.json"))
 LOG_RELEASES = sorted(path.parent for path in HERE.glob("*/lineages.json"))
 TIERED_RELEASES = sorted(path.parent for path in HERE.glob("*/tiers.json"))
 FEED_RELEASES = sorted(path.parent for path in HERE.glob("*/feed.json"))
+RARE_RELEASES = sorted(path.parent for path in HERE.glob("*/rare"))
 PLAIN_RELEASES = sorted(path.parent for path in HERE.glob("*/calls.json"))
 
 
