@@ -43,6 +43,10 @@ NUMBERS = {
 }
 
 
+def keep_state(scratch, path):
+    shutil.copytree(scratch / "state", path, ignore=shutil.ignore_patterns("overlays", "LO[CG]*"))
+
+
 class Histories(nn.Module):
     """It needs bags of 1 to 3 ids, two features of the same lengths, and two samples or more."""
 
@@ -131,6 +135,10 @@ def weighted(path, random):
     bags = random_bags(random, dict.fromkeys(names, ROWS), SAMPLES, weighted=names)
     features = kjt({"user": tuple(np.tile(part, SAMPLES) for part in user)} | bags)
     coldrow.export(model, path, features, catalog=coldrow.Catalog(range(SAMPLES), bags), **OPTIONS)
+    with tempfile.TemporaryDirectory() as scratch:
+        with contextlib.closing(InProcess(Path(scratch), ModelFolder.at(path).open())) as served:
+            served.update({}, items=coldrow.Catalog(range(SAMPLES, 2 * SAMPLES), bags))  # Each item's twin.
+        keep_state(Path(scratch), path.with_name("weighted-state"))
     return {"dense": None, "sparse": {"user": user}, "rank": run(model, features)}
 
 
@@ -225,8 +233,7 @@ def make(folder, scratch):
     update_a_shard_by_id(folder.parent / "models/mapped", scratch)
     evicted = log_evictions(folder / "evicting", scratch / "evicting")
     for name in ("shard", "evicting"):
-        passing = shutil.ignore_patterns("overlays", "LO[CG]*")
-        shutil.copytree(scratch / name / "state", folder / f"{name}-state", ignore=passing)
+        keep_state(scratch / name, folder / f"{name}-state")
     for name, content in (("answers", cases), ("evicted", evicted)):
         (folder / f"{name}.json").write_text(json.dumps(content, default=lambda array: array.tolist()) + "\n")
 

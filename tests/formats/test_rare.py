@@ -14,14 +14,16 @@ from coldrow.bundle.folder import ModelFolder
 from coldrow.bundle.manifest import Manifest, MergeRule
 from coldrow.bundle.remap import id_map_names
 from coldrow.models.metadata import metadata_of
+from coldrow.process import ServerProcess
 from coldrow.updates.batch import Batch
 from coldrow.updates.log import UpdateLog
+from coldrow.updates.state_folder import folder_of
 from coldrow.workload.traffic import Requests, Traffic
 from tests.export.models import opened_as_a_server
 from tests.formats.make_rare import NUMBERS, SAMPLES, shard_of
 from tests.formats.stored import HERE, RARE_RELEASES
 from tests.support.servers import singles
-from tests.support.updates import InProcess
+from tests.support.updates import InProcess, connect
 
 each_release = pytest.mark.parametrize("release", RARE_RELEASES, ids=lambda path: path.name)
 
@@ -102,6 +104,16 @@ def test_what_a_catalog_says_of_its_items(release):
         "tags": (True, None),
         "words": (False, 5),
     }
+
+
+@each_release
+def test_logged_items_keep_their_weights(release, tmp_path):
+    case = json.loads((release / "rare/answers.json").read_text())["weighted"]
+    model = shutil.copytree(release / "rare/weighted", tmp_path / "weighted")
+    state = shutil.copytree(release / "rare/weighted-state", folder_of(tmp_path / "state", "weighted")).parents[1]
+    with ServerProcess(model, state_dir=state, update_index_size="1MiB") as server, connect(server) as client:
+        got = client.rank(None, {"user": tuple(map(np.array, case["sparse"]["user"]))}, np.arange(SAMPLES) + SAMPLES)
+    np.testing.assert_allclose(got["default"], case["rank"], rtol=1e-4, atol=1e-4)
 
 
 @each_release
