@@ -4,14 +4,10 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import time
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 from ..bundle.folder import Bundle, ModelFolder
 from ..errors import (
@@ -21,22 +17,20 @@ from ..errors import (
     NotFoundError,
     NotYetError,
     ResourceExhaustedError,
-    StorageError,
     UnavailableError,
     quoted,
 )
 from ..system.patience import PatientLock
+from .failures import Failures
 from .loaded_model import LoadedModel
 from .loaded_versions import LoadedVersions
 from .loader import Loader
 from .pins import Pins, RolledBack, read_pins, write_pins
+from .side_versions import IDLE_SECONDS, SideVersions
 from .split import Split, read_split, write_split
 
 log = logging.getLogger(__name__)
 
-_SIDE_VERSION_IDLE_SECONDS = 300
-_RETRY_SECONDS = 300
-_WAIT_SECONDS = 1
 _REFRESH_PAUSE_SECONDS = 2
 
 
@@ -54,17 +48,6 @@ class WouldBlock(Exception):
     """A call that may not block needs a version that has to be loaded first. Nothing has been done for it."""
 
 
-class _Failure(NamedTuple):
-    reason: str
-    files: object  # The version is tried again when these change, or after a while.
-    at: float
-    kind: type[Exception]
-
-    @property
-    def is_wait(self) -> bool:
-        return issubclass(self.kind, NotYetError)
-
-
 class ServedModel:
     def __init__(self, folder: ModelFolder, loader: Loader, max_side_versions: int) -> None:
         self.folder = folder
@@ -73,17 +56,13 @@ class ServedModel:
         self.policy = VersionPolicy(pinned=split.base if split else self.pins.pinned, split=split)
         self.is_waiting = False  # For other servers, with no version serving. It holds during another attempt.
         self._loader = loader
-        self._versions = LoadedVersions(max_side_versions)
-        self._failures: dict[int, _Failure] = {}
-        self._split_sides: frozenset[int] = frozenset()  # The split's other versions, once they can take traffic.
-        self._prepared: weakref.WeakSet[LoadedModel] = weakref.WeakSet()  # Side versions that have been warmed.
+        self._versions, self._failures = LoadedVersions(max_side_versions), Failures(folder)
+        self._sides = SideVersions(folder, loader, self._versions, self._failures)
         self._after_switch: tuple[LoadedModel, Callable[[], None]] | None = None
         self._refresh_at = 0.0
         self._log_hold = loader.log_hold(folder.name)
         self._awaits_fronts_since = -math.inf
         self._changing = PatientLock(f"Another change of model {quoted(folder.name)}")
-        # Not `_changing`: a request must not wait for the minutes that a swap may take.
-        self._opening_side = PatientLock(f"Loading a version of model {quoted(folder.name)}")
 
     @property
     def serving(self) -> LoadedModel | None:
@@ -119,25 +98,25 @@ class ServedModel:
         return model
 
     def hold_if_loaded(self, version: int) -> LoadedModel | None:
-        return self._versions.hold(version, if_superseded=version in self._split_sides)
+        return self._versions.hold(version, if_superseded=version in self._sides.in_split)
 
     def draw_versions(self, split: Split, key: str) -> tuple[int, int]:
         """The version that answers a request, and the one that shadows it. Zero is the serving version, and none.
 
         The serving version takes the share of a version that has failed to load.
         """
-        answering, shadow, sides = split.version_for(self.folder.name, key), split.draw_shadow(), self._split_sides
+        answering, shadow, sides = split.version_for(self.folder.name, key), split.draw_shadow(), self._sides.in_split
         return answering if answering in sides else 0, shadow if shadow in sides else 0
 
     def loaded(self) -> list[LoadedModel]:
         return self._versions.all()
 
     def failures(self) -> dict[int, str]:
-        return {version: failure.reason for version, failure in list(self._failures.items())}
+        return self._failures.reasons()
 
     def waiting_versions(self) -> list[int]:
         """Returns the versions that have failed to load only because they wait for other servers."""
-        return [version for version, failure in list(self._failures.items()) if failure.is_wait]
+        return self._failures.waiting()
 
     def last_failure(self) -> str:
         """Returns the error of the newest version that failed to load."""
@@ -222,7 +201,7 @@ class ServedModel:
                 if model is self.serving:
                     self._take_over(model.origin, check=False)
                 else:
-                    self._refresh_beside(model.version)
+                    self._sides.refresh(model.version)
 
     def refresh_if_due(self, only_beside: bool = False) -> None:
         """A failure is logged, and tried again after a pause."""
@@ -235,12 +214,7 @@ class ServedModel:
 
     def tidy(self) -> None:
         """The work that no caller waits for: a refresh, the rest of a warm-up, and letting idle versions go."""
-        self._versions.drop(
-            lambda side, idle_seconds: (
-                (side.is_superseded and side.version not in self._split_sides)
-                or (idle_seconds > _SIDE_VERSION_IDLE_SECONDS and side.version not in self._versions.kept)
-            )
-        )
+        self._sides.drop_unused()
         self.refresh_if_due(only_beside=not self._loader.is_leader)
         if self.policy.split or (self._log_hold and self._log_hold.is_taken):
             with self._changing.held():
@@ -262,17 +236,17 @@ class ServedModel:
     def _follow(self, policy: VersionPolicy | None, retry: bool = False, starting: bool = False) -> None:
         on_disk = self.folder.versions()
         known = {*on_disk, self.policy.pinned, *self._versions.kept}
-        self._failures = {v: f for v, f in self._failures.items() if v in known and not retry}
+        self._failures.keep_only(() if retry else known)
         self.drop_stale_side_versions()
         wanted = policy or self.policy
         # A shard server cannot know which of its versions the fronts serve, until they ask.
         awaits_fronts = self._is_shard and not self.serving and len(on_disk) > 1
-        awaits_split = wanted.split and (wanted.unloaded or wanted.split.versions - self._split_sides)
+        awaits_split = wanted.split and (wanted.unloaded or wanted.split.versions - self._sides.in_split)
         if self._log_hold and (awaits_fronts or awaits_split):
             self._log_hold.take()
         try:
             if policy and policy.split and not policy.unloaded:
-                self._require_sides(policy.split)
+                self._sides.require(policy.split)
             self._serve(wanted, policy is not None, starting)
             self.policy = wanted
         finally:
@@ -282,7 +256,7 @@ class ServedModel:
         newer_than = self.serving.version if self.serving else 0
         for version in set(self.waiting_versions()) - self._versions.kept:
             if wanted.unloaded or not (version == wanted.pinned if wanted.pinned else version >= newer_than):
-                del self._failures[version]
+                self._failures.forget(version)
         self.is_waiting = self.serving is None and bool(self.waiting_versions())
 
     def _serve(self, wanted: VersionPolicy, insist: bool, starting: bool) -> None:
@@ -295,35 +269,16 @@ class ServedModel:
                 [] if wanted.awaits_leader else self._acceptable(self.folder.versions()), trust_last=starting
             )
         elif not self._serve_first_of([wanted.pinned], insist, trust_last=starting) and insist:
-            raise self._refusal_of(wanted.pinned)
-
-    def _refusal_of(self, version: int) -> ColdrowError:
-        if self._failures[version].is_wait:
-            return NotYetError(self._failures.pop(version).reason)
-        if version in self.folder.versions():
-            return BundleError(self._failures[version].reason)
-        return NotFoundError(self._failures.pop(version).reason)
-
-    def _require_sides(self, split: Split) -> None:
-        """Loads a new split's versions before anything changes, so that one which fails leaves the traffic as it is."""
-        self._versions.kept |= split.versions
-        for version in sorted(split.versions) if self.serving else ():
-            if not self._load_beside(version, insist=True):
-                raise self._refusal_of(version)
+            raise self._failures.refusal_of(wanted.pinned)
 
     def _settle_split(self) -> None:
-        """Loads the versions that the policy's split lacks, and lets those of an earlier split go."""
-        split, before = self.policy.split, self._versions.kept
-        self._versions.kept = kept = split.versions if split and not self.policy.unloaded else frozenset()
-        self._split_sides &= kept
-        self._versions.drop(lambda side, _: side.version in before - kept)
-        self._split_sides = frozenset(v for v in sorted(kept) if self.serving and self._load_beside(v, insist=False))
+        self._sides.settle(None if self.policy.unloaded else self.policy.split)
         if self._log_hold and not self._awaits_versions():
             self._log_hold.release()
 
     def _awaits_versions(self) -> bool:
         """A version that has failed is not awaited, or the log would grow for as long as nobody mends it."""
-        if time.monotonic() - self._awaits_fronts_since < _SIDE_VERSION_IDLE_SECONDS:
+        if time.monotonic() - self._awaits_fronts_since < IDLE_SECONDS:
             return True
         split = self.policy.split
         return split is not None and (self.policy.unloaded or not split.versions.isdisjoint(self.waiting_versions()))
@@ -332,44 +287,9 @@ class ServedModel:
     def _is_shard(self) -> bool:
         return self.folder.part is not None and self.folder.part[0] is not None
 
-    def _load_beside(self, version: int, insist: bool) -> bool:
-        for model in self.loaded():
-            is_current = not model.is_superseded or version in self._split_sides  # Those are `refresh`'s to reopen.
-            is_ready = model is self.serving or (model in self._prepared and is_current)
-            if model.version == version and is_ready:
-                return True
-        return self._try(version, insist, functools.partial(self._prepare_beside, version))
-
     def _superseded(self, only_beside: bool) -> list[LoadedModel]:
-        sides = [side for side in self._versions.beside() if side.version in self._split_sides]
+        sides = self._sides.of_split()
         return [model for model in (None if only_beside else self.serving, *sides) if model and model.is_superseded]
-
-    def _refresh_beside(self, version: int) -> None:
-        """A disk's fault passes. A version that can no longer be brought up to date, as after a discard, must go."""
-        try:
-            self._prepare_beside(version)
-        except BundleError as error:
-            if isinstance(error, StorageError):
-                raise
-            self._split_sides -= {version}
-            self._versions.drop(lambda side, _: side.version == version)
-            self._load_beside(version, insist=True)  # It records the failure.
-
-    def _prepare_beside(self, version: int) -> None:
-        """Checks and warms a side version as a swap would. A compaction's files need no check."""
-        is_refresh = any(side.version == version and side in self._prepared for side in self._versions.beside())
-        model = self._open_side(version)
-        try:
-            if not is_refresh:
-                self._loader.check_pages(model, self.serving)
-            self._loader.warm(self.folder.name, model, self.serving)  # The rest is for a version that takes over.
-            self._prepared.add(model)
-        except BaseException:
-            self._versions.drop(lambda side, _: side is model)
-            raise
-        finally:
-            model.release()
-        log.info("version is in the split", extra={"model": self.folder.name, "version": version})
 
     def _acceptable(self, versions: list[int]) -> list[int]:
         """Newest first."""
@@ -394,14 +314,14 @@ class ServedModel:
         for version in versions:
             if self.serving and self.serving.version == version:
                 if self._is_replaced(self.serving):
-                    self._try(version, insist, functools.partial(self._switch_to, version, check=True))
+                    self._failures.attempt(version, insist, functools.partial(self._switch_to, version, check=True))
                 else:
-                    self._failures.pop(version, None)
+                    self._failures.forget(version)
                 return True
             check = not (trust_last and version == versions[-1])
-            if self._try(version, insist, functools.partial(self._switch_to, version, check)):
+            if self._failures.attempt(version, insist, functools.partial(self._switch_to, version, check)):
                 return True
-            if self._failures[version].kind is NotYetError:  # An older version would only be passed through.
+            if self._failures.by_version[version].kind is NotYetError:  # An older version would only be passed through.
                 break
         return False
 
@@ -411,26 +331,6 @@ class ServedModel:
             return self.folder.open(model.version).manifest != model.origin.manifest
         except ColdrowError:
             return False
-
-    def _try(self, version: int, insist: bool, load: Callable[[], None]) -> bool:
-        files, failure = _files_of(self.folder.path_of(version)), self._failures.get(version)
-        pause = _WAIT_SECONDS if failure and failure.is_wait else _RETRY_SECONDS
-        if failure and not insist and failure.files == files and time.monotonic() - failure.at < pause:
-            return False
-        try:
-            load()
-        except UnavailableError:
-            raise
-        except Exception as error:
-            self._failures[version] = _Failure(str(error), files, time.monotonic(), type(error))
-            fields = {"model": self.folder.name, "version": version, "error": str(error)}
-            if not isinstance(error, NotYetError):
-                log.error("version failed to load", extra=fields, exc_info=not isinstance(error, ColdrowError))
-            elif not failure or failure.reason != str(error):
-                log.warning("version waits for other servers", extra=fields)
-            return False
-        self._failures.pop(version, None)
-        return True
 
     def _switch_to(self, version: int, check: bool) -> None:
         self._take_over(self.folder.open(version), check)
@@ -457,31 +357,8 @@ class ServedModel:
     def _open_beside(self, version: int, may_block: bool) -> LoadedModel:
         if not self._versions.max_side_versions:
             raise NotFoundError(f"Version {version} is not being served, and --max-side-versions is 0.")
-        if (failure := self._failures.get(version)) and not failure.is_wait:
+        if (failure := self._failures.by_version.get(version)) and not failure.is_wait:
             raise BundleError(failure.reason)
         if not may_block:
             raise WouldBlock
-        return self._open_side(version)
-
-    def _open_side(self, version: int) -> LoadedModel:
-        with self._opening_side.held(), contextlib.ExitStack() as lent:
-            if model := self._versions.hold(version):
-                return model
-            self._versions.drop(lambda side, _: side.is_superseded and side.version not in self._versions.kept)
-            # After a compaction, a split's version keeps its dense part, and needs no folder of its own any more.
-            if like := next(
-                (side for side in self._versions.beside() if side.version == version and side.hold()), None
-            ):
-                lent.callback(like.release)
-            model = self._loader.open(like.origin if like else self.folder.open(version), like)
-            self._versions.add_beside(model)
-            return model
-
-
-def _files_of(path: Path) -> object:
-    files = set()
-    with contextlib.suppress(OSError):
-        for entry in os.scandir(path):
-            with contextlib.suppress(OSError):
-                files.add((entry.name, entry.stat().st_size, entry.stat().st_ctime_ns))
-    return files
+        return self._sides.open(version)

@@ -123,5 +123,5 @@ def test_a_shard_server_that_starts_waits_for_the_versions_of_its_fronts(start, 
     with start(part=(0, 1), **SMALL_LOG) as running:
         assert not running.has_trimmed_its_log()
         running.assert_updated(SPLIT.versions, rows=1)
-        monkeypatch.setattr("coldrow.models.versions._SIDE_VERSION_IDLE_SECONDS", 0)
+        monkeypatch.setattr("coldrow.models.versions.IDLE_SECONDS", 0)
         eventually(running.has_trimmed_its_log)
