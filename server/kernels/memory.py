@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Protocol
@@ -17,6 +18,7 @@ from ..system import memory_files
 
 HUGE_PAGE_BYTES = 2 << 20
 _FILLING_SECONDS = 600  # A worker waits this long for another one to read a table in.
+_SYMLINK_FOLDERS = 1024  # A search lists one of them, and not the symlinks of all shards.
 Fill = Callable[[np.ndarray], object]
 
 
@@ -52,7 +54,7 @@ class PrivateMemory:
 class SharedMemory:
     """Shared memory in anonymous files, since a container's /dev/shm is small.
 
-    Each worker that holds a file puts a symlink to its descriptor in `folder`, where the other workers find it. The
+    Each worker that holds a file puts a symlink to its descriptor under `folder`, where the other workers find it. The
     memory is freed with its last holder. A worker that dies while filling a file has made no symlink yet.
     """
 
@@ -64,9 +66,11 @@ class SharedMemory:
         name = f"coldrow-{key}-{size_bytes}"
         with (self._folder / "memory.lock").open("w") as lock:
             _wait_for(lock)
-            found = self._find(name)
+            folder = self._folder / f"memory-{zlib.crc32(os.fsencode(name)) % _SYMLINK_FOLDERS}"
+            folder.mkdir(exist_ok=True)
+            found = _find(folder, name)
             fd = memory_files.create(name) if found is None else found
-            symlink = self._folder / f"{name}.{os.getpid()}.{fd}"
+            symlink = folder / f"{name}.{os.getpid()}.{fd}"
             try:
                 with _refusal_explained(size_bytes, purpose):
                     os.ftruncate(fd, size_bytes)
@@ -86,12 +90,13 @@ class SharedMemory:
         symlink.unlink(missing_ok=True)
         os.close(fd)
 
-    def _find(self, name: str) -> int | None:
-        for symlink in self._folder.glob(f"{name}.*"):
-            if (fd := memory_files.reopen(symlink, name, os.O_RDWR)) is not None:
-                return fd
-            symlink.unlink(missing_ok=True)
-        return None
+
+def _find(folder: Path, name: str) -> int | None:
+    for symlink in folder.glob(f"{name}.*"):
+        if (fd := memory_files.reopen(symlink, name, os.O_RDWR)) is not None:
+            return fd
+        symlink.unlink(missing_ok=True)
+    return None
 
 
 def _wait_for(lock: IO[str]) -> None:

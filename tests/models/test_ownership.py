@@ -1,7 +1,6 @@
 """A version's files and memory go with its last holder, whoever else still refers to it."""
 
 import gc
-import os
 import weakref
 
 import psutil
@@ -59,4 +58,15 @@ def test_swaps_failed_loads_and_side_versions_leave_nothing(tmp_path, storage, i
     served.follow(VersionPolicy(unloaded=True))
     served.follow(VersionPolicy(pinned=4))
     assert descriptors() == before and kept.value and seen
-    assert len([name for name in os.listdir(tmp_path) if name.startswith("coldrow-")]) == is_shared
+    assert len(list(tmp_path.glob("*/coldrow-*"))) == is_shared
+
+
+def test_a_worker_finds_the_memory_that_another_has_filled(tmp_path):
+    workers = SharedMemory(tmp_path), SharedMemory(tmp_path)
+    for key in range(50):
+        first = workers[0].obtain(str(key), 8, "rows", lambda memory, key=key: memory.fill(key))
+        second = workers[1].obtain(str(key), 8, "rows", lambda memory: memory.fill(99))
+        assert second.tolist() == [key] * 8
+        workers[0].release(first)
+        workers[1].release(second)
+    assert not list(tmp_path.glob("*/coldrow-*"))
