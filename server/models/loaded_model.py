@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from .. import _native
 from ..bundle.folder import Bundle
 from ..bundle.overlay import Overlay
+from ..bundle.remap import id_map_names
 from ..dense.dense_part import DensePart
 from ..devices.batch import Batch
 from ..devices.engine import SparseEngine
@@ -104,6 +106,10 @@ class LoadedModel:
     @property
     def is_shard(self) -> bool:
         return self.manifest.part is not None and self.manifest.part.shard is not None
+
+    @functools.cached_property
+    def id_map_names(self) -> dict[str, str]:
+        return id_map_names(self.manifest)
 
     def check(self, kind: Kind, inputs: Inputs | Ranking) -> Request:
         """Takes a request as far as the queue, for a caller that makes its batches itself."""

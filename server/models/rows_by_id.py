@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..bundle.remap import COMPUTED_IDS, id_map_names
+from ..bundle.remap import COMPUTED_IDS
 from ..errors import InvalidArgumentError, listed, quoted, suggestion
 from ..protos import coldrow_v1_pb2 as pb
 from ..wire.inputs import as_integers
@@ -21,7 +21,7 @@ def resolve_ids(request: pb.UpdateRequest, model: LoadedModel) -> int:
     for change in request.changes:
         if not (table := change.table_by_id):
             continue
-        id_map = id_map_names(model.manifest).get(table, "")
+        id_map = model.id_map_names.get(table, "")
         _check_takes_request_ids(table, id_map, model)
         change.table = table
         remap, sent = model.engine.streams.remap_of_table.get(table), []

@@ -170,7 +170,7 @@ class Batch(NamedTuple):
     def to_bytes(self) -> bytes:
         tables = [[c.table, c.dtype, c.dim, len(c.ids), len(c.deleted_ids)] for c in self.changes]
         notes = {name: getattr(self, name) for name in _NOTES if getattr(self, name) not in (None, "")}
-        arrays = [array for change in self.changes for array in change[3:7]]
+        arrays = [array for c in self.changes for array in (c.ids, c.deleted_ids, c.scores, c.rows)]
         if by_id := {change.table: change.by_id for change in self.changes if change.by_id}:
             notes["id_maps"] = {table: each.id_map for table, each in by_id.items()}
             arrays += [each.ids for each in by_id.values()]
