@@ -120,16 +120,20 @@ def flat_array(tensors: dict[str, np.ndarray], key: str, kind: str) -> np.ndarra
 
 
 def make_remap(spec: RemapSpec, tensors: dict[str, np.ndarray]) -> Remap:
-    def part(name: str, like: str | None = None, least: int | None = None) -> np.ndarray:
+    def part(name: str, like: np.ndarray | None = None, least: int | None = None) -> np.ndarray:
         array = flat_array(tensors, f"{spec.key}.{name}", "i")
-        if (like and len(array) != len(part(like))) or (least and array.min() < least):
+        if (like is not None and len(array) != len(like)) or (least and array.min() < least):
             raise BundleError(f"The arrays of the remapping {quoted(spec.key)} do not fit together. {RESTORE}")
         return array
 
     if spec.kind == "direct":
         return DirectRemap(part("rows"))
-    known = SortedRemap(part("ids"), part("rows", "ids"), spec.default_row)
-    return known if spec.kind == "sorted" else HashedRemap(spec, known, part("starts"), part("sizes", "starts", 1))
+    ids = part("ids")
+    known = SortedRemap(ids, part("rows", ids), spec.default_row)
+    if spec.kind == "sorted":
+        return known
+    starts = part("starts")
+    return HashedRemap(spec, known, starts, part("sizes", starts, 1))
 
 
 def id_map_names(manifest: Manifest) -> dict[str, str]:

@@ -54,29 +54,30 @@ def decode(graph: Graph, weights: dict[str, torch.Tensor], device: torch.device)
     """The graph's devices are not stored: every weight and every new tensor goes to `device`."""
     known: dict[str, Any] = {name: tensor.to(device) for name, tensor in weights.items()}
     known |= {item.name: Ref(item.name) for item in graph.inputs}
-
-    def argument(stored: Any) -> Any:
-        if isinstance(stored, list):
-            return [argument(item) for item in stored]
-        if not isinstance(stored, dict):
-            return stored
-        ((kind, name),) = stored.items()
-        if kind == "value":
-            return known[name]
-        if kind == "device":
-            return device
-        if kind == "float":
-            return float(name)
-        if not isinstance(constant := vars(torch).get(name), _CONSTANT_TYPES[kind]):
-            raise ValueError(f"{quoted(name)} is no {kind}")
-        return constant
-
     steps = []
     for node in graph.nodes:
-        kwargs = {key: argument(value) for key, value in node.kwargs.items()}
-        steps.append(Step(node.name, find_operator(node.op), argument(node.args), kwargs))
+        kwargs = {key: _argument(value, known, device) for key, value in node.kwargs.items()}
+        steps.append(Step(node.name, find_operator(node.op), _argument(node.args, known, device), kwargs))
         known[node.name] = Ref(node.name)
     return Program([item.name for item in graph.inputs], steps, [known[name] for name in graph.outputs])
+
+
+def _argument(stored: Any, known: dict[str, Any], device: torch.device) -> Any:
+    """As a closure that calls itself, this would keep a closed version's weights until a garbage collection."""
+    if isinstance(stored, list):
+        return [_argument(item, known, device) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    ((kind, name),) = stored.items()
+    if kind == "value":
+        return known[name]
+    if kind == "device":
+        return device
+    if kind == "float":
+        return float(name)
+    if not isinstance(constant := vars(torch).get(name), _CONSTANT_TYPES[kind]):
+        raise ValueError(f"{quoted(name)} is no {kind}")
+    return constant
 
 
 def substitute(argument: Any, change: Callable[[Ref], Any]) -> Any:

@@ -3,11 +3,15 @@
 import gc
 import weakref
 
+import numpy as np
 import psutil
 import pytest
+import torch
 
 import coldrow
 from coldrow.bundle.folder import ModelFolder
+from coldrow.bundle.manifest import RemapSpec
+from coldrow.bundle.remap import make_remap
 from coldrow.kernels.memory import SharedMemory
 from coldrow.kernels.store import RowStore
 from coldrow.models.loaded_model import Host
@@ -70,3 +74,48 @@ def test_a_worker_finds_the_memory_that_another_has_filled(tmp_path):
         workers[0].release(first)
         workers[1].release(second)
     assert not list(tmp_path.glob("*/coldrow-*"))
+
+
+class Ranker(torch.nn.Module):
+    """It has a chain for the native kernel, layers for ONNX Runtime, and a user's side."""
+
+    def __init__(self):
+        super().__init__()
+        self.user, self.tags = torch.nn.Embedding(50, 16), torch.nn.EmbeddingBag(50, 16)
+        layers = [torch.nn.Linear(32, 512), torch.nn.ReLU(), torch.nn.Linear(512, 256), torch.nn.Tanh()]
+        self.top = torch.nn.Sequential(*layers, torch.nn.Linear(256, 1))
+
+    def forward(self, user, tags):
+        return self.top(torch.cat([self.user(user), self.tags(tags)], 1))
+
+
+def arrays_that_only_a_collection_frees():
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        gc.collect()
+        held = [*gc.garbage, *gc.get_referents(*gc.garbage)]
+        return [item.shape for item in held if type(item) in (torch.Tensor, np.ndarray)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
+def test_a_closed_version_leaves_no_weights_to_the_collector(tmp_path):
+    user, tags = torch.arange(4), torch.arange(12).view(4, 3)
+    catalog = coldrow.Catalog(user, dense={"tags": tags})
+    coldrow.export(Ranker(), tmp_path / "m", (user, tags), storage={"*": "ssd"}, catalog=catalog)
+    gc.collect()
+    with coldrow.load(tmp_path / "m", "1MiB") as model:
+        for _ in range(2):
+            model(user, tags)
+            model.rank({"user": [7]}, None, [0, 1, 2])
+    del model
+    assert not arrays_that_only_a_collection_frees()
+
+
+def test_an_id_map_is_not_left_to_the_collector():
+    tensors = {"item.ids": np.array([5, 9]), "item.rows": np.array([1, 0])}
+    arrays = [weakref.ref(array) for array in tensors.values()]
+    make_remap(RemapSpec(kind="sorted", key="item"), tensors)
+    del tensors
+    assert all(array() is None for array in arrays)
