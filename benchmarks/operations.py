@@ -2,68 +2,74 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shutil
+import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from coldrow.clients.admin import AdminClient
+from coldrow.clients.load.results import Step
 
 from .driving import Contender, p99_of, serve, traffic_of, warm_up
-from .measure import MedianRange, compared, interleaved
+from .measure import MedianRange, compared, interleaved, peak_resident_bytes
 from .serving import largest_difference
 from .workloads import Workload, workload_named
 
+_SHORT_QUEUE_MS = 20
+
 
 def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
-    """Useful requests a second when five times the peak is offered, and memory after each round of it.
+    """Useful requests a second, and memory, when five times the peak is offered.
 
     Offering that much takes the client most of a core, so the client runs once on the server's cores and once apart.
-    One more server has a short queue, which bounds the latency of what it answers.
+    Apart, one more server has a short queue, which bounds the latency of what it answers.
     """
     workload, cores = workload_named("rank", scale), sorted(os.sched_getaffinity(0))
-    half = max(1, len(cores) // 2)
+    half, usual = max(1, len(cores) // 2), {"usual queue": dict[str, Any]()}
+    short = {"short queue": {"max_queue_ms": _SHORT_QUEUE_MS}}
     return {
-        "cores apart": _overload(workload, folder, rounds, cores[:half], cores[-half:]),
-        "cores apart, short queue": _overload(workload, folder, rounds, cores[:half], cores[-half:], max_queue_ms=40),
-        "cores shared": _overload(workload, folder, rounds, cores, cores),
+        "cores apart": _overload(workload, folder, rounds, cores[:half], cores[-half:], usual | short),
+        "cores shared": _overload(workload, folder, rounds, cores, cores, usual),
     }
 
 
 def _overload(
-    workload: Workload, folder: Path, rounds: int, servers: list[int], clients: list[int], **settings: Any
+    workload: Workload, folder: Path, rounds: int, servers: list[int], clients: list[int], settings: dict[str, Any]
 ) -> dict[str, Any]:
+    """The peak is the first server's, as a short queue would refuse some of a closed loop's requests too."""
     with contextlib.ExitStack() as stack:
-        path = workload.export(folder)
+        path, loads = workload.export(folder), {}
         stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        os.sched_setaffinity(0, servers)  # New processes and threads inherit it.
-        server = stack.enter_context(serve(workload, path, **settings))
-        os.sched_setaffinity(0, clients)
-        load = stack.enter_context(Contender.of(server, workload))
-        warm_up(server, workload)
+        for name, given in settings.items():
+            os.sched_setaffinity(0, servers)  # New processes and threads inherit it.
+            server = stack.enter_context(serve(workload, path, **given))
+            os.sched_setaffinity(0, clients)
+            loads[name] = stack.enter_context(Contender.of(server, workload))
+            warm_up(server, workload)
+        saturate = next(iter(loads.values())).saturate
+        offered = 5 * statistics.median(saturate(0.5) for _ in range(3))
+        steps: dict[str, list[Step]] = {name: [] for name in loads}
 
-        def saturated() -> float:  # A stall of the machine makes a short queue refuse a few requests even here.
-            return load.measure(concurrency=workload.in_flight, seconds=workload.step_seconds).throughput
+        def overloaded(name: str) -> float:
+            steps[name].append(loads[name].at_rate(offered, share=2))
+            return steps[name][-1].throughput
 
-        peak, steps, resident = saturated(), [], []
-
-        def overloaded() -> float:
-            steps.append(load.at_rate(5 * peak, share=2))
-            resident.append(psutil.Process(load.pid).memory_info().rss / 2**20)
-            return steps[-1].throughput
-
-        speeds = compared(interleaved({"overloaded": overloaded, "peak": saturated}, rounds), ours="overloaded")
-    return speeds | {
-        "offered": MedianRange.of([(step.succeeded + sum(step.errors.values())) / step.seconds for step in steps]),
-        "statuses": sorted({status for step in steps for status in step.errors}),
-        "p99 ms": p99_of(steps),
-        "resident MiB": resident,
-    }
+        rates = interleaved({"peak": saturate} | {name: functools.partial(overloaded, name) for name in loads}, rounds)
+        return {
+            name: compared({"overloaded": rates[name], "peak": rates["peak"]}, ours="overloaded")
+            | {
+                "offered": MedianRange.of([(s.succeeded + sum(s.errors.values())) / s.seconds for s in steps[name]]),
+                "statuses": sorted({status for step in steps[name] for status in step.errors}),
+                "p99 ms": p99_of(steps[name]),
+                "peak resident MiB": peak_resident_bytes(load.pid) / 2**20,
+            }
+            for name, load in loads.items()
+        }
 
 
 def swap(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _OPEN_SLOTS = 256
 _LEAST_LAG_SECONDS = 0.005
 _MEASURED_EVERY = 16  # Of so many refusals, about one measures the lag.
+_OVERLOAD_SECONDS = 0.1  # For so long after a refusal, the loop counts as overloaded.
 _MOST_LAG_FACTOR = 4  # Of the longest wait that is allowed.
 
 
@@ -114,6 +115,28 @@ class _Lag:
             self.seconds = seconds
 
 
+class _Awaited:
+    """Calls that an overloaded loop has admitted, and whose messages it is about to get.
+
+    They will fill the batcher's queue, so the calls behind them are refused at once, which costs half as much as later.
+    """
+
+    def __init__(self) -> None:
+        self.is_counting, self._refused_at = False, 0.0
+        self.admitted_at: deque[float] = deque()
+
+    def note_refusal(self) -> None:
+        self.is_counting, self._refused_at = True, time.monotonic()
+
+    def count(self, lag_seconds: float) -> int:
+        """A message that takes longer than the loop's lag is a slow client's, which must not keep others out."""
+        now = time.monotonic()
+        self.is_counting = now - self._refused_at < _OVERLOAD_SECONDS
+        while self.admitted_at and now - self.admitted_at[0] > lag_seconds + 2 * _LEAST_LAG_SECONDS:
+            self.admitted_at.popleft()
+        return len(self.admitted_at)
+
+
 class EventLoop:
     """Make it before the server starts, `start` it after, and `stop` it once the server has stopped."""
 
@@ -122,6 +145,7 @@ class EventLoop:
         self._routes = routes
         self._newest: Call | None = None
         self._outbox, self._lag = _Outbox(), _Lag(_MOST_LAG_FACTOR * self._batcher.max_queue_seconds)
+        self._awaited = _Awaited()
         self._queue = ServerQueue(server, [f"/{route.name}" for route in routes])
         # Their queues are bounded by the routes' share, in which a call stays until it is with the batcher.
         self._decoders = ThreadPoolExecutor(4, "coldrow-decode")
@@ -179,9 +203,11 @@ class EventLoop:
         context = _Context(event)
         context.admission, context.outbox, context.ticket = self._admission, self._outbox, None
         context.arrival = self._outbox.arrivals = self._outbox.arrivals + 1
-        if error := self._batcher.overload(None, self._lag.seconds):
+        awaited = self._awaited.count(self._lag.seconds) if self._awaited.is_counting else 0
+        if error := self._batcher.overload(None, self._lag.seconds, awaited):
             if not context.arrival % _MEASURED_EVERY:
                 self._lag.measure(context)
+                self._awaited.note_refusal()
             context.respond_now(self._calls.shed(route, context, error))
             return
         # Events come in order, so calls pile up in their share when the loop itself is what holds them up.
@@ -190,6 +216,8 @@ class EventLoop:
             return
         assert call.ticket
         context.ticket, self._newest = call.ticket, call
+        if self._awaited.is_counting:
+            self._awaited.admitted_at.append(time.monotonic())
         context.receive(call)
         self._admission.expect_message(call.ticket, functools.partial(self._calls.fail, call))
 
@@ -198,6 +226,8 @@ class EventLoop:
         if call is self._newest:
             self._newest = None
         call.is_followed = self._newest is not None
+        if self._awaited.admitted_at:
+            self._awaited.admitted_at.popleft()
         if not self._admission.has_arrived(call.ticket, data):
             return
         if data is None:

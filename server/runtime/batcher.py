@@ -51,7 +51,7 @@ class Batcher:
         self._filled = threading.Condition(lock)  # For the one thread that is gathering a batch.
         self._dense_gate = threading.BoundedSemaphore(policy.dense_threads)
         self._running = self._queued_samples = 0
-        self._queued_seconds = self.last_batch_at = 0.0
+        self._queued_seconds = self._last_expected_seconds = self.last_batch_at = 0.0
         self._more_coming = self._stopping = False
         self._gathering_until = 0.0  # When the gathering thread wakes by itself, or zero if there is none.
         self._seconds_per_unit: dict[tuple[str, str], float] = {}  # By model and kind of request.
@@ -78,11 +78,11 @@ class Batcher:
         if error := self.overload(deadline):
             raise error
 
-    def overload(self, deadline: float | None, waited_seconds: float = 0) -> ResourceExhaustedError | None:
-        """Why a request that has already waited so long must be refused, if it must."""
-        if not (self._queue or waited_seconds):
+    def overload(self, deadline: float | None, waited_seconds: float = 0, awaited: int = 0) -> ResourceExhaustedError | None:
+        """Why a request must be refused, if it must. It has waited so long, behind so many that are not queued yet."""
+        if not (self._queue or waited_seconds or awaited):
             return None
-        wait_seconds = self._queued_seconds / len(self._threads)
+        wait_seconds = (self._queued_seconds + awaited * self._last_expected_seconds) / len(self._threads)
         if len(self._queue) >= self._policy.max_queue_requests:
             cause = f"{len(self._queue)} requests are waiting (--max-queue)"
         elif waited_seconds + wait_seconds > self._policy.max_queue_seconds:
@@ -104,6 +104,7 @@ class Batcher:
             units = request.ids + request.samples + _UNITS_A_REQUEST
             request.queued_at = time.monotonic()
             request.expected_seconds = units * self._seconds_per_unit.get((request.model, request.kind), 0)
+            self._last_expected_seconds = request.expected_seconds
             self._queue.append(request)
             self._queued_samples += request.samples
             self._queued_seconds += request.expected_seconds

@@ -8,8 +8,8 @@ from tests.benchmarks.conftest import SCALE
 
 @pytest.mark.long
 def test_overload_only_refuses(folder):
-    for results in operations.overload(folder, SCALE, rounds=1).values():
-        assert set(results["statuses"]) <= {"RESOURCE_EXHAUSTED"} and len(results["resident MiB"]) == 1
+    results = [each for queues in operations.overload(folder, SCALE, rounds=1).values() for each in queues.values()]
+    assert len(results) == 3 and all(set(each["statuses"]) <= {"RESOURCE_EXHAUSTED"} for each in results)
 
 
 @pytest.mark.long

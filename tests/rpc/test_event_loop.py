@@ -58,6 +58,19 @@ def test_callers_that_keep_the_slots_full_are_not_refused_for_ever(monkeypatch):
         assert lag.seconds == pytest.approx(expected)
 
 
+def test_admitted_calls_count_only_under_overload_and_until_their_messages_are_late(monkeypatch):
+    clock, awaited = Mock(), event_loop._Awaited()
+    monkeypatch.setattr(event_loop, "time", clock)
+    clock.monotonic.return_value = 5
+    assert not awaited.is_counting
+    awaited.note_refusal()
+    awaited.admitted_at.extend([5, 5.02, 5.045])
+    clock.monotonic.return_value = 5.05
+    assert [awaited.count(lag_seconds) for lag_seconds in (0.05, 0.025, 0)] == [3, 2, 1] and awaited.is_counting
+    clock.monotonic.return_value = 5.2
+    assert awaited.count(0) == 0 and not awaited.is_counting
+
+
 def test_a_stopped_loop_starts_no_operation_for_the_events_that_are_left(monkeypatch):
     """gRPC would abort the process."""
     events, calls, route = queue.SimpleQueue(), Mock(), Route("a/b", None, None, None, False)

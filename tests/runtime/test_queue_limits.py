@@ -56,6 +56,18 @@ def test_the_time_that_a_request_has_waited_counts_against_the_bound():
     batcher.stop()
 
 
+def test_requests_that_are_not_queued_yet_count_as_much_as_the_last_one():
+    batcher = Batcher(BatchPolicy(1, 256, 0, 100, 60))
+    model, answers = HeldModel(), []
+    model.may_finish.set()
+    for ids in (1, 10**15):  # The first teaches the batcher what an id costs, and the second is hours of work.
+        batcher.submit(made_up_request(model.run, answers, ids=ids))
+        eventually(lambda: batcher._seconds_per_unit and not batcher.queue_depth)
+    assert batcher.overload(None) is None
+    assert "--max-queue-ms" in str(batcher.overload(None, awaited=1))
+    batcher.stop()
+
+
 @pytest.mark.parametrize(("dense_seconds", "is_followed", "waits"), [(0, False, 1), (0, True, 5), (1e6, False, 20)])
 def test_a_batch_fills_for_longer_behind_a_backlog_or_a_long_dense_part(dense_seconds, is_followed, waits):
     batcher = Batcher(BatchPolicy(1, 256, 1000, 100, math.inf))
