@@ -78,7 +78,9 @@ class Batcher:
         if error := self.overload(deadline):
             raise error
 
-    def overload(self, deadline: float | None, waited_seconds: float = 0, awaited: int = 0) -> ResourceExhaustedError | None:
+    def overload(
+        self, deadline: float | None, waited_seconds: float = 0, awaited: int = 0
+    ) -> ResourceExhaustedError | None:
         """Why a request must be refused, if it must. It has waited so long, behind so many that are not queued yet."""
         if not (self._queue or waited_seconds or awaited):
             return None
