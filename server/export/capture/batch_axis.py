@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from .bag_calls import seen_boundaries
 from .samples import TRACE_SAMPLES, Boundaries, Samples
 
 _MOST_GUESSES = 8
@@ -17,16 +18,38 @@ _MOST_GUESSES = 8
 
 def with_batch_axes(example: Samples, is_taken: Callable[[Samples], bool]) -> Samples:
     """`is_taken` tells whether the model runs on a batch. If it takes no other size, no input has a batch axis."""
-    example = dataclasses.replace(example, boundaries=_boundaries(example.dense))
+    guessed = dataclasses.replace(example, boundaries=_boundaries(example.dense))
+    seen = seen_boundaries(example, is_taken)
+    example = _corrected(guessed, seen)
     if example.sparse:  # The features give the batch size.
         example = _with_size(example, example.size)
         counts = {len(bags.values): feature for feature, bags in reversed(example.sparse.items())}
         flat = {name: len(example.dense[name]) for name in example.unbatched if example.dense[name].ndim}
         return dataclasses.replace(example, by_id={name: counts[n] for name, n in flat.items() if n in counts})
-    for _, guess in zip(range(_MOST_GUESSES), _guesses(example), strict=False):
-        if is_taken(guess.tiled(TRACE_SAMPLES)):
-            return guess
+    for start in (example, guessed) if seen else (guessed,):
+        for _, guess in zip(range(_MOST_GUESSES), _guesses(start), strict=False):
+            if is_taken(guess.tiled(TRACE_SAMPLES)):
+                return guess
     return dataclasses.replace(example, size=1, unbatched=frozenset(example.dense), boundaries={})
+
+
+def _corrected(example: Samples, seen: dict[str, Boundaries]) -> Samples:
+    """Puts what the model was seen to do in place of the guesses about the same inputs."""
+    dense, found = example.dense, {}
+    flat = {name for bounds in seen.values() for name in bounds.flat}
+    for name, guess in example.boundaries.items():
+        if name not in flat and guess.values not in flat | seen.keys():
+            found[name] = guess
+    for cut, bounds in seen.items():  # A model may take the lengths of its bags as well as their offsets.
+        lengths = bounds.lengths(dense[cut], len(dense[bounds.values]))
+        for name in example.boundaries:
+            if name not in flat and np.array_equal(dense[name], lengths):
+                found[name] = bounds._replace(kind="lengths")
+    return dataclasses.replace(example, boundaries=found | seen)
+
+
+def _flat_inputs(example: Samples) -> set[str]:
+    return {name for bounds in example.boundaries.values() for name in bounds.flat}
 
 
 def _guesses(example: Samples) -> Iterator[Samples]:
@@ -34,7 +57,7 @@ def _guesses(example: Samples) -> Iterator[Samples]:
     votes: Counter[int] = Counter()
     flat = {len(example.dense[bounds.values]) for bounds in example.boundaries.values()}
     for name, array in example.dense.items():
-        if array.ndim and len(array):
+        if array.ndim and len(array) and name not in _flat_inputs(example):
             has_end = name in example.boundaries and example.boundaries[name].kind == "edges"
             votes[len(array) - has_end] += 1 if len(array) in flat or len(array) == 1 else 3
             votes[len(array) - has_end] += 2 * (name in example.boundaries)
@@ -44,7 +67,7 @@ def _guesses(example: Samples) -> Iterator[Samples]:
 
 def _with_size(example: Samples, size: int) -> Samples:
     unbatched = frozenset(name for name, array in example.dense.items() if array.shape[:1] != (size,))
-    return dataclasses.replace(example, size=size, unbatched=unbatched)
+    return dataclasses.replace(example, size=size, unbatched=unbatched | _flat_inputs(example))
 
 
 def _boundaries(dense: dict[str, np.ndarray]) -> dict[str, Boundaries]:

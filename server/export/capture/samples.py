@@ -11,6 +11,7 @@ from ...wire.inputs import Inputs, gather_inputs
 
 # torch.export treats sizes of 0 and 1 as constants, so the example is repeated to this many samples.
 TRACE_SAMPLES = 11
+Kind = Literal["offsets", "edges", "lengths"]
 
 
 class Jagged(NamedTuple):
@@ -33,8 +34,14 @@ class Sizes(NamedTuple):
 class Boundaries(NamedTuple):
     """Says that an input cuts the input `values` into bags. Edges are offsets with the end of the last bag added."""
 
-    kind: Literal["offsets", "edges", "lengths"]
+    kind: Kind
     values: str
+    flat: frozenset[str] = frozenset()  # The model was seen to cut these inputs by it. A guess has none.
+
+    def lengths(self, array: np.ndarray, count: int) -> np.ndarray:
+        if self.kind == "lengths":
+            return array
+        return np.diff(array if self.kind == "edges" else np.append(array, count))
 
     def fitted(self, array: np.ndarray, count: int) -> np.ndarray:
         """Returns boundaries like `array` that are valid for `count` values."""
@@ -140,14 +147,16 @@ class Samples:
 
     def _whole_bags(self, name: str, chosen: np.ndarray) -> dict[str, np.ndarray]:
         """If that input gives each sample one bag, returns it and the flat inputs with the chosen samples' bags."""
-        (kind, values), array = self.boundaries[name], self.dense[name]
+        (kind, values, own), array = self.boundaries[name], self.dense[name]
         count = len(self.dense[values])
-        lengths = array if kind == "lengths" else np.diff(array if kind == "edges" else np.append(array, count))
+        lengths = self.boundaries[name].lengths(array, count)
         if len(lengths) != self.size or values not in self.unbatched:
             return {}
         terms, lengths, _ = Jagged(np.arange(count), lengths, None).select(chosen)
         edges = np.append(0, lengths.cumsum())
-        flat = [other for other in self.unbatched - self.boundaries.keys() if self.dense[other].shape[:1] == (count,)]
+        of_others = {other for cut in self.boundaries.values() for other in cut.flat if own} - own
+        uncut = self.unbatched - self.boundaries.keys() - of_others
+        flat = [other for other in uncut if self.dense[other].shape[:1] == (count,)]
         bounds = {"lengths": lengths, "edges": edges, "offsets": edges[:-1]}[kind].astype(array.dtype)
         return {other: self.dense[other][terms] for other in flat} | {name: bounds}
 

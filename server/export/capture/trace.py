@@ -219,7 +219,9 @@ def _example_tensors(
 ) -> dict[tuple[InputKind, str], torch.Tensor]:
     batch = example.tiled(TRACE_SAMPLES)
     batch = batch.with_lengths({name: np.maximum(bags.lengths, 1) for name, bags in batch.sparse.items()})
-    flat = {bounds.values: batch.dense[bounds.values].shape for bounds in batch.boundaries.values()}
+    flat = {
+        name: batch.dense[name].shape for bounds in batch.boundaries.values() for name in (bounds.values, *bounds.flat)
+    }
     batch = batch.reshaped({name: [2, *shape[1:]] for name, shape in flat.items() if shape[0] < 2})
     arrays: dict[tuple[InputKind, str], np.ndarray] = {("dense", n): a for n, a in batch.dense.items()}
     if example.sparse:

@@ -32,6 +32,10 @@ _LOADED_BYTES = 1 << 20
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 5e-2
 _ROWS_LEFT_OUT = "Most likely a row has changed since the base that changed= does not name. Name every such row."
+_GUESSED_BAGS = (
+    "Export made this batch up, and guessed from the example's sizes which inputs are offsets or lengths of which. "
+    "Give an example in which the batch size and each input's number of ids all differ, and no last bag is empty."
+)
 
 
 class BundleCheck:
@@ -86,7 +90,9 @@ class BundleCheck:
             except InvalidArgumentError as error:
                 if samples is not example and SIZE_REFUSAL in str(error):
                     continue
-                raise ExportError(f"The bundle fails on {title}, and the model does not. {error}") from None
+                is_guess = samples is not example and any(not cut.flat for cut in example.boundaries.values())
+                hint = f" {_GUESSED_BAGS}" if is_guess else ""
+                raise ExportError(f"The bundle fails on {title}, and the model does not. {error}{hint}") from None
             for name, tensor in expected.items():
                 if not _close(answer[name], tensor.numpy(force=True), tolerance):
                     raise ExportError(
