@@ -268,6 +268,12 @@ def test_killing_and_restarting_replicas_under_load_fails_no_call_and_leaves_no_
     acknowledged = {"level": 0}
     with connect(deployment.front, "live") as live, connect(deployment.front, "mixed") as mixed:
         expected = mixed.predict(dense, sparse)
+        user_ids, user_rows = np.arange(100, 140), np.repeat([5, 0.01], [30, 10])[:, None] * np.ones(DIM)
+        live.update({"user": (user_ids, user_rows)}, publisher="earlier", sequence=4)
+        live.update({"item": (ENDS, np.ones((2, DIM)))})  # Eviction leaves the newest batch out.
+        for place in deployment.PLACES:
+            with connect(deployment.servers[place], "live") as admin:
+                admin.compact("live", evict=True)
 
         def look():
             least = acknowledged["level"]
@@ -305,11 +311,12 @@ def test_killing_and_restarting_replicas_under_load_fails_no_call_and_leaves_no_
             updates.some_more()
         assert events(first, "joined", model="live")[0]["snapshot"]
         assert send(acknowledged["level"]).duplicate
-        assert live.update({"item": (ids, np.zeros((ROWS, DIM)))}, publisher="trainer", sequence=4).duplicate
+        assert live.update({"item": (ids, np.zeros((ROWS, DIM)))}, publisher="earlier", sequence=4).duplicate
         for place in deployment.PLACES:
             assert_no_stale_row(place)
-        users = [live.lookup({"user": singles(np.arange(100, 140))})["user"] for _ in range(2)]
-        np.testing.assert_array_equal(*users)  # Only the snapshot has the evictions.
+        users = [live.lookup({"user": singles(user_ids)})["user"] for _ in range(2)]
+        np.testing.assert_array_equal(*users)
+        assert users[0][:30].all() and not users[0][30:].any()  # Only the snapshot has the evictions.
         with connect(deployment.servers[0, 1], "live") as replica:
             assert not replica.snapshots()
 
