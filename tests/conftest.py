@@ -21,3 +21,9 @@ def pytest_collection():
     """Otherwise each full collection of garbage, and a trace causes several, goes through every imported module."""
     with lasting_objects():
         return (yield)
+
+
+@pytest.fixture(autouse=True)
+def _usual_log_level():
+    """A command that runs in this process sets it, and later tests would then capture more lines."""
+    logging.getLogger("coldrow").setLevel(logging.NOTSET)
