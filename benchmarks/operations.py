@@ -21,6 +21,7 @@ from .serving import largest_difference
 from .workloads import Workload, workload_named
 
 _SHORT_QUEUE_MS = 20
+_FLOOD_SECONDS = 2  # The client cannot make so many requests as it goes, and holds only 128 MiB of them.
 
 
 def overload(folder: Path, scale: float = 1.0, rounds: int = 5) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def _overload(
         steps: dict[str, list[Step]] = {name: [] for name in loads}
 
         def overloaded(name: str) -> float:
-            steps[name].append(loads[name].at_rate(offered, share=2))
+            steps[name].append(loads[name].at_rate(offered, share=min(2, _FLOOD_SECONDS / workload.step_seconds)))
             return steps[name][-1].throughput
 
         rates = interleaved({"peak": saturate} | {name: functools.partial(overloaded, name) for name in loads}, rounds)
@@ -66,6 +67,7 @@ def _overload(
                 "offered": MedianRange.of([(s.succeeded + sum(s.errors.values())) / s.seconds for s in steps[name]]),
                 "statuses": sorted({status for step in steps[name] for status in step.errors}),
                 "p99 ms": p99_of(steps[name]),
+                "the client's lag, p99 ms": MedianRange.of([step.client_lag_p99_ms or 0 for step in steps[name]]),
                 "peak resident MiB": peak_resident_bytes(load.pid) / 2**20,
             }
             for name, load in loads.items()
