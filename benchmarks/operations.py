@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,16 +52,17 @@ def _overload(
             loads[name] = stack.enter_context(Contender.of(server, workload))
             warm_up(server, workload)
         saturate = next(iter(loads.values())).saturate
-        offered = 5 * statistics.median(saturate(0.5) for _ in range(3))
         steps: dict[str, list[Step]] = {name: [] for name in loads}
+        peaks: dict[str, list[float]] = {name: [] for name in loads}
 
         def overloaded(name: str) -> float:
-            steps[name].append(loads[name].at_rate(offered, share=min(2, _FLOOD_SECONDS / workload.step_seconds)))
+            peaks[name].append(saturate())  # Just before, as the machine's speed drifts.
+            steps[name].append(loads[name].at_rate(5 * peaks[name][-1], min(2, _FLOOD_SECONDS / workload.step_seconds)))
             return steps[name][-1].throughput
 
-        rates = interleaved({"peak": saturate} | {name: functools.partial(overloaded, name) for name in loads}, rounds)
+        rates = interleaved({name: functools.partial(overloaded, name) for name in loads}, rounds)
         return {
-            name: compared({"overloaded": rates[name], "peak": rates["peak"]}, ours="overloaded")
+            name: compared({"overloaded": rates[name], "peak": peaks[name]}, ours="overloaded")
             | {
                 "offered": MedianRange.of([(s.succeeded + sum(s.errors.values())) / s.seconds for s in steps[name]]),
                 "statuses": sorted({status for step in steps[name] for status in step.errors}),
