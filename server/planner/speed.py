@@ -13,10 +13,12 @@ _SECONDS_A_BYTE = 4e-9
 # always busy.
 _BUSY_SHARE = 0.75
 _DISK_SHARE = 0.9
+# A server takes this much more CPU time than the probe, which repeats each stage by itself.
+_SERVING_FACTOR = 1.35
 
 
 def cpu_seconds(times: Times, reads: float) -> float:
-    return _gil_seconds(times) + times.sparse + times.dense + reads * times.read
+    return _SERVING_FACTOR * (_gil_seconds(times) + times.sparse + times.dense + reads * times.read)
 
 
 def throughput(times: Times, reads: float, cores: int, settings: Settings) -> tuple[float, Literal["cpu", "disk"]]:
