@@ -36,7 +36,7 @@ def with_batch_axes(example: Samples, is_taken: Callable[[Samples], bool]) -> Sa
 def _corrected(example: Samples, seen: dict[str, Boundaries]) -> Samples:
     """Puts what the model was seen to do in place of the guesses about the same inputs."""
     dense, found = example.dense, {}
-    flat = {name for bounds in seen.values() for name in bounds.flat}
+    flat = _flat_inputs(seen)
     for name, guess in example.boundaries.items():
         if name not in flat and guess.values not in flat | seen.keys():
             found[name] = guess
@@ -48,16 +48,17 @@ def _corrected(example: Samples, seen: dict[str, Boundaries]) -> Samples:
     return dataclasses.replace(example, boundaries=found | seen)
 
 
-def _flat_inputs(example: Samples) -> set[str]:
-    return {name for bounds in example.boundaries.values() for name in bounds.flat}
+def _flat_inputs(boundaries: dict[str, Boundaries]) -> set[str]:
+    return {name for bounds in boundaries.values() for name in bounds.flat}
 
 
 def _guesses(example: Samples) -> Iterator[Samples]:
     """The first size that most inputs have comes first. The values that offsets or lengths cut up count for less."""
     votes: Counter[int] = Counter()
     flat = {len(example.dense[bounds.values]) for bounds in example.boundaries.values()}
+    seen_flat = _flat_inputs(example.boundaries)
     for name, array in example.dense.items():
-        if array.ndim and len(array) and name not in _flat_inputs(example):
+        if array.ndim and len(array) and name not in seen_flat:
             has_end = name in example.boundaries and example.boundaries[name].kind == "edges"
             votes[len(array) - has_end] += 1 if len(array) in flat or len(array) == 1 else 3
             votes[len(array) - has_end] += 2 * (name in example.boundaries)
@@ -67,7 +68,7 @@ def _guesses(example: Samples) -> Iterator[Samples]:
 
 def _with_size(example: Samples, size: int) -> Samples:
     unbatched = frozenset(name for name, array in example.dense.items() if array.shape[:1] != (size,))
-    return dataclasses.replace(example, size=size, unbatched=unbatched | _flat_inputs(example))
+    return dataclasses.replace(example, size=size, unbatched=unbatched | _flat_inputs(example.boundaries))
 
 
 def _boundaries(dense: dict[str, np.ndarray]) -> dict[str, Boundaries]:
