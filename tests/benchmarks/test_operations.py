@@ -10,6 +10,7 @@ from tests.benchmarks.conftest import SCALE
 def test_overload_only_refuses(folder):
     results = [each for queues in operations.overload(folder, SCALE, rounds=1).values() for each in queues.values()]
     assert len(results) == 3 and all(set(each["statuses"]) <= {"RESOURCE_EXHAUSTED"} for each in results)
+    assert all(each["peak resident MiB"] > 0 for each in results)
 
 
 @pytest.mark.long
